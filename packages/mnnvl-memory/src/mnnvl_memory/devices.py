@@ -1,0 +1,55 @@
+"""Which device a rank uses, and how much of it."""
+
+from __future__ import annotations
+
+from typing import TypeAlias
+
+import torch
+
+from ._driver import call, cu
+
+DeviceLike: TypeAlias = torch.device | str | int | None
+
+
+def resolve_device(device: DeviceLike = None) -> torch.device:
+    """`device` with its index filled in. None is the current CUDA device, else the CPU."""
+    if device is None:
+        device = "cuda" if torch.cuda.is_available() else "cpu"
+    resolved = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if resolved.type == "cpu":
+        return torch.device("cpu")
+    if resolved.type != "cuda":
+        raise ValueError(f"device must be a CUDA device or the CPU, not {resolved}")
+    if not torch.cuda.is_available():
+        raise ValueError(f"device {resolved} was asked for, but torch finds no GPU")
+    index = torch.cuda.current_device() if resolved.index is None else resolved.index
+    if index >= torch.cuda.device_count():
+        raise ValueError(f"there is no {resolved}: torch finds {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", index)
+
+
+def available_sms(device: torch.device) -> int:
+    """How many SMs kernels on `device`'s current stream can use."""
+    stream = torch.cuda.current_stream(device).cuda_stream
+    green_context = call("cuStreamGetGreenCtx", stream) if stream else 0
+    if not int(green_context):
+        return int(torch.cuda.get_device_properties(device).multi_processor_count)
+    kind = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
+    return int(call("cuGreenCtxGetDevResource", green_context, kind).sm.smCount)
+
+
+def create_tensor_from_cuda_memory(
+    ptr: int, shape: tuple[int, ...], dtype: torch.dtype, device_id: int
+) -> torch.Tensor:
+    """A contiguous tensor over device memory that something else owns."""
+    size = torch.Size(shape).numel() * dtype.itemsize
+    return bytes_at(ptr, size, torch.device("cuda", device_id)).view(dtype).view(shape)
+
+
+def bytes_at(address: int, size: int, device: torch.device, owner: object = None) -> torch.Tensor:
+    """A uint8 tensor over `size` bytes at `address`. It keeps `owner` alive."""
+    # The public constructors ask the driver who owns the address, and get a peer's device.
+    storage = torch._C._construct_storage_from_data_pointer(address, device, size)
+    storage._owner = owner  # type: ignore[attr-defined]
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)

@@ -1,0 +1,102 @@
+"""A group of ranks that has proved it can share memory."""
+
+from __future__ import annotations
+
+import logging
+import os
+import socket
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from . import _handles
+from ._driver import call
+from ._handles import HandleType
+from .comm import CommBackend
+from .devices import DeviceLike, resolve_device
+from .errors import SetupError
+from .votes import require_equal, vote
+
+logger = logging.getLogger(__name__)
+
+
+class NoSharedMemoryError(SetupError):
+    """The ranks share no NVLink domain (or, on the CPU, no host)."""
+
+
+def _host_identity() -> str:
+    """Equal for ranks that can reach each other's Unix sockets."""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
+    return socket.gethostname()
+
+
+def spans_hosts(comm: CommBackend) -> bool:
+    """Whether the ranks run on several hosts. Collective.
+
+    Containers with separate network namespaces count as separate hosts.
+    """
+    return len(set(comm.allgather(_host_identity()))) > 1
+
+
+class PeerGroup:
+    """Ranks, their devices, and the one way they share every kind of memory. Collective.
+
+    The handle type is chosen by sharing a real allocation: FABRIC where every rank can, else
+    POSIX descriptors on one host. Otherwise every rank raises `NoSharedMemoryError`.
+    """
+
+    def __init__(self, comm: CommBackend, *, device: DeviceLike = None) -> None:
+        self.comm = comm
+        self.rank = comm.Get_rank()
+        self.size = comm.Get_size()
+        self.device = vote(comm, "choosing a device", lambda: resolve_device(device))
+        require_equal(comm, "where they run", {"device type": self.device.type})
+        self.spans_hosts = spans_hosts(comm)
+        self.handle_type = self._choose_handle_type()
+
+    def _choose_handle_type(self) -> HandleType:
+        if self.device.type == "cpu":
+            if self.spans_hosts:
+                raise NoSharedMemoryError("CPU ranks on different hosts cannot share memory")
+            return HandleType.POSIX_FD
+        try:
+            self._prove(HandleType.FABRIC)
+            return HandleType.FABRIC
+        except SetupError as refusal:
+            if self.spans_hosts:
+                raise NoSharedMemoryError(
+                    f"the ranks span hosts and share no NVLink fabric: {refusal}. Every host "
+                    "needs the IMEX daemon and a channel in /dev/nvidia-caps-imex-channels; "
+                    "`mnnvl-memory doctor` shows what is missing."
+                ) from refusal
+            logger.debug("sharing memory by POSIX descriptor, because %s", refusal)
+        try:
+            self._prove(HandleType.POSIX_FD)
+        except SetupError as refusal:
+            raise NoSharedMemoryError(
+                f"the ranks cannot map each other's memory: {refusal}. Their GPUs need peer "
+                "access; `mnnvl-memory doctor` shows what is missing."
+            ) from refusal
+        return HandleType.POSIX_FD
+
+    def _prove(self, handle_type: HandleType) -> None:
+        """Create, export, import and map one granule; capability flags are not trusted."""
+        index = self.device.index
+        with ExitStack() as cleanup:
+
+            def allocate() -> tuple[int, object]:
+                call("cuInit", 0)
+                size = _handles.granularity(index, handle_type)
+                return size, _handles.allocate(index, handle_type, size, cleanup)
+
+            size, own = vote(self.comm, f"allocating {handle_type.name} memory", allocate)
+            handles = _handles.share(self.comm, handle_type, own, cleanup)
+
+            def map_all() -> None:
+                base = int(call("cuMemAddressReserve", size * self.size, size, 0, 0))
+                cleanup.callback(call, "cuMemAddressFree", base, size * self.size)
+                for peer, handle in handles.items():
+                    _handles.map_read_write(base + peer * size, size, handle, index, cleanup)
+
+            vote(self.comm, f"mapping {handle_type.name} memory", map_all)

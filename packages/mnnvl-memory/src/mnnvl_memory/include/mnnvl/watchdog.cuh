@@ -1,0 +1,66 @@
+// Bounded waits. The first fault of a workspace is recorded where the host can read it, and is
+// sticky: every other wait, in this kernel and in later ones, then gives up. Nothing traps.
+// faults.py is the host's half.
+#pragma once
+
+#include <mnnvl/ptx.cuh>
+
+namespace mnnvl {
+
+enum class Fault : uint32_t { kTimeout = 1, kMismatch = 2, kTransfer = 3 };
+
+struct FaultRecord {
+  uint32_t kind;
+  int32_t peer;
+  int32_t phase;
+  uint64_t round;
+};
+
+// What a wait is for, as the error will name it.
+struct Awaited {
+  int peer;
+  int phase;
+  uint64_t round;
+};
+
+struct Watchdog {
+  uint32_t* tripped;    // Device memory.
+  FaultRecord* record;  // Pinned host memory.
+  uint64_t timeout_ns;
+
+  // Threads of one block can get different answers: vote before a barrier depends on it.
+  __device__ bool has_tripped() const { return ptx::ld_relaxed_gpu(tripped) != 0; }
+
+  __device__ void trip(Fault kind, Awaited awaited) const {
+    if (atomicExch(tripped, 1) != 0) return;
+    record->peer = awaited.peer;
+    record->phase = awaited.phase;
+    record->round = awaited.round;
+    ptx::st_release_sys(&record->kind, static_cast<uint32_t>(kind));
+  }
+
+  // Spins until ready() holds. False if the time ran out or the workspace has failed.
+  template <class Ready>
+  __device__ __forceinline__ bool wait(Awaited awaited, Ready ready) const {
+    constexpr uint32_t kPollsPerClockRead = 64;
+    uint64_t deadline = 0;
+    for (uint32_t polls = 1; !ready(); ++polls) {
+      if (polls % kPollsPerClockRead != 0) continue;
+      if (has_tripped()) return false;
+      const uint64_t now = ptx::global_timer_ns();
+      if (deadline == 0) deadline = now + timeout_ns;
+      if (now > deadline) {
+        trip(Fault::kTimeout, awaited);
+        return false;
+      }
+    }
+    return true;
+  }
+};
+
+// Whether a growing counter has reached `target`, also across a wrap.
+__device__ __forceinline__ bool reached(uint64_t counter, uint64_t target) {
+  return static_cast<int64_t>(counter - target) >= 0;
+}
+
+}  // namespace mnnvl

@@ -1,0 +1,217 @@
+"""Runs several ranks on this machine, for demos, tests and benchmarks."""
+
+from __future__ import annotations
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import queue
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable, Collection
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ._lanes import lanes, reserve_hardware_queues
+from .comm import CommBackend, ThreadBackend, TorchDistBackend
+from .devices import DeviceLike, resolve_device
+
+T = TypeVar("T")
+
+# One rank's failure makes its peers fail too. Waiting this long lets the first cause be reported.
+_FAILURE_GRACE_SEC = 2.0
+
+
+@dataclass(frozen=True)
+class RankContext:
+    """What a rank is given. `process_group` is None unless ranks are processes."""
+
+    comm: CommBackend
+    device: torch.device
+    process_group: dist.ProcessGroup | None = None
+
+    @property
+    def rank(self) -> int:
+        return self.comm.Get_rank()
+
+    @property
+    def world_size(self) -> int:
+        return self.comm.Get_size()
+
+    def synchronize(self) -> None:
+        """Wait until every rank's stream is idle. Collective."""
+        if self.device.type == "cuda":
+            torch.cuda.current_stream(self.device).synchronize()
+        self.comm.barrier()
+
+
+def run_ranks(
+    function: Callable[..., T],
+    world_size: int,
+    *args: Any,
+    mode: Literal["threads", "processes"] = "threads",
+    device: DeviceLike = None,
+    timeout_sec: float = 600,
+    may_die: Collection[int] = (),
+) -> list[T]:
+    """Call `function(context, *args)` on `world_size` ranks and return the results by rank.
+
+    The first exception of any rank is raised here, with a note that names the rank.
+
+    Threads share one GPU, each with a lane as its current stream. There a device-wide
+    synchronisation, a `cudaFree` or a kernel's first launch can block behind a peer's waiting
+    kernel, so do those between two `context.synchronize()` calls.
+
+    Processes form a gloo group and take the GPUs in turn; what they are given and what they return
+    must be picklable. A process in `may_die` may exit early, and then yields None.
+    """
+    if world_size < 1:
+        raise ValueError(f"world_size must be positive, not {world_size}")
+    reserve_hardware_queues()
+    deadline = time.monotonic() + timeout_sec
+    if mode == "threads":
+        return _run_threads(function, world_size, args, resolve_device(device), deadline)
+    if mode == "processes":
+        return _run_processes(function, world_size, args, device, deadline, may_die)
+    raise ValueError(f"mode must be 'threads' or 'processes', not {mode!r}")
+
+
+def _unfinished(world_size: int, finished: Collection[int]) -> TimeoutError:
+    late = [rank for rank in range(world_size) if rank not in finished]
+    return TimeoutError(f"ranks {late} did not finish in time")
+
+
+def _run_threads(
+    function: Callable[..., T],
+    world_size: int,
+    args: tuple[Any, ...],
+    device: torch.device,
+    deadline: float,
+) -> list[T]:
+    comms = ThreadBackend.create(world_size)
+    streams = lanes(device, world_size) if device.type == "cuda" else None
+    outcomes: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
+
+    def run_rank(rank: int) -> None:
+        try:
+            if streams:
+                torch.cuda.set_device(device)
+                torch.cuda.set_stream(streams[rank])
+            result = function(RankContext(comms[rank], device), *args)
+            if streams:
+                streams[rank].synchronize()
+            outcomes.put((rank, result, None))
+        except BaseException as error:
+            error.add_note(f"raised on rank {rank}")
+            outcomes.put((rank, None, error))
+
+    for rank in range(world_size):
+        threading.Thread(target=run_rank, args=(rank,), name=f"rank-{rank}", daemon=True).start()
+    results: dict[int, T] = {}
+    first_error: BaseException | None = None
+    while len(results) < world_size:
+        try:
+            rank, result, error = outcomes.get(timeout=max(deadline - time.monotonic(), 0))
+        except queue.Empty:
+            comms[0].abort()
+            raise first_error or _unfinished(world_size, results) from None
+        results[rank] = result
+        if error is not None and first_error is None:
+            first_error, deadline = error, time.monotonic() + _FAILURE_GRACE_SEC
+            comms[0].abort()
+    if first_error is not None:
+        raise first_error
+    return [results[rank] for rank in range(world_size)]
+
+
+def _pickled_failure(error: BaseException, rank: int) -> bytes:
+    note = f"raised on rank {rank}:\n{traceback.format_exc()}"
+    try:
+        portable = pickle.loads(pickle.dumps(error))
+    except Exception:
+        portable = RuntimeError(f"{type(error).__name__}: {error}")
+    portable.add_note(note)
+    return pickle.dumps((None, portable))
+
+
+def _process_main(
+    job: bytes,
+    rank: int,
+    world_size: int,
+    wanted: DeviceLike,
+    store: str,
+    environment: dict[str, str],
+    parent: multiprocessing.connection.Connection,
+) -> None:
+    try:
+        os.environ.clear()  # The fork server's environment may be an old one.
+        os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **environment})
+        torch.set_num_threads(max(len(os.sched_getaffinity(0)) // world_size, 1))
+        device = resolve_device(wanted)
+        if device.type == "cuda":
+            if wanted is None or str(wanted) == "cuda":
+                device = torch.device("cuda", rank % torch.cuda.device_count())
+            torch.cuda.set_device(device)
+            torch.cuda.set_stream(torch.cuda.Stream())  # The default stream cannot be captured.
+        dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world_size)
+        function, args = pickle.loads(job)
+        result = function(RankContext(TorchDistBackend(), device, dist.group.WORLD), *args)
+        parent.send_bytes(pickle.dumps((result, None)))
+    except BaseException as error:
+        parent.send_bytes(_pickled_failure(error, rank))
+    # Stay, with memory and sockets intact, until every peer is done and the parent hangs up.
+    parent.poll(None)
+
+
+def _run_processes(
+    function: Callable[..., T],
+    world_size: int,
+    args: tuple[Any, ...],
+    device: DeviceLike,
+    deadline: float,
+    may_die: Collection[int],
+) -> list[T]:
+    # A fork server imports torch once for all ranks, and has never started CUDA.
+    starter = multiprocessing.get_context("forkserver")
+    starter.set_forkserver_preload([__name__])
+    job = pickle.dumps((function, args))
+    with ExitStack() as cleanup:
+        store = os.path.join(cleanup.enter_context(tempfile.TemporaryDirectory()), "store")
+        waiting: dict[Any, int] = {}
+        for rank in range(world_size):
+            ours, theirs = starter.Pipe()
+            arguments = (job, rank, world_size, device, store, dict(os.environ), theirs)
+            process = starter.Process(target=_process_main, args=arguments, name=f"rank-{rank}")
+            process.start()
+            theirs.close()
+            cleanup.callback(process.join)
+            cleanup.callback(process.kill)
+            waiting[cleanup.enter_context(ours)] = rank
+        results: dict[int, Any] = {}
+        while waiting:
+            ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
+            if not ready:
+                raise _unfinished(world_size, results)
+            for pipe in ready:
+                rank = waiting.pop(pipe)
+                results[rank] = _receive_result(pipe, rank, rank in may_die)
+    return [results[rank] for rank in range(world_size)]
+
+
+def _receive_result(pipe: Any, rank: int, may_die: bool) -> Any:
+    try:
+        result, error = pickle.loads(pipe.recv_bytes())
+    except (EOFError, ConnectionError):
+        if may_die:
+            return None
+        raise RuntimeError(f"the process of rank {rank} died") from None
+    if error is not None:
+        raise error
+    return result
