@@ -1,0 +1,31 @@
+"""Expert-parallel dispatch and combine: what an MoE layer calls."""
+
+from .base import MoEEpCommunication
+from .params import (
+    BootstrapConfig,
+    MoEEpCommParams,
+    MoEEpDispatchResult,
+    MoEEpGroupedResult,
+    QuantFormat,
+)
+from .registry import (
+    available_communication_backends,
+    communication_backend_name,
+    create_communication,
+    is_communication_backend,
+    register_communication,
+)
+
+__all__ = [
+    "BootstrapConfig",
+    "MoEEpCommParams",
+    "MoEEpCommunication",
+    "MoEEpDispatchResult",
+    "MoEEpGroupedResult",
+    "QuantFormat",
+    "available_communication_backends",
+    "communication_backend_name",
+    "create_communication",
+    "is_communication_backend",
+    "register_communication",
+]

@@ -1,0 +1,147 @@
+"""What a backend is created from, and what its dispatch returns."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from mnnvl_memory.devices import DeviceLike
+
+
+class QuantFormat(enum.IntEnum):
+    """The format of the rows that dispatch carries."""
+
+    BF16 = 0
+    FP16 = 1
+    FP8PerTensor = 2
+    DeepSeekFp8 = 3
+    MXFP8 = 4
+    NVFP4 = 5
+    MXFP4 = 6
+
+
+# Bits a value, values a scale, and bytes a scale.
+_ROW_SHAPES = {
+    QuantFormat.BF16: (16, 1, 0),
+    QuantFormat.FP16: (16, 1, 0),
+    QuantFormat.FP8PerTensor: (8, 1, 0),
+    QuantFormat.DeepSeekFp8: (8, 128, 4),
+    QuantFormat.MXFP8: (8, 32, 1),
+    QuantFormat.NVFP4: (4, 16, 1),
+    QuantFormat.MXFP4: (4, 32, 1),
+}
+
+
+def as_quant_format(member: Any) -> QuantFormat:
+    """Our member with the name of `member`, which may come from FlashInfer's enum."""
+    name = getattr(member, "name", None)
+    if name not in QuantFormat.__members__:
+        known = ", ".join(QuantFormat.__members__)
+        raise ValueError(f"{member!r} is not a QuantFormat: use one of {known}")
+    return QuantFormat[name]
+
+
+@dataclass(frozen=True)
+class BootstrapConfig:
+    """This rank's place in the expert-parallel group.
+
+    `process_group` may be a CPU group. `device` defaults to the current CUDA device, else the CPU.
+    Calls run on torch's current stream, and set-up needs no network transport, so `stream`,
+    `auto_bootstrap`, `nccl_comm` and `tcp_store` are accepted and not used.
+    """
+
+    world_size: int
+    rank: int
+    stream: int = 0
+    auto_bootstrap: bool = True
+    nccl_comm: Any = None
+    process_group: dist.ProcessGroup | None = None
+    tcp_store: Any = None
+    _: KW_ONLY
+    device: DeviceLike = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.rank < self.world_size:
+            raise ValueError(f"rank {self.rank} is not in a group of {self.world_size}")
+
+
+@dataclass(frozen=True)
+class MoEEpCommParams:
+    """The capacities of a backend. A round may use narrower rows and a smaller top-k."""
+
+    num_experts: int
+    top_k: int
+    max_tokens_per_rank: int
+    hidden_size: int
+    dtype: torch.dtype | None = None
+    dispatch_format: Any = None
+    invalid_expert_id: int = -1
+
+    def __post_init__(self) -> None:
+        for name in ("num_experts", "top_k", "max_tokens_per_rank", "hidden_size"):
+            value = getattr(self, name)
+            if not isinstance(value, int) or isinstance(value, bool) or value <= 0:
+                raise ValueError(f"{name} must be a positive int, not {value!r}")
+        if self.top_k > self.num_experts:
+            raise ValueError(f"top_k {self.top_k} exceeds num_experts {self.num_experts}")
+        invalid = self.invalid_expert_id
+        if 0 <= invalid < self.num_experts or not -(2**31) <= invalid < 2**31:
+            raise ValueError(
+                f"invalid_expert_id must be an int32 outside [0, {self.num_experts}), not {invalid}"
+            )
+        if not isinstance(self.token_dtype, torch.dtype):
+            raise ValueError(f"dtype must be a torch.dtype, not {self.dtype!r}")
+        if self.dispatch_format is not None:
+            as_quant_format(self.dispatch_format)
+
+    @property
+    def token_dtype(self) -> torch.dtype:
+        """`dtype`, or BF16 if that is None."""
+        return torch.bfloat16 if self.dtype is None else self.dtype
+
+    @property
+    def dispatch_bytes_per_token(self) -> int:
+        """The bytes of a dispatched row and its scales."""
+        if self.dispatch_format is None:
+            return self.hidden_size * self.token_dtype.itemsize
+        bits, block, scale_bytes = _ROW_SHAPES[as_quant_format(self.dispatch_format)]
+        return -(-self.hidden_size * bits // 8) + -(-self.hidden_size // block) * scale_bytes
+
+    @property
+    def combine_bytes_per_token(self) -> int:
+        """The bytes of a row of expert output, which is at least 16 bits wide."""
+        return self.hidden_size * max(self.token_dtype.itemsize, 2)
+
+
+@dataclass(frozen=True)
+class MoEEpDispatchResult:
+    """The `ep_size * tokens_per_rank` rows a rank received, valid until its combine.
+
+    A row that holds no token has only invalid ids, and stale data elsewhere.
+    """
+
+    hidden_states: torch.Tensor
+    topk_ids: torch.Tensor
+    topk_weights: torch.Tensor | None
+    tokens_per_rank: int
+    hidden_states_scale: torch.Tensor | None = None
+    eplb_gathered_stats: torch.Tensor | None = None
+
+
+@dataclass(frozen=True)
+class MoEEpGroupedResult:
+    """One row for each pick of a local expert, grouped by expert.
+
+    Group e ends at `expert_offsets[e]` (int32, on the device: the `offs` of torch's grouped GEMM).
+    It holds `expert_counts[e]` rows in order of source rank and token, then zero rows up to the
+    alignment. Rows after the last group are uninitialised.
+    """
+
+    hidden_states: torch.Tensor
+    expert_offsets: torch.Tensor
+    expert_counts: torch.Tensor
+    hidden_states_scale: torch.Tensor | None = None
