@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import torch
 
-from . import _handles
+from . import _driver, _handles
 from ._descriptors import share_descriptors
 from ._driver import call
 from .devices import bytes_at
@@ -25,7 +25,7 @@ _MAP_NORESERVE = 0x4000
 _BLANK_PAGES = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
 
 
-def _round_up(size: int, *granules: int) -> int:
+def round_up(size: int, *granules: int) -> int:
     granule = math.lcm(*granules)
     return -(-size // granule) * granule
 
@@ -34,8 +34,11 @@ class AddressRange(Protocol):
     base: int
     stride: int
 
-    def back(self, group: PeerGroup, slots: Sequence[int], cleanup: ExitStack) -> None:
-        """Put new memory of the group's rank i in `slots[i]` until `cleanup` runs. Collective."""
+    def back(self, group: PeerGroup, slots: Sequence[int], cleanup: ExitStack) -> Any:
+        """Put new memory of the group's rank i in `slots[i]` until `cleanup` runs. Collective.
+
+        Returns the driver's handle of this rank's memory, if there is one.
+        """
 
     def tensor(self, owner: object) -> torch.Tensor:
         """The whole range as flat uint8. It keeps `owner` alive."""
@@ -49,22 +52,22 @@ class DeviceRange:
 
     def __init__(self, group: PeerGroup, size: int, alignment: int) -> None:
         self._device = group.device
-        granule = _handles.granularity(group.device.index, group.handle_type)
-        self.stride = _round_up(size, granule, alignment)
-        self._size = self.stride * group.size
-        base_alignment = max(granule, alignment & -alignment)
-        self.base = int(call("cuMemAddressReserve", self._size, base_alignment, 0, 0))
-        self.own_handle: Any = None
+        with _driver.context_of(group.device):
+            granule = _handles.granularity(group.device.index, group.handle_type)
+            self.stride = round_up(size, granule, alignment)
+            self._size = self.stride * group.size
+            base_alignment = max(granule, alignment & -alignment)
+            self.base = int(call("cuMemAddressReserve", self._size, base_alignment, 0, 0))
 
-    def back(self, group: PeerGroup, slots: Sequence[int], cleanup: ExitStack) -> None:
+    def back(self, group: PeerGroup, slots: Sequence[int], cleanup: ExitStack) -> Any:
         index = self._device.index
-        self.own_handle = vote(
+        own = vote(
             group.comm,
             f"allocating {self.stride} bytes of GPU memory",
             lambda: _handles.allocate(index, group.handle_type, self.stride, cleanup),
             remedy="Free GPU memory, or lower the capacity.",
         )
-        handles = _handles.share(group.comm, group.handle_type, self.own_handle, cleanup)
+        handles = _handles.share(group.comm, group.handle_type, own, cleanup)
 
         def map_all() -> None:
             for peer, handle in handles.items():
@@ -72,6 +75,7 @@ class DeviceRange:
                 _handles.map_read_write(address, self.stride, handle, index, cleanup)
 
         vote(group.comm, "mapping the peers' memory", map_all)
+        return own
 
     def tensor(self, owner: object) -> torch.Tensor:
         return bytes_at(self.base, self._size, self._device, owner)
@@ -93,7 +97,7 @@ class HostRange:
     """Shared memory of one host. A slot without memory reads as zeros instead of faulting."""
 
     def __init__(self, group: PeerGroup, size: int, alignment: int) -> None:
-        self.stride = _round_up(size, mmap.PAGESIZE, alignment)
+        self.stride = round_up(size, mmap.PAGESIZE, alignment)
         self._size = self.stride * group.size
         self._reservation = mmap.mmap(-1, self._size, flags=_BLANK_PAGES)
         self.base = ctypes.addressof(ctypes.c_char.from_buffer(self._reservation))

@@ -64,10 +64,13 @@ class _Mailbox:
             message, descriptors, _, _ = socket.recv_fds(connection, _SECRET_BYTES + _RANK_BYTES, 1)
         except OSError:
             return
+        from_a_peer = hmac.compare_digest(message[:_SECRET_BYTES], self._address.secret)
         for descriptor in descriptors:
-            self._cleanup.callback(os.close, descriptor)
-        if descriptors and hmac.compare_digest(message[:_SECRET_BYTES], self._address.secret):
-            self.received[int.from_bytes(message[_SECRET_BYTES:])] = descriptors[0]
+            if from_a_peer:
+                self._cleanup.callback(os.close, descriptor)
+                self.received[int.from_bytes(message[_SECRET_BYTES:])] = descriptor
+            else:
+                os.close(descriptor)
 
 
 def _send(descriptor: int | None, rank: int, addresses: list[_Address]) -> None:

@@ -8,7 +8,7 @@ import socket
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from . import _handles
+from . import _driver, _handles
 from ._driver import call
 from ._handles import HandleType
 from .comm import CommBackend
@@ -86,6 +86,7 @@ class PeerGroup:
         with ExitStack() as cleanup:
 
             def allocate() -> tuple[int, object]:
+                cleanup.enter_context(_driver.context_of(self.device))
                 call("cuInit", 0)
                 size = _handles.granularity(index, handle_type)
                 return size, _handles.allocate(index, handle_type, size, cleanup)
@@ -100,3 +101,4 @@ class PeerGroup:
                     _handles.map_read_write(base + peer * size, size, handle, index, cleanup)
 
             vote(self.comm, f"mapping {handle_type.name} memory", map_all)
+            vote(self.comm, f"releasing {handle_type.name} memory", cleanup.close)

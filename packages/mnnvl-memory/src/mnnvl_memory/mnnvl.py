@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ._driver import call
+from ._probes import has_working_nvlinks
 from .comm import CommBackend, resolve_comm
 from .devices import DeviceLike, resolve_device
 from .group import PeerGroup
@@ -68,6 +69,11 @@ class MnnvlMemory(PeerMemory):
         """Start the CUDA driver, if there is a GPU. Calling it is optional."""
         if resolve_device().type == "cuda":
             call("cuInit", 0)
+
+    @staticmethod
+    def supports_mnnvl() -> bool:
+        """Whether the current GPU has peer-to-peer NVLinks and all are up. Never raises."""
+        return has_working_nvlinks()
 
     @staticmethod
     def set_comm_from_config(mapping: Mapping, config: MnnvlConfig | None = None) -> None:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from typing import Any, Protocol
 
 import torch
 
@@ -14,12 +17,51 @@ from .comm import CommBackend
 from .group import PeerGroup
 from .votes import create_on_all_ranks, require_equal, vote
 
+logger = logging.getLogger(__name__)
 
-def _release(device: torch.device, physical: ExitStack, addresses: AddressRange) -> None:
-    with ExitStack() as steps:
-        steps.callback(addresses.free)
-        steps.callback(physical.close)
-        _driver.synchronize(device)
+
+class Attachment(Protocol):
+    """Another way to reach the same physical memory. It must not refer to the `PeerMemory`."""
+
+    def bind(self, group: PeerGroup, slots: Sequence[int], handle: Any, cleanup: ExitStack) -> None:
+        """Attach to this rank's allocation `handle` until `cleanup` runs. Collective."""
+
+
+class _Holdings:
+    """Everything that one `PeerMemory` has to give back."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.physical = ExitStack()  # What a checkpoint frees.
+        self.reserved = ExitStack()  # What outlives a checkpoint: addresses and endpoint IDs.
+
+    def release(self) -> None:
+        with _driver.context_of(self.device), self.reserved, self.physical:
+            _driver.synchronize(self.device)
+
+
+# Freeing GPU memory waits for the device, which a finaliser must not do: it can run inside a graph
+# capture, or while a kernel waits for a launch of this very thread.
+_abandoned: deque[_Holdings] = deque()
+
+
+def _abandon(holdings: _Holdings) -> None:
+    if holdings.device.type == "cuda":
+        _abandoned.append(holdings)
+    else:
+        holdings.release()
+
+
+def _release_abandoned() -> None:
+    while True:
+        try:
+            holdings = _abandoned.popleft()
+        except IndexError:
+            return
+        try:
+            holdings.release()
+        except Exception:
+            logger.warning("freeing memory that was never closed failed", exc_info=True)
 
 
 class PeerMemory:
@@ -27,6 +69,9 @@ class PeerMemory:
 
     Rank i's bytes start at `ptr + i * rank_stride`. The stride is `size` rounded up to the
     driver's granularity and to `alignment`.
+
+    GPU memory that is dropped without `close` is freed when the process next creates, unmaps or
+    closes any.
     """
 
     def __init__(self, group: PeerGroup, size: int, *, alignment: int = 1) -> None:
@@ -41,7 +86,9 @@ class PeerMemory:
         #: The ranks whose memory is mapped: all of them, unless `reconnect` left some out.
         self.connected_ranks: tuple[int, ...] = tuple(range(group.size))
         self._mapped = False
-        self._physical = ExitStack()
+        self._attachments: list[Attachment] = []
+        self._holdings = _Holdings(self.device)
+        _release_abandoned()
         kind = DeviceRange if group.device.type == "cuda" else HostRange
         self._addresses: AddressRange = create_on_all_ranks(
             group.comm,
@@ -51,9 +98,8 @@ class PeerMemory:
         )
         self.ptr = self._addresses.base
         self.rank_stride = self._addresses.stride
-        self._finalizer = weakref.finalize(
-            self, _release, self.device, self._physical, self._addresses
-        )
+        self._holdings.reserved.callback(self._addresses.free)
+        self._finalizer = weakref.finalize(self, _abandon, self._holdings)
         self._finalizer.atexit = False  # The driver may be gone by then, and exit frees it all.
         try:
             self._map(group, self.connected_ranks)
@@ -68,9 +114,7 @@ class PeerMemory:
 
     def as_torch_strided_tensor(self, dtype: torch.dtype) -> torch.Tensor:
         """A `[world_size, size / itemsize]` view; row i is rank i's memory."""
-        self._require_open()
-        if not self._mapped:
-            raise RuntimeError("the memory is suspended: remap it first")
+        self._require_mapped()
         with torch.inference_mode(False):
             rows = self._addresses.tensor(self).view(dtype).view(self.world_size, -1)
             return rows[:, : self.size // dtype.itemsize]
@@ -83,6 +127,8 @@ class PeerMemory:
         """
         members = comm_backend.allgather(self.rank)
         require_equal(comm_backend, "who takes part", {"ranks": sorted(set(ranks))})
+        attached = [type(it).__name__ for it in self._attachments]
+        require_equal(comm_backend, "what is bound to the memory", {"attached": attached})
         if sorted(members) != sorted(set(ranks)):
             raise ValueError(
                 f"the communicator holds ranks {sorted(members)}, not {sorted(set(ranks))}"
@@ -96,23 +142,43 @@ class PeerMemory:
     def close(self) -> None:
         """Free this rank's mappings once its queued work is done. Local and repeatable."""
         self._mapped = False
-        self._finalizer()
+        self._attachments.clear()
+        if self._finalizer.detach():
+            self._holdings.release()
+            _release_abandoned()
 
     def _require_open(self) -> None:
         if not self._finalizer.alive:
             raise RuntimeError("the memory is closed")
 
+    def _require_mapped(self) -> None:
+        self._require_open()
+        if not self._mapped:
+            raise RuntimeError("the memory is suspended: remap it first")
+
+    def _attach(self, attachment: Attachment) -> None:
+        """Bind `attachment` now, and again whenever the physical memory is replaced."""
+        with _driver.context_of(self.device), ExitStack() as cleanup:
+            attachment.bind(self.group, self._slots, self._handle, cleanup)
+            self._holdings.physical.push(cleanup.pop_all())
+        self._attachments.append(attachment)
+
     def _map(self, group: PeerGroup, slots: Sequence[int]) -> None:
-        with ExitStack() as cleanup:
-            self._addresses.back(group, slots, cleanup)
-            self._physical.push(cleanup.pop_all())
+        with _driver.context_of(self.device), ExitStack() as cleanup:
+            self._handle = self._addresses.back(group, slots, cleanup)
+            for attachment in self._attachments:
+                attachment.bind(group, slots, self._handle, cleanup)
+            self._holdings.physical.push(cleanup.pop_all())
         self.group = group
+        self._slots = tuple(slots)
         self.connected_ranks = tuple(sorted(slots))
         self._mapped = True
 
     def _unmap(self) -> None:
         self._mapped = False
-        self._physical.close()
+        with _driver.context_of(self.device):
+            self._holdings.physical.close()
+        _release_abandoned()
 
 
 def unmap_mnnvl_memory(
