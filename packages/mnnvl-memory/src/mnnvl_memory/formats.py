@@ -1,0 +1,199 @@
+"""Low-precision number formats in torch. `include/mnnvl/formats.cuh` gives the same bits.
+
+Quantisers work along the last dimension and return `(values, scales)`, one scale for each block of
+consecutive values. Arithmetic is FP32; conversions round to nearest even and saturate. A block that
+holds a NaN gets a NaN scale and leaves its neighbours alone.
+"""
+
+from __future__ import annotations
+
+import enum
+
+import torch
+from torch import Tensor
+
+E4M3_MAX = 448.0
+E2M1_MAX = 6.0
+#: How many values share a scale.
+BLOCK_FP8_SIZE = 128
+MX_BLOCK_SIZE = 32
+NVFP4_BLOCK_SIZE = 16
+
+_E4M3_NAN = 0x7F
+_E8M0_NAN = 0xFF
+_FLOAT_NAN = 0x7FFFFFFF  # The one NaN that GPU arithmetic produces.
+_MANTISSA_BITS = 23
+_SMALLEST_E8M0 = 1 << 22  # The FP32 bits of 2^-127, a subnormal.
+
+
+class ScaleLayout(enum.IntEnum):
+    """How a matrix of scales lies in memory. The swizzled ones are tiles of rows × 4 columns."""
+
+    SWIZZLED_128x4 = 0
+    SWIZZLED_8x4 = 1
+    LINEAR = 2
+
+
+def scale_count(rows: int, columns: int, layout: int) -> int:
+    """How many scales a `rows` × `columns` matrix takes in `layout`, padding included."""
+    if ScaleLayout(layout) == ScaleLayout.LINEAR:
+        return rows * columns
+    tile_rows = 128 if layout == ScaleLayout.SWIZZLED_128x4 else 8
+    return -(-rows // tile_rows) * tile_rows * -(-columns // 4) * 4
+
+
+def scale_offsets(
+    rows: int, columns: int, layout: int, *, device: torch.device | str = "cpu"
+) -> Tensor:
+    """Where each scale lies: int64 `[rows, columns]`, an index into the flat buffer."""
+    row = torch.arange(rows, device=device)[:, None]
+    column = torch.arange(columns, device=device)
+    if ScaleLayout(layout) == ScaleLayout.LINEAR:
+        return row * columns + column
+    tiles_across = -(-columns // 4)
+    if layout == ScaleLayout.SWIZZLED_8x4:
+        return (row // 8 * tiles_across + column // 4) * 32 + row % 8 * 4 + column % 4
+    tile = row // 128 * tiles_across + column // 4
+    return tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4
+
+
+def write_scales(scales: Tensor, buffer: Tensor, layout: int) -> None:
+    """Put one-byte `[rows, columns]` scales into a contiguous buffer. Padding is not written."""
+    offsets = scale_offsets(scales.shape[0], scales.shape[1], layout, device=buffer.device)
+    buffer.view(-1).view(torch.uint8)[offsets] = scales.view(torch.uint8)
+
+
+def read_scales(buffer: Tensor, rows: int, columns: int, layout: int) -> Tensor:
+    """The inverse of `write_scales`, as uint8."""
+    offsets = scale_offsets(rows, columns, layout, device=buffer.device)
+    return buffer.view(-1).view(torch.uint8)[offsets]
+
+
+def to_e4m3(x: Tensor) -> Tensor:
+    """`x` as `float8_e4m3fn`, saturating at ±448."""
+    x = x.float()
+    codes = x.clamp(-E4M3_MAX, E4M3_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
+    return codes.masked_fill(x.isnan(), _E4M3_NAN).view(torch.float8_e4m3fn)
+
+
+def to_e2m1(x: Tensor) -> Tensor:
+    """`x` as E2M1, two values a uint8, the even column in the low nibble. NaN becomes +6."""
+    x = x.float().nan_to_num(E2M1_MAX)
+    size = x.abs()
+    # The codes step by 0.5 up to 2, by 1 up to 4 and by 2 beyond.
+    code = torch.minimum((size * 2).round(), size.round() + 2).minimum((size / 2).round() + 4)
+    nibbles = code.clamp(max=7).to(torch.uint8) | x.signbit().to(torch.uint8) << 3
+    return nibbles[..., 0::2] | nibbles[..., 1::2] << 4
+
+
+def from_e2m1(packed: Tensor) -> Tensor:
+    """The FP32 values of packed E2M1."""
+    packed = packed.view(torch.uint8)
+    nibbles = torch.stack((packed & 15, packed >> 4), dim=-1).flatten(-2)
+    code = (nibbles & 7).float()
+    size = torch.maximum(code / 2, code - 2).maximum(code * 2 - 8)
+    return torch.where(nibbles >= 8, -size, size)
+
+
+def to_e8m0(x: Tensor) -> Tensor:
+    """The uint8 `ceil(log2(x)) + 127` within 0..254, for FP32 `x` ≥ 0. NaN becomes 255."""
+    bits = x.view(torch.int32).long()
+    exponent = ((bits + (1 << _MANTISSA_BITS) - 1) >> _MANTISSA_BITS).clamp(max=254)
+    exponent = exponent.masked_fill(bits <= _SMALLEST_E8M0, 0)
+    return exponent.masked_fill(x.isnan(), _E8M0_NAN).to(torch.uint8)
+
+
+def from_e8m0(exponents: Tensor) -> Tensor:
+    """`2^(exponents - 127)` in FP32. 255 is NaN."""
+    exponents = exponents.view(torch.uint8)
+    bits = (exponents.int() << _MANTISSA_BITS).clamp(min=_SMALLEST_E8M0)
+    return bits.masked_fill(exponents == _E8M0_NAN, _FLOAT_NAN).view(torch.float32)
+
+
+def quantize_fp8(x: Tensor, scale: Tensor | float) -> Tensor:
+    """Per-tensor FP8: `e4m3(x · (1 / scale))`."""
+    return to_e4m3(x.float() * _scalar(scale, x).reciprocal())
+
+
+def dequantize_fp8(values: Tensor, scale: Tensor | float) -> Tensor:
+    return _from_e4m3(values) * _scalar(scale, values)
+
+
+def quantize_block_fp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """DeepSeek's FP8: for 128 values an FP32 `s = amax / 448`, and `e4m3(x / s)`, 0 if s is."""
+    blocks, amax = _blocks_and_amax(x, BLOCK_FP8_SIZE)
+    scales = amax / _scalar(E4M3_MAX, x)
+    values = to_e4m3((blocks / scales).masked_fill(scales == 0, 0))
+    scale_bits = scales.view(torch.int32).masked_fill(scales.isnan(), _FLOAT_NAN)
+    return values.flatten(-2), scale_bits.view(torch.float32).squeeze(-1)
+
+
+def dequantize_block_fp8(values: Tensor, scales: Tensor) -> Tensor:
+    return _scaled(_from_e4m3(values), scales, BLOCK_FP8_SIZE)
+
+
+def quantize_mxfp8(x: Tensor) -> tuple[Tensor, Tensor]:
+    """For 32 values a uint8 `b = e8m0(amax / 448)`, and `e4m3(x · 2^(127 - b))`, 0 if b is."""
+    scaled, exponents = _mx_scale(x, E4M3_MAX)
+    return to_e4m3(scaled).flatten(-2), exponents.squeeze(-1)
+
+
+def dequantize_mxfp8(values: Tensor, scales: Tensor) -> Tensor:
+    return _scaled(_from_e4m3(values), from_e8m0(scales), MX_BLOCK_SIZE)
+
+
+def quantize_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:
+    """MXFP8's rule with 6 for 448, and packed E2M1 values."""
+    scaled, exponents = _mx_scale(x, E2M1_MAX)
+    return to_e2m1(scaled).flatten(-2), exponents.squeeze(-1)
+
+
+def dequantize_mxfp4(values: Tensor, scales: Tensor) -> Tensor:
+    return _scaled(from_e2m1(values), from_e8m0(scales), MX_BLOCK_SIZE)
+
+
+def quantize_nvfp4(x: Tensor, global_scale: Tensor | float) -> tuple[Tensor, Tensor]:
+    """For 16 values `sf = e4m3(g · (amax / 6))`, and packed `e2m1(x · (g / sf))`, 0 if sf is."""
+    blocks, amax = _blocks_and_amax(x, NVFP4_BLOCK_SIZE)
+    g = _scalar(global_scale, x)
+    scales = to_e4m3(g * (amax / _scalar(E2M1_MAX, x)))
+    rounded = scales.float()
+    values = to_e2m1((blocks * (g / rounded)).masked_fill(rounded == 0, 0))
+    return values.flatten(-2), scales.squeeze(-1)
+
+
+def dequantize_nvfp4(values: Tensor, scales: Tensor, global_scale: Tensor | float) -> Tensor:
+    steps = _from_e4m3(scales) / _scalar(global_scale, values)
+    return _scaled(from_e2m1(values), steps, NVFP4_BLOCK_SIZE)
+
+
+def _scalar(value: Tensor | float, beside: Tensor) -> Tensor:
+    # On a GPU, torch divides by a Python number through its reciprocal, which rounds twice.
+    if isinstance(value, Tensor):
+        return value.to(beside.device, torch.float32).reshape(())
+    return torch.full((), value, dtype=torch.float32, device=beside.device)
+
+
+def _from_e4m3(values: Tensor) -> Tensor:
+    return values.view(torch.float8_e4m3fn).float()
+
+
+def _blocks(x: Tensor, size: int) -> Tensor:
+    if x.shape[-1] % size:
+        raise ValueError(f"this format needs rows of a multiple of {size}, not {x.shape[-1]}")
+    return x.float().unflatten(-1, (x.shape[-1] // size, size))
+
+
+def _blocks_and_amax(x: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    blocks = _blocks(x, size)
+    return blocks, blocks.abs().amax(dim=-1, keepdim=True)
+
+
+def _mx_scale(x: Tensor, largest: float) -> tuple[Tensor, Tensor]:
+    blocks, amax = _blocks_and_amax(x, MX_BLOCK_SIZE)
+    exponents = to_e8m0(amax / _scalar(largest, x))
+    return (blocks / from_e8m0(exponents)).masked_fill(exponents == 0, 0), exponents
+
+
+def _scaled(values: Tensor, scales: Tensor, size: int) -> Tensor:
+    return (_blocks(values, size) * scales.unsqueeze(-1)).flatten(-2)
