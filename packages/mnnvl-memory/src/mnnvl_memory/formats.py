@@ -181,7 +181,7 @@ def _from_e4m3(values: Tensor) -> Tensor:
 def _blocks(x: Tensor, size: int) -> Tensor:
     if x.shape[-1] % size:
         raise ValueError(f"this format needs rows of a multiple of {size}, not {x.shape[-1]}")
-    return x.float().unflatten(-1, (x.shape[-1] // size, size))
+    return torch.unflatten(x.float(), -1, (x.shape[-1] // size, size))
 
 
 def _blocks_and_amax(x: Tensor, size: int) -> tuple[Tensor, Tensor]:
