@@ -15,6 +15,7 @@ from .registry import (
     is_communication_backend,
     register_communication,
 )
+from .torch_distributed import TorchDistributedAlltoAll, TorchDistributedConfig
 
 __all__ = [
     "BootstrapConfig",
@@ -23,6 +24,8 @@ __all__ = [
     "MoEEpDispatchResult",
     "MoEEpGroupedResult",
     "QuantFormat",
+    "TorchDistributedAlltoAll",
+    "TorchDistributedConfig",
     "available_communication_backends",
     "communication_backend_name",
     "create_communication",
