@@ -74,6 +74,7 @@ def launch(launcher, ranks, *arguments):
     else:
         pytest.importorskip("mpi4py")
         mpiexec = shutil.which("mpiexec", path=sysconfig.get_path("scripts"))
+        mpiexec = mpiexec or shutil.which("mpiexec")
         start = [mpiexec or pytest.skip("needs the mpich wheel"), "-n", str(ranks), sys.executable]
     command = [*start, __file__, "add", *arguments]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)

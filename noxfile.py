@@ -1,0 +1,181 @@
+"""The checks behind `./run test`. `./run test --list` shows them and `-s NAME` runs one.
+
+Third-party libraries are installed once, in the `libraries` session. Every other environment sees
+them through a path file, and holds only the packages of ours that it is meant to have.
+"""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+import sysconfig
+import tomllib
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from xml.etree import ElementTree
+
+import nox
+
+nox.options.default_venv_backend = "virtualenv"
+nox.options.allow_parallel = True
+
+ROOT = Path(__file__).resolve().parent
+PROJECTS = {
+    path.parent.name: tomllib.loads(path.read_text())["project"]
+    for path in sorted(ROOT.glob("packages/*/pyproject.toml"))
+}
+LIBRARIES = ROOT / ".nox/libraries"
+REPORTS = ROOT / ".nox/reports"
+ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a")
+# Everything builds with 13.0 except the CFT kernels, which need a newer compiler.
+COMPILERS = {
+    "13.0": {"nvcc": "13.0.88", "nvvm": "13.0.88", "runtime": "13.0.96", "cccl": "13.0.85"},
+    "13.5": {"nvcc": "13.5.37", "nvvm": "13.5.79", "runtime": "13.5.76", "cccl": "13.3.5.0.6"},
+}
+
+
+def name_of(requirement: str) -> str:
+    return re.split(r"[^\w.-]", requirement, maxsplit=1)[0]
+
+
+def with_siblings(package: str) -> set[str]:
+    """`package` and the packages of ours that it declares, directly or not."""
+    declared = PROJECTS.keys() & map(name_of, PROJECTS[package]["dependencies"])
+    return {package}.union(*map(with_siblings, declared))
+
+
+def third_party_requirements() -> list[str]:
+    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]
+    requirements = {requirement for group in groups.values() for requirement in group}
+    for project in PROJECTS.values():
+        requirements.update(project["dependencies"])
+        for extra, members in project.get("optional-dependencies", {}).items():
+            if extra != "cuda":  # The `compilers` session has those.
+                requirements.update(members)
+    return sorted(it for it in requirements if name_of(it) not in PROJECTS)
+
+
+def site_packages(environment: str | Path) -> Path:
+    return Path(sysconfig.get_path("purelib", "venv", {"base": str(environment)}))
+
+
+def cuda_home(version: str) -> Path:
+    return ROOT / f".nox/nvcc-{version}/nvidia/cu13"
+
+
+def install(session: nox.Session, packages: Iterable[str]) -> None:
+    """Install `packages` as wheels, so that files missing from a wheel are missed here too."""
+    environment = session.virtualenv.location
+    (site_packages(environment) / "libraries.pth").write_text(f"{site_packages(LIBRARIES)}\n")
+    folders = [f"./packages/{package}" for package in sorted(packages)]
+    session.install("--no-index", "--no-build-isolation", "--no-compile", *folders)
+    # A build takes the first nvcc that is new enough, and looks in CUDA_HOME before PATH.
+    path = [Path(environment, "bin"), cuda_home("13.5") / "bin", LIBRARIES / "bin"]
+    session.env["PATH"] = os.pathsep.join([*map(str, path), os.environ["PATH"]])
+    session.env["CUDA_HOME"] = str(cuda_home("13.0"))
+    session.env["MNNVL_CACHE_DIR"] = str(ROOT / ".nox/kernel-cache")
+    session.env["MPI4PY_LIBMPI"] = str(LIBRARIES / "lib")
+
+
+def pytest(session: nox.Session, name: str, *arguments: str) -> None:
+    report = f"--junitxml={REPORTS / name}.xml"
+    session.run("python", "-m", "pytest", "-q", report, *arguments, *session.posargs)
+
+
+def run_tool(session: nox.Session, tool: str, *arguments: str | Path) -> None:
+    session.run(LIBRARIES / "bin" / tool, *arguments, external=True)
+
+
+@nox.session(reuse_venv=True)
+def libraries(session: nox.Session) -> None:
+    """Install the third-party libraries that the other sessions share."""
+    shutil.rmtree(REPORTS, ignore_errors=True)
+    session.install("--no-compile", "-c", "constraints.txt", *third_party_requirements())
+
+
+@nox.session
+def compilers(session: nox.Session) -> None:
+    """Install nvcc from NVIDIA's wheels, whatever the system has."""
+    if shutil.which("g++") is None:
+        session.error("nvcc needs a C++ compiler: install g++")
+    for version, parts in COMPILERS.items():
+        wheels = [f"nvidia-cuda-{part}=={parts[part]}" for part in ("nvcc", "runtime", "cccl")]
+        wheels += [f"nvidia-nvvm=={parts['nvvm']}", f"nvidia-cuda-crt=={parts['nvvm']}"]
+        target = cuda_home(version).parents[1]
+        stamp = target / "installed"
+        if not stamp.exists() or stamp.read_text() != repr(wheels):
+            shutil.rmtree(target, ignore_errors=True)
+            session.install("--no-deps", "--target", str(target), *wheels)
+            stamp.write_text(repr(wheels))
+
+
+@nox.session(venv_backend="none", requires=["libraries"])
+def lint(session: nox.Session) -> None:
+    """Check style and formatting of Python and CUDA."""
+    run_tool(session, "ruff", "check")
+    run_tool(session, "ruff", "format", "--check")
+    sources = [
+        path.relative_to(ROOT)
+        for folder in ("packages", "benchmarks", "tests-integration")
+        for path in sorted((ROOT / folder).rglob("*"))
+        if path.suffix in (".cu", ".cuh", ".cc", ".h")
+    ]
+    run_tool(session, "clang-format", "--dry-run", "--Werror", *sources)
+
+
+@nox.session(requires=["libraries", "compilers"])
+def kernels(session: nox.Session) -> None:
+    """Compile every kernel for every architecture. No GPU is needed."""
+    install(session, PROJECTS)
+    session.run("mnnvl-memory", "build", *(f"--arch={name}" for name in ARCHITECTURES))
+
+
+@nox.session(venv_backend="none", requires=["libraries"])
+def types(session: nox.Session) -> None:
+    """Check the packages' sources with strict mypy."""
+    session.env["MYPYPATH"] = os.pathsep.join(f"packages/{name}/src" for name in PROJECTS)
+    run_tool(session, "mypy", *(f"--package={name.replace('-', '_')}" for name in PROJECTS))
+
+
+@nox.session(requires=["libraries", "compilers"])
+@nox.parametrize("package", list(PROJECTS), ids=list(PROJECTS))
+def tests(session: nox.Session, package: str) -> None:
+    """Test one package, with only itself and the siblings it declares."""
+    install(session, with_siblings(package))
+    pytest(session, package, f"packages/{package}/tests")
+
+
+@nox.session(requires=["libraries", "compilers"])
+def integration(session: nox.Session) -> None:
+    """Test the packages together, also under torchrun and mpiexec."""
+    install(session, PROJECTS)
+    pytest(session, "integration", "tests-integration")
+
+
+@nox.session(requires=["libraries", "compilers"], default=False)
+def granite(session: nox.Session) -> None:
+    """Download a real MoE model (2.7 GB) and compare its sharded and unsharded tokens."""
+    install(session, with_siblings("ep-backends"))
+    session.env["MNNVL_TEST_DOWNLOADS"] = "1"
+    pytest(session, "granite", "packages/ep-backends/tests/test_hf_granite.py")
+
+
+@nox.session(venv_backend="none", allow_parallel=False)
+def summary(session: nox.Session) -> None:
+    """Add up the test results. It starts when every other session has ended."""
+    outcomes = {"failure": "failed", "error": "failed", "skipped": "skipped"}
+    counts = {
+        report.stem: Counter(
+            next((outcomes[it.tag] for it in case if it.tag in outcomes), "passed")
+            for case in ElementTree.parse(report).iter("testcase")
+        )
+        for report in sorted(REPORTS.glob("*.xml"))
+    }
+    counts["total"] = sum(counts.values(), Counter())
+    for name, count in counts.items():
+        line = ", ".join(f"{count[kind]} {kind}" for kind in ("passed", "failed", "skipped"))
+        print(f"{name:>18}: {line}")  # noqa: T201
+    if counts["total"]["failed"] or not counts["total"]["passed"]:
+        session.error("tests failed, or none ran")
