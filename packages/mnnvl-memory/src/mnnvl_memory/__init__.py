@@ -16,6 +16,7 @@ from .mapping import Mapping
 from .mnnvl import MnnvlConfig, MnnvlMemory
 from .multicast import MulticastMemory
 from .peer_memory import PeerMemory, remap_mnnvl_memory, unmap_mnnvl_memory
+from .symmetric import McastGPUBuffer, SymmDeviceMemory
 from .votes import all_ranks_agree, create_on_all_ranks
 
 __all__ = [
@@ -24,6 +25,7 @@ __all__ = [
     "HandleType",
     "MPIBackend",
     "Mapping",
+    "McastGPUBuffer",
     "MnnvlConfig",
     "MnnvlMemory",
     "MulticastMemory",
@@ -33,6 +35,7 @@ __all__ = [
     "PeerMismatchError",
     "PeerTimeoutError",
     "SetupError",
+    "SymmDeviceMemory",
     "ThreadBackend",
     "TorchDistBackend",
     "TransferError",

@@ -7,8 +7,10 @@ import os
 from contextlib import ExitStack
 from typing import Any
 
+import torch
+
 from ._descriptors import share_descriptors
-from ._driver import call, cu
+from ._driver import call, context_of, cu
 from .comm import CommBackend
 from .votes import gather, vote
 
@@ -98,3 +100,29 @@ def map_read_write(
     access.location = device_location(device_index)
     access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
     call("cuMemSetAccess", address, size, [access], 1)
+
+
+def prove(comm: CommBackend, device: torch.device, handle_type: HandleType) -> None:
+    """Create, export, import and map one granule, or raise `SetupError` on every rank.
+
+    Capability flags are not trusted.
+    """
+    with ExitStack() as cleanup:
+
+        def allocate_granule() -> tuple[int, object]:
+            call("cuInit", 0)
+            cleanup.enter_context(context_of(device))
+            size = granularity(device.index, handle_type)
+            return size, allocate(device.index, handle_type, size, cleanup)
+
+        size, own = vote(comm, f"allocating {handle_type.name} memory", allocate_granule)
+        handles = share(comm, handle_type, own, cleanup)
+
+        def map_all() -> None:
+            base = int(call("cuMemAddressReserve", size * len(handles), size, 0, 0))
+            cleanup.callback(call, "cuMemAddressFree", base, size * len(handles))
+            for peer, handle in handles.items():
+                map_read_write(base + peer * size, size, handle, device.index, cleanup)
+
+        vote(comm, f"mapping {handle_type.name} memory", map_all)
+        vote(comm, f"releasing {handle_type.name} memory", cleanup.close)

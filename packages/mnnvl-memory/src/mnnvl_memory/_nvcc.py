@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 from .errors import BuildError
 
+OLDEST_NVCC = (12, 8)
+
 
 class Nvcc(NamedTuple):
     path: Path

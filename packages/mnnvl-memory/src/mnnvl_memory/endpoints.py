@@ -81,7 +81,7 @@ class _EndpointSet:
         cliques = gather(comm, "asking for endpoints", lambda: _clique(group), remedy=_REMEDY)
         if strangers := [slots[peer] for peer, it in enumerate(cliques) if it != cliques[0]]:
             raise SetupError(
-                f"ranks {strangers} are not in the fabric clique of rank {slots[0]}. {_REMEDY}"
+                f"ranks {strangers} are not in the fabric clique of rank {slots[0]}", _REMEDY
             )
         cleanup.callback(self._live.close)
         exports = gather(

@@ -2,7 +2,15 @@
 
 
 class SetupError(RuntimeError):
-    """A collective set-up step failed. Every rank of the group raises it, with the same text."""
+    """A collective set-up step failed. Every rank of the group raises it, with the same text.
+
+    The text is `reason`, followed by `remedy` if there is one.
+    """
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(f"{reason}. {remedy}" if remedy else reason)
+        self.reason = reason
+        self.remedy = remedy
 
 
 class InvalidSetupError(SetupError, ValueError):

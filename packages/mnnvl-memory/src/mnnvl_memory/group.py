@@ -5,11 +5,10 @@ from __future__ import annotations
 import logging
 import os
 import socket
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from pathlib import Path
 
-from . import _driver, _handles
-from ._driver import call
+from . import _handles
 from ._handles import HandleType
 from .comm import CommBackend
 from .devices import DeviceLike, resolve_device
@@ -61,44 +60,22 @@ class PeerGroup:
                 raise NoSharedMemoryError("CPU ranks on different hosts cannot share memory")
             return HandleType.POSIX_FD
         try:
-            self._prove(HandleType.FABRIC)
+            _handles.prove(self.comm, self.device, HandleType.FABRIC)
             return HandleType.FABRIC
         except SetupError as refusal:
             if self.spans_hosts:
                 raise NoSharedMemoryError(
-                    f"the ranks span hosts and share no NVLink fabric: {refusal}. Every host "
-                    "needs the IMEX daemon and a channel in /dev/nvidia-caps-imex-channels; "
-                    "`mnnvl-memory doctor` shows what is missing."
+                    f"the ranks span hosts and share no NVLink fabric: {refusal.reason}",
+                    "Every host needs the IMEX daemon and a channel in "
+                    "/dev/nvidia-caps-imex-channels; `mnnvl-memory doctor` shows what is missing.",
                 ) from refusal
             logger.debug("sharing memory by POSIX descriptor, because %s", refusal)
         try:
-            self._prove(HandleType.POSIX_FD)
+            _handles.prove(self.comm, self.device, HandleType.POSIX_FD)
         except SetupError as refusal:
             raise NoSharedMemoryError(
-                f"the ranks cannot map each other's memory: {refusal}. Their GPUs need peer "
-                "access; `mnnvl-memory doctor` shows what is missing."
+                f"the ranks cannot map each other's memory: {refusal.reason}",
+                refusal.remedy
+                or "Their GPUs need peer access; `mnnvl-memory doctor` shows what is missing.",
             ) from refusal
         return HandleType.POSIX_FD
-
-    def _prove(self, handle_type: HandleType) -> None:
-        """Create, export, import and map one granule; capability flags are not trusted."""
-        index = self.device.index
-        with ExitStack() as cleanup:
-
-            def allocate() -> tuple[int, object]:
-                cleanup.enter_context(_driver.context_of(self.device))
-                call("cuInit", 0)
-                size = _handles.granularity(index, handle_type)
-                return size, _handles.allocate(index, handle_type, size, cleanup)
-
-            size, own = vote(self.comm, f"allocating {handle_type.name} memory", allocate)
-            handles = _handles.share(self.comm, handle_type, own, cleanup)
-
-            def map_all() -> None:
-                base = int(call("cuMemAddressReserve", size * self.size, size, 0, 0))
-                cleanup.callback(call, "cuMemAddressFree", base, size * self.size)
-                for peer, handle in handles.items():
-                    _handles.map_read_write(base + peer * size, size, handle, index, cleanup)
-
-            vote(self.comm, f"mapping {handle_type.name} memory", map_all)
-            vote(self.comm, f"releasing {handle_type.name} memory", cleanup.close)

@@ -10,6 +10,7 @@ import logging
 import os
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
@@ -19,7 +20,7 @@ from typing import Any
 import filelock
 import torch
 
-from ._nvcc import find_nvcc
+from ._nvcc import OLDEST_NVCC, find_nvcc
 from .errors import BuildError
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,8 @@ logger = logging.getLogger(__name__)
 ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a")
 _SHARED_HEADERS = Path(__file__).with_name("include")
 _FLAGS = ("-std=c++17", "-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden")
+# torch pins the wheel that holds the runtime's headers, so nvcc's own wheels can be newer.
+_ALLOW_OLDER_RUNTIME = "-DCCCL_DISABLE_CTK_COMPATIBILITY_CHECK"
 
 
 def cache_directory() -> Path:
@@ -64,7 +67,7 @@ class KernelLibrary:
     include_dirs: Sequence[Path] = ()
     mirrors: Mapping[str, type[ctypes.Structure]] = field(default_factory=dict)
     architectures: Sequence[str] = ARCHITECTURES
-    minimum_nvcc: tuple[int, int] = (12, 8)
+    minimum_nvcc: tuple[int, int] = OLDEST_NVCC
 
     def load(self, device: torch.device) -> Any:
         """The module for `device`, built first if need be. Its functions are attributes."""
@@ -95,23 +98,35 @@ class KernelLibrary:
         path = self.path(architecture)
         if path.exists():
             return path
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                logger.info("compiling %s for %s", self.name, architecture)
-                scratch = path.with_suffix(".building")
-                shutil.rmtree(scratch, ignore_errors=True)  # Left by a builder that was killed.
-                scratch.mkdir()
-                try:
-                    self._compile_and_link(architecture, scratch).rename(path)
-                finally:
-                    shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(path.with_suffix(".lock")):
+                if not path.exists():
+                    self._build_into(path, architecture)
+        except OSError as error:
+            raise BuildError(
+                f"{self.name} cannot be built in {path.parent} ({error}): set MNNVL_CACHE_DIR to "
+                "a writable folder"
+            ) from error
         return path
+
+    def fits(self, architecture: str) -> bool:
+        """Whether this is meant for `architecture`. One for all of `ARCHITECTURES` is portable."""
+        return architecture in self.architectures or set(ARCHITECTURES) <= set(self.architectures)
 
     def ptx(self, architecture: str) -> str:
         """The PTX of all sources, to see which instructions a build holds."""
         arguments = [*self._compile_arguments(architecture), "-ptx", "-o", "/dev/stdout"]
         return "".join(self._nvcc(*arguments, source) for source in self.sources)
+
+    def _build_into(self, path: Path, architecture: str) -> None:
+        logger.info("compiling %s for %s", self.name, architecture)
+        # The compiler of a killed builder may still be writing, so no folder is used twice.
+        prefix = f"{path.stem}.building-"
+        for abandoned in path.parent.glob(f"{prefix}*"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as scratch:
+            self._compile_and_link(architecture, Path(scratch)).rename(path)
 
     def _header_dirs(self) -> list[Path]:
         return [*self.include_dirs, _SHARED_HEADERS]
@@ -126,7 +141,8 @@ class KernelLibrary:
 
         ffi_headers = [libinfo.find_include_path(), libinfo.find_dlpack_include_path()]
         folders = [*self._header_dirs(), *ffi_headers]
-        return [*self._flags(architecture), *(f"-I{folder}" for folder in folders)]
+        includes = (f"-I{folder}" for folder in folders)
+        return [*self._flags(architecture), _ALLOW_OLDER_RUNTIME, *includes]
 
     def _mirror_checks(self) -> Iterator[str]:
         for struct, mirror in self.mirrors.items():

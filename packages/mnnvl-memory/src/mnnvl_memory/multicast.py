@@ -48,7 +48,7 @@ def _granularity(group: PeerGroup, size: int) -> int:
     answers = gather(group.comm, "asking for multicast", probe, remedy=_REMEDY)
     # Binding would wait for ever for as many devices as there are ranks.
     if len({gpu for _, gpu in answers}) < group.size:
-        raise SetupError(f"several ranks share a GPU. {_REMEDY}")
+        raise SetupError("several ranks share a GPU", _REMEDY)
     return max(granule for granule, _ in answers)
 
 

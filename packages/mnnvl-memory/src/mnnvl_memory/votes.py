@@ -48,7 +48,7 @@ def gather(comm: CommBackend, step: str, action: Callable[[], T], *, remedy: str
     causes = _ranks_by_value({rank: failure.cause for rank, failure in failures.items()})
     details = "; ".join(f"{ranks}: {cause}" for cause, ranks in causes.items())
     kind = InvalidSetupError if all(it.bad_argument for it in failures.values()) else SetupError
-    raise kind(f"{step} failed on {details}" + (f". {remedy}" if remedy else "")) from local_error
+    raise kind(f"{step} failed on {details}", remedy) from local_error
 
 
 def create_on_all_ranks(

@@ -1,0 +1,111 @@
+"""The `mnnvl-memory` command."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import re
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from . import _doctor
+from ._nvcc import OLDEST_NVCC, find_nvcc
+from .commands import (
+    CommandLine,
+    DeviceOption,
+    JsonOption,
+    RanksOption,
+    console,
+    print_json,
+    run_on_ranks,
+)
+from .errors import BuildError
+from .kernels import ARCHITECTURES, KernelLibrary, cache_directory
+
+_KERNELS_GROUP = "mnnvl_memory.kernels"
+_DOCTOR_FORMAT_VERSION = 1
+
+app = CommandLine(help="Check a machine for NVLink communication, and build kernels ahead of time.")
+
+
+@app.command()
+def doctor(
+    ranks: RanksOption = None, device: DeviceOption = None, json: JsonOption = False
+) -> None:
+    """Say what works here and, for what does not, why and what to do.
+
+    Run it under torchrun or mpiexec to check a whole job. It exits with 1 if the ranks cannot
+    share memory.
+    """
+    default_ranks = _doctor.default_ranks(device)
+    report = run_on_ranks(_doctor.examine, ranks=ranks, default_ranks=default_ranks, device=device)[
+        0
+    ]
+    if json:
+        print_json(report, version=_DOCTOR_FORMAT_VERSION)
+    else:
+        console().print(_doctor.as_table(report))
+    if not report.usable:
+        raise typer.Exit(1)
+
+
+def _check_architectures(architectures: list[str] | None) -> list[str] | None:
+    for name in architectures or ():
+        match = re.fullmatch(r"sm_(\d+)a", name)
+        if not match or int(match[1]) < 90:
+            raise typer.BadParameter(f"{name} is not sm_90a or a later target, such as sm_100a")
+    return architectures
+
+
+def _installed_libraries() -> Iterator[KernelLibrary]:
+    entries = importlib.metadata.entry_points(group=_KERNELS_GROUP)
+    for entry in sorted(entries, key=lambda it: it.name):
+        yield from entry.load()()
+
+
+def _why_not(library: KernelLibrary, architecture: str, strict: bool) -> str | None:
+    if not library.fits(architecture):
+        return f"it is for {', '.join(library.architectures)} only"
+    if not library.path(architecture).exists():
+        found = find_nvcc(OLDEST_NVCC)  # Having no compiler at all is always an error.
+        try:
+            find_nvcc(library.minimum_nvcc)
+        except BuildError as error:
+            if strict:
+                raise BuildError(f"{library.name}: {error}") from None
+            return "it needs nvcc {}.{}, not {}.{}".format(*library.minimum_nvcc, *found.version)
+    return None
+
+
+@app.command()
+def build(
+    architectures: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--arch",
+            callback=_check_architectures,
+            help=f"A target; may be repeated. Default: {', '.join(ARCHITECTURES)}.",
+        ),
+    ] = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Fail, instead of skipping, where nvcc is too old.")
+    ] = False,
+) -> None:
+    """Compile the kernels of every installed package into the cache. Needs no GPU."""
+    libraries = list(_installed_libraries())
+    if not libraries:
+        raise BuildError("no installed package has kernels: install moe-a2a or allreduce-fusion")
+
+    def say(line: str) -> None:
+        console().print(line, markup=False, soft_wrap=True)
+
+    for library in libraries:
+        for architecture in dict.fromkeys(architectures or ARCHITECTURES):
+            if reason := _why_not(library, architecture, strict):
+                say(f"skipped {library.name} for {architecture}: {reason}")
+            else:
+                verb = "found" if library.path(architecture).exists() else "built"
+                library.build(architecture)
+                say(f"{verb} {library.name} for {architecture}")
+    say(f"The kernels are in {cache_directory()}.")

@@ -1,0 +1,268 @@
+"""What `mnnvl-memory doctor` checks. Wherever it can, it proves a feature by using it."""
+
+from __future__ import annotations
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+from rich.table import Table
+from rich.text import Text
+
+from . import _driver, _handles, _probes
+from ._handles import HandleType
+from ._nvcc import OLDEST_NVCC, find_nvcc
+from .comm import CommBackend
+from .devices import DeviceLike, resolve_device
+from .endpoints import Endpoints
+from .errors import BuildError, SetupError
+from .group import PeerGroup, spans_hosts
+from .kernels import architecture_of
+from .local import RankContext
+from .multicast import MulticastMemory
+from .peer_memory import PeerMemory
+from .votes import _ranks_by_value, gather, vote
+
+_IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")
+_TRIAL_BYTES = 4096
+_CFT_NVCC = (13, 4)
+_MEMORY_CHECK = "shared memory"
+_CUDA_EXTRA = "Run `pip install 'mnnvl-memory[cuda]'`"
+_REMEDIES = {
+    "driver": "Install NVIDIA driver 580 or later. Give a container its GPUs with `--gpus all`.",
+    "GPU": "Use SM90 or later with a CUDA build of torch. Without a GPU, ranks run on the CPU.",
+    "compiler": f"{_CUDA_EXTRA} and install g++, or bring a cache from `mnnvl-memory build`.",
+    "NVLink": "See `nvidia-smi nvlink --status`. Without NVLink, peers are reached over PCIe.",
+    "IMEX channel": (
+        f"Needed across hosts and for CFT: create {_IMEX_CHANNELS}/channel0, pass it into the "
+        "container, and run nvidia-imex on every host."
+    ),
+    "fabric clique": (
+        "Needed across hosts and for CFT: keep the job in one NVLink partition. "
+        "`nvidia-smi -q` shows each GPU's under Fabric."
+    ),
+    "FABRIC handles": "Needed across hosts and for CFT: see IMEX channel and fabric clique.",
+    "POSIX_FD handles": (
+        "Needed on one host without FABRIC handles: ranks must share a network namespace, and "
+        "their GPUs need peer access."
+    ),
+    _MEMORY_CHECK: "GPU ranks need one of the two handle types. CPU ranks need one host.",
+    "multicast": "Optional: needs one GPU a rank, an NVSwitch and a running fabric manager.",
+    "CFT endpoints": (
+        "Optional: needs SM100 or later, FABRIC handles, and a driver and cuda-bindings for CUDA "
+        "13.4 or later."
+    ),
+    "CFT compiler": f"Optional. {_CUDA_EXTRA}.",
+}
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    status: Literal["yes", "no", "untested"]
+    detail: str
+    remedy: str = ""
+
+
+@dataclass(frozen=True)
+class Report:
+    ranks: int
+    device: str
+    spans_hosts: bool
+    usable: bool
+    checks: list[Check]
+
+
+def default_ranks(device: DeviceLike) -> int:
+    """Without a launcher: a rank on each GPU, and at least two, so that memory is really shared."""
+    any_gpu = resolve_device(device).type == "cuda" and device in (None, "cuda")
+    return max(torch.cuda.device_count() if any_gpu else 0, 2)
+
+
+def _gpu_index(device: torch.device) -> int:
+    if device.type != "cuda":
+        raise RuntimeError("the ranks run on the CPU")
+    return device.index
+
+
+def _describe_driver() -> str:
+    try:
+        version = int(_driver.call("cuDriverGetVersion"))
+    except _driver.DriverError:
+        raise
+    except RuntimeError:  # Its text lists every folder that was searched.
+        raise RuntimeError("libcuda.so.1 cannot be loaded") from None
+    _driver.call("cuInit", 0)
+    return f"for CUDA {version // 1000}.{version % 1000 // 10}"
+
+
+def _describe_gpu(device: torch.device) -> str:
+    if device.type != "cuda" and not torch.cuda.is_available():
+        raise RuntimeError(f"torch {torch.__version__} finds no GPU")
+    return f"{torch.cuda.get_device_name(_gpu_index(device))}, {architecture_of(device)}"
+
+
+def _try_compiler(minimum: tuple[int, int]) -> str:
+    try:
+        nvcc = find_nvcc(minimum)
+    except BuildError as error:
+        raise RuntimeError(str(error).partition(": run")[0]) from None  # Less the remedy.
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "trial.cu")
+        source.write_text("__global__ void trial() {}\n")
+        command = [str(nvcc.path), "-arch=sm_90a", "-cubin", source.name]
+        result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise RuntimeError(f"{nvcc.path} fails: {(result.stderr + result.stdout).strip()}")
+    return "nvcc {}.{} at {}".format(*nvcc.version, nvcc.path)
+
+
+def _describe_nvlinks(device: torch.device) -> str:
+    states = _probes.nvlink_states(_gpu_index(device))
+    if not states:
+        raise RuntimeError("the GPU has no NVLink in use")
+    if not all(states):
+        raise RuntimeError(f"only {sum(states)} of {len(states)} links are up")
+    return f"{len(states)} links, all up"
+
+
+def _describe_imex() -> str:
+    channels = sorted(_IMEX_CHANNELS.glob("channel*"))
+    if not channels:
+        raise RuntimeError(f"there is no channel in {_IMEX_CHANNELS}")
+    if usable := [it.name for it in channels if os.access(it, os.R_OK)]:
+        return ", ".join(usable)
+    raise RuntimeError(f"this user may open no channel in {_IMEX_CHANNELS}")
+
+
+def _describe_clique(device: torch.device) -> str:
+    clique = _probes.fabric_clique(_gpu_index(device))
+    return f"clique {clique.id} of cluster {clique.cluster}"
+
+
+def _ask_each_rank(
+    comm: CommBackend, name: str, probe: Callable[[], str], *, must_match: bool = False
+) -> Check:
+    try:
+        answer = True, probe()
+    except Exception as error:
+        answer = False, str(error) or type(error).__name__
+    answers = comm.allgather(answer)
+    holders = _ranks_by_value({rank: text for rank, (_, text) in enumerate(answers)})
+    agreed = len(holders) == 1
+    detail = answer[1] if agreed else "; ".join(f"{who}: {it}" for it, who in holders.items())
+    if all(passed for passed, _ in answers) and (agreed or not must_match):
+        return Check(name, "yes", detail)
+    return Check(name, "no", detail, _REMEDIES[name])
+
+
+def _try_together(name: str, trial: Callable[[], str]) -> Check:
+    try:
+        return Check(name, "yes", trial())
+    except SetupError as error:
+        return Check(name, "no", error.reason, _REMEDIES[name])
+
+
+def _require_gpus(device: torch.device) -> None:
+    if device.type != "cuda":
+        raise SetupError("the ranks run on the CPU")
+
+
+def _try_handles(comm: CommBackend, device: torch.device, handle_type: HandleType) -> str:
+    _require_gpus(device)
+    if handle_type is HandleType.POSIX_FD and spans_hosts(comm):
+        raise SetupError("the ranks span hosts")
+    _handles.prove(comm, device, handle_type)
+    return "created, exported, imported and mapped"
+
+
+def _try_memory(comm: CommBackend, device: torch.device) -> str:
+    group = PeerGroup(comm, device=device)
+    # Fresh values, so that stale memory cannot pass.
+    marks = gather(comm, "choosing a mark", lambda: int.from_bytes(os.urandom(7)))
+    with closing(PeerMemory(group, group.size * torch.int64.itemsize)) as memory:
+
+        def write() -> None:
+            memory.as_torch_strided_tensor(torch.int64)[:, group.rank] = marks[group.rank]
+            _driver.synchronize(memory.device)
+
+        def read() -> None:
+            seen = memory.as_torch_strided_tensor(torch.int64)[group.rank].tolist()
+            if lost := [peer for peer, mark in enumerate(marks) if seen[peer] != mark]:
+                raise RuntimeError(f"the writes of ranks {lost} did not arrive")
+
+        vote(comm, "writing to the peers", write)
+        vote(comm, "reading what the peers wrote", read)
+    means = f"{group.handle_type.name} handles" if device.type == "cuda" else "host memory"
+    return f"every rank wrote to every rank, through {means}"
+
+
+def _try_multicast(comm: CommBackend, device: torch.device) -> str:
+    _require_gpus(device)
+    MulticastMemory(PeerGroup(comm, device=device), _TRIAL_BYTES).close()
+    return "created, bound and mapped"
+
+
+def _try_endpoints(comm: CommBackend, device: torch.device) -> str:
+    _require_gpus(device)
+    with closing(PeerMemory(PeerGroup(comm, device=device), _TRIAL_BYTES)) as memory:
+        Endpoints(memory)
+    return "created, bound and imported"
+
+
+def check_sharing(comm: CommBackend, device: torch.device) -> list[Check]:
+    """The checks that the ranks make together."""
+    fabric, descriptors = HandleType.FABRIC, HandleType.POSIX_FD
+    if (
+        comm.Get_size() == 1
+        and device.type == "cuda"
+        and _probes.is_multicast_supported(device.index)
+    ):
+        remedy = "Run the doctor with a rank on each of two or more GPUs."
+        multicast = Check("multicast", "untested", "offered, but one rank cannot try it", remedy)
+    else:
+        multicast = _try_together("multicast", lambda: _try_multicast(comm, device))
+    return [
+        _try_together("FABRIC handles", lambda: _try_handles(comm, device, fabric)),
+        _try_together("POSIX_FD handles", lambda: _try_handles(comm, device, descriptors)),
+        _try_together(_MEMORY_CHECK, lambda: _try_memory(comm, device)),
+        multicast,
+        _try_together("CFT endpoints", lambda: _try_endpoints(comm, device)),
+    ]
+
+
+def examine(context: RankContext) -> Report:
+    """Run every check. Collective; all ranks get the same report."""
+    comm, device = context.comm, context.device
+    checks = [
+        _ask_each_rank(comm, "driver", _describe_driver),
+        _ask_each_rank(comm, "GPU", lambda: _describe_gpu(device)),
+        _ask_each_rank(comm, "compiler", lambda: _try_compiler(OLDEST_NVCC)),
+        _ask_each_rank(comm, "NVLink", lambda: _describe_nvlinks(device)),
+        _ask_each_rank(comm, "IMEX channel", _describe_imex),
+        _ask_each_rank(comm, "fabric clique", lambda: _describe_clique(device), must_match=True),
+        *check_sharing(comm, device),
+        _ask_each_rank(comm, "CFT compiler", lambda: _try_compiler(_CFT_NVCC)),
+    ]
+    usable = any(it.name == _MEMORY_CHECK and it.status == "yes" for it in checks)
+    return Report(context.world_size, device.type, spans_hosts(comm), usable, checks)
+
+
+def as_table(report: Report) -> Table:
+    ranks = f"{report.ranks} {report.device} rank{'s' * (report.ranks > 1)}"
+    title = f"{ranks} on {'several hosts' if report.spans_hosts else 'one host'}"
+    table = Table("Check", "Works", title=title, title_justify="left")
+    table.add_column("Detail", overflow="fold")
+    colours = {"yes": "green", "no": "red", "untested": "yellow"}
+    for check in report.checks:
+        detail = Text(check.detail)
+        if check.remedy:
+            detail.append(f"\n{check.remedy}", style="dim")
+        table.add_row(check.name, Text(check.status, style=colours[check.status]), detail)
+    return table
