@@ -108,4 +108,4 @@ class FaultMonitor:
                 f"rank {record.peer} disagrees with this rank {where}: {self._must_match} must "
                 "be equal on all ranks"
             )
-        return TransferError(f"a write to rank {record.peer} failed {where}")
+        return TransferError(f"the fabric reported a failed write {where}")

@@ -67,6 +67,16 @@ __device__ __forceinline__ void fence_acq_rel_sys() {
   asm volatile("fence.acq_rel.sys;" ::: "memory");
 }
 
+// With relaxed stores after it, this is one release for all of them.
+__device__ __forceinline__ void fence_release_sys() {
+  asm volatile("fence.release.sys;" ::: "memory");
+}
+
+// With relaxed polls before it, this is one acquire for all of them.
+__device__ __forceinline__ void fence_acquire_sys() {
+  asm volatile("fence.acquire.sys;" ::: "memory");
+}
+
 // Programmatic dependent launch: returns once earlier grids on the stream have finished and their
 // writes are visible. Nothing they use may be touched before it.
 __device__ __forceinline__ void wait_for_prior_grids() {
