@@ -16,6 +16,7 @@ from .registry import (
     register_communication,
 )
 from .torch_distributed import TorchDistributedAlltoAll, TorchDistributedConfig
+from .two_sided import NVLinkTwoSidedAlltoAll, NVLinkTwoSidedConfig
 
 __all__ = [
     "BootstrapConfig",
@@ -23,6 +24,8 @@ __all__ = [
     "MoEEpCommunication",
     "MoEEpDispatchResult",
     "MoEEpGroupedResult",
+    "NVLinkTwoSidedAlltoAll",
+    "NVLinkTwoSidedConfig",
     "QuantFormat",
     "TorchDistributedAlltoAll",
     "TorchDistributedConfig",
