@@ -67,7 +67,7 @@ def attribute(name: str, device_index: int) -> int:
 
 @contextmanager
 def context_of(device: torch.device) -> Iterator[None]:
-    """Make `device`'s context current, which a new thread's is not, and then restore the old."""
+    """Make `device`'s context current, as a new thread has none; then restore the old device."""
     if device.type != "cuda":
         yield
         return

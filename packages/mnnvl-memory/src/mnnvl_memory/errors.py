@@ -34,8 +34,8 @@ class PeerTimeoutError(TimeoutError, RuntimeError):
         self.round = round
         self.timeout_sec = timeout_sec
 
-    def __reduce__(self) -> tuple[type, tuple[int, str, int, float]]:
-        return type(self), (self.peer, self.phase, self.round, self.timeout_sec)
+    def __reduce__(self) -> tuple[type, tuple[int, str, int, float], dict[str, object]]:
+        return type(self), (self.peer, self.phase, self.round, self.timeout_sec), self.__dict__
 
 
 class TransferError(RuntimeError):

@@ -146,11 +146,13 @@ class KernelLibrary:
 
     def _mirror_checks(self) -> Iterator[str]:
         for struct, mirror in self.mirrors.items():
-            yield f"static_assert(sizeof({struct}) == {ctypes.sizeof(mirror)});\n"
+            expected = {f"sizeof({struct})": ctypes.sizeof(mirror)}
             for name, *_ in mirror._fields_:
                 member = getattr(mirror, name)
-                yield f"static_assert(offsetof({struct}, {name}) == {member.offset});\n"
-                yield f"static_assert(sizeof({struct}::{name}) == {member.size});\n"
+                expected[f"offsetof({struct}, {name})"] = member.offset
+                expected[f"sizeof({struct}::{name})"] = member.size
+            for term, value in expected.items():
+                yield f'static_assert({term} == {value}, "{term} is {value} in Python");\n'
 
     def _compile_and_link(self, architecture: str, scratch: Path) -> Path:
         from tvm_ffi import libinfo
