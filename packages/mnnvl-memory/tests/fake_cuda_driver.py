@@ -10,13 +10,14 @@ import itertools
 import mmap
 import os
 import threading
+from collections import deque
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 import torch
 from cuda.bindings import driver as cu
 
-from mnnvl_memory import _address_ranges, _driver, devices, group
+from mnnvl_memory import _address_ranges, _driver, devices, group, peer_memory
 from mnnvl_memory.local import run_ranks
 
 GRANULE = 1 << 16
@@ -117,6 +118,7 @@ class FakeDriver:
             "synchronize": self._synchronize,
         }.items():
             monkeypatch.setattr(torch.cuda, name, replacement)
+        monkeypatch.setattr(peer_memory, "_abandoned", deque())  # Real memory may be waiting there.
         monkeypatch.setattr(group, "_host_identity", lambda: self.process.host)
         monkeypatch.setattr(
             _address_ranges,

@@ -19,6 +19,7 @@ from mnnvl_memory import (
     PeerMemory,
     PeerMismatchError,
     SetupError,
+    _doctor,
     endpoints,
     is_multicast_supported,
     remap_mnnvl_memory,
@@ -342,6 +343,18 @@ def test_a_multicast_buffer_gives_pointers_to_every_rank(fake):
 
     fake.boot(2)
     fake.run(rank_main)
+
+
+@pytest.mark.parametrize("imex", [True, False])
+def test_the_doctor_tries_each_way_of_sharing(fake, imex):
+    fake.boot(2)
+    fake.processes[1].imex = imex
+    checks, others = fake.run(_doctor.check_sharing)
+    assert checks == others
+    refused = {it.name: it.detail for it in checks if it.status != "yes"}
+    assert list(refused) == ([] if imex else ["FABRIC handles", "CFT endpoints"])
+    if not imex:
+        assert refused["FABRIC handles"].endswith("returned CUDA_ERROR_NOT_PERMITTED")
 
 
 def test_the_fake_notices_a_leak_and_a_call_out_of_order(fake):

@@ -1,0 +1,74 @@
+import itertools
+import json
+import shutil
+import subprocess
+import sys
+
+import pytest
+from typer.testing import CliRunner
+
+from mnnvl_memory import _cli, _doctor, _nvcc, group
+from mnnvl_memory.local import run_ranks
+
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+MPIEXEC = ["mpiexec", "-n", "2", sys.executable]
+needs_mpi = pytest.mark.skipif(not shutil.which("mpiexec"), reason="needs mpiexec")
+
+
+def checks_of(report):
+    assert report["version"] == 1
+    for check in report["checks"]:
+        assert check["detail"]
+        assert bool(check["remedy"]) == (check["status"] != "yes")
+    return {check["name"]: check for check in report["checks"]}
+
+
+def test_local_ranks_prove_what_works_and_explain_the_rest(device):
+    result = CliRunner().invoke(_cli.app, ["doctor", "--json", "--ranks=2", f"--device={device}"])
+    assert result.exit_code == 0, result.output
+    checks = checks_of(json.loads(result.stdout))
+    assert checks["shared memory"]["status"] == checks["compiler"]["status"] == "yes"
+    assert checks["POSIX_FD handles"]["status"] == ("yes" if device == "cuda" else "no")
+    assert checks["GPU"]["status"] == ("yes" if device == "cuda" else "no")
+
+
+@pytest.mark.parametrize(
+    "launcher", [TORCHRUN, pytest.param(MPIEXEC, marks=needs_mpi)], ids=["torchrun", "mpiexec"]
+)
+def test_a_launched_job_prints_one_report(launcher, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    command = [*launcher, "-m", "mnnvl_memory", "doctor", "--json", "--device=cpu"]
+    result = subprocess.run(command, stdout=subprocess.PIPE, check=True, timeout=200)
+    report = json.loads(result.stdout)
+    assert (report["ranks"], report["usable"]) == (2, True)
+    assert checks_of(report)["shared memory"]["status"] == "yes"
+
+
+def test_ranks_that_cannot_share_memory_fail_the_command(monkeypatch):
+    monkeypatch.setattr(group, "_host_identity", itertools.count().__next__)
+    monkeypatch.setattr(_nvcc, "_candidates", list)
+    result = CliRunner().invoke(_cli.app, ["doctor", "--device=cpu"], env={"COLUMNS": "300"})
+    assert result.exit_code == 1
+    assert "CPU ranks on different hosts cannot share memory" in result.stdout
+    assert "none was found" in result.stdout
+    assert "pip install 'mnnvl-memory[cuda]'" in result.stdout
+
+
+def test_ranks_in_different_cliques_are_named():
+    def rank_main(context):
+        clique = f"clique {context.rank // 2}"
+        return _doctor._ask_each_rank(
+            context.comm, "fabric clique", lambda: clique, must_match=True
+        )
+
+    (check,) = set(run_ranks(rank_main, 3, device="cpu"))
+    assert (check.status, check.detail) == ("no", "ranks 0, 1: clique 0; rank 2: clique 1")
+
+
+def test_an_imex_channel_is_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(_doctor, "_IMEX_CHANNELS", tmp_path)
+    with pytest.raises(RuntimeError, match="no channel"):
+        _doctor._describe_imex()
+    (tmp_path / "channel3").touch()
+    assert _doctor._describe_imex() == "channel3"
