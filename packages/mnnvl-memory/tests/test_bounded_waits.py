@@ -24,7 +24,9 @@ def test_the_first_fault_sticks_until_a_reset(kind, error):
     with torch.inference_mode():
         monitor = FaultMonitor(CPU, 1, PHASES)
     monitor.check()
-    first = rf"rank 3 .* in the combine phase of round {2**40}"
+    # The fabric does not say which write failed.
+    culprit = "failed write" if kind is Fault.TRANSFER else "rank 3 .*"
+    first = f"{culprit} in the combine phase of round {2**40}"
     with pytest.raises(error, match=first):
         monitor.fail(kind, 3, 1, 2**40)
     with pytest.raises(error, match=first):
