@@ -109,6 +109,9 @@ def run_on_ranks(
     mode: Literal["threads", "processes"] = "threads"
     if processes or (any_gpu and 1 < ranks <= torch.cuda.device_count()):
         mode = "processes"
+    else:  # Each rank's operations would otherwise start a thread on every core.
+        cores = len(os.sched_getaffinity(0))
+        torch.set_num_threads(min(torch.get_num_threads(), max(cores // ranks, 1)))
     return run_ranks(function, ranks, *args, mode=mode, device=device, timeout_sec=_JOB_TIMEOUT_SEC)
 
 
