@@ -129,7 +129,8 @@ def lint(session: nox.Session) -> None:
 def kernels(session: nox.Session) -> None:
     """Compile every kernel for every architecture. No GPU is needed."""
     install(session, PROJECTS)
-    session.run("mnnvl-memory", "build", *(f"--arch={name}" for name in ARCHITECTURES))
+    targets = [f"--arch={name}" for name in ARCHITECTURES]
+    session.run("mnnvl-memory", "build", "--strict", *targets)
 
 
 @nox.session(venv_backend="none", requires=["libraries"])
