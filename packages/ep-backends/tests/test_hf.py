@@ -1,0 +1,180 @@
+import copy
+
+import pytest
+import torch
+
+from ep_backends import NVLinkOneSidedConfig
+from ep_backends.hf import shard_experts
+from mnnvl_memory import PeerMismatchError, SetupError
+from mnnvl_memory.local import run_ranks
+
+transformers = pytest.importorskip("transformers")
+
+VOCABULARY = 64
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 3,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+}
+QWEN = {"num_experts": 8, "moe_intermediate_size": 16}
+DEEPSEEK = {"n_routed_experts": 8, "moe_intermediate_size": 16, "first_k_dense_replace": 1}
+LATENT_ATTENTION = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
+FAMILIES = {
+    "mixtral": {"num_local_experts": 8},
+    "granitemoe": {"num_local_experts": 8},
+    "phimoe": {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "olmoe": {"num_experts": 8},
+    "qwen2_moe": {**QWEN, "shared_expert_intermediate_size": 16},
+    "qwen3_moe": QWEN,
+    "deepseek_v3": {**DEEPSEEK, **LATENT_ATTENTION, "n_group": 2, "topk_group": 1},
+    "glm4_moe": {**DEEPSEEK, "head_dim": 16},
+    # Biases, transposed weights and an interleaved gate.
+    "gpt_oss": {"num_local_experts": 8, "head_dim": 16},
+}
+
+
+def random_model(family, **changes):
+    config = transformers.AutoConfig.for_model(family, **{**COMMON, **FAMILIES[family], **changes})
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, weight in model.named_parameters():
+        if "norm" not in name:  # Large enough that the experts decide the logits.
+            torch.nn.init.normal_(weight, std=0.2)
+    return model
+
+
+def prompt(rank, length):
+    return torch.randint(2, VOCABULARY, (1, length), generator=torch.Generator().manual_seed(rank))
+
+
+def shard_a_copy(context, model, **options):
+    model = copy.deepcopy(model)
+    config = NVLinkOneSidedConfig(comm_backend=context.comm, timeout_sec=20)
+    return model, shard_experts(model, backend=config, max_tokens_per_rank=4, **options)
+
+
+def expert_counts(model):
+    return {len(weight) for name, weight in model.named_parameters() if ".experts." in name}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_uneven_batches_above_capacity_give_the_unsharded_logits(family):
+    whole = random_model(family)
+
+    def rank_main(context):
+        model, sharded = shard_a_copy(context, whole)
+        tokens = prompt(context.rank, [11, 1, 4][context.rank])
+        logits = model(tokens).logits
+        sharded.destroy()
+        torch.testing.assert_close(logits, whole(tokens).logits, atol=1e-5, rtol=1e-5)
+        return expert_counts(model)
+
+    assert run_ranks(rank_main, 3, device="cpu") == [{3}, {3}, {2}]
+
+
+def test_ranks_that_finish_generating_early_or_have_no_prompt_serve_the_others():
+    whole = random_model("granitemoe")
+    options = [{"max_new_tokens": count, "do_sample": False} for count in (2, 7)]
+    expected = [whole.generate(prompt(rank, 5 + rank), **options[rank]) for rank in range(2)]
+
+    def rank_main(context):
+        model, sharded = shard_a_copy(context, whole)
+        for _ in range(2):
+            if context.rank == 2:
+                with sharded.serving():
+                    continue
+            tokens = model.generate(prompt(context.rank, 5 + context.rank), **options[context.rank])
+            assert torch.equal(tokens, expected[context.rank])
+
+    run_ranks(rank_main, 3, device="cpu")
+
+
+def test_ranks_may_wait_at_different_layers_and_hold_no_expert():
+    whole = random_model("mixtral", num_local_experts=2, num_experts_per_tok=2)
+    rows = torch.randn(1, 6, 32)
+
+    def rank_main(context):
+        model, sharded = shard_a_copy(context, whole)
+        with sharded.serving():
+            for layer in [[1, 0], [0], [1, 1, 1]][context.rank]:
+                got, wanted = (it.model.layers[layer].mlp(rows) for it in (model, whole))
+                torch.testing.assert_close(got, wanted)
+        return expert_counts(model)
+
+    assert run_ranks(rank_main, 3, device="cpu") == [{1}, {1}, {0}]
+
+
+def test_a_rank_with_a_bad_prompt_raises_only_after_serving_the_other():
+    whole = random_model("mixtral")
+
+    def rank_main(context):
+        model, _ = shard_a_copy(context, whole)
+        if context.rank == 0:
+            with pytest.raises(IndexError):
+                model.generate(torch.tensor([[VOCABULARY]]), max_new_tokens=2)
+            return None
+        return model.generate(prompt(1, 3), max_new_tokens=2)
+
+    tokens = run_ranks(rank_main, 2, device="cpu")[1]
+    assert torch.equal(tokens, whole.generate(prompt(1, 3), max_new_tokens=2))
+
+
+def test_misuse_is_named_on_every_rank():
+    whole, deeper = random_model("mixtral"), random_model("mixtral", num_hidden_layers=3)
+
+    def rank_main(context):
+        with pytest.raises(SetupError, match="rank 1: ValueError: Linear has no experts"):
+            shard_a_copy(context, torch.nn.Linear(2, 2) if context.rank else whole)
+        with pytest.raises(PeerMismatchError, match="count is 2 on rank 0 and 3 on rank 1"):
+            shard_a_copy(context, deeper if context.rank else whole)
+        model, sharded = shard_a_copy(context, whole)
+        with pytest.raises(SetupError, match="sharded already"):
+            shard_experts(model, backend=NVLinkOneSidedConfig(comm_backend=context.comm))
+        with pytest.raises(RuntimeError, match="no backward pass"):
+            model.train()(prompt(0, 2))
+        sharded.destroy()
+        with pytest.raises(RuntimeError, match="destroyed"):
+            model.eval().generate(prompt(0, 2), max_new_tokens=1)
+
+    run_ranks(rank_main, 2, device="cpu")
+
+
+@torch.inference_mode()
+def logits_over_a_process_group(context):
+    cases = [
+        ("auto", torch.float32),
+        ("auto", torch.bfloat16),
+        ("torch_distributed", torch.float32),
+    ]
+    tokens = prompt(context.rank, [19, 3][context.rank]).to(context.device)
+    names = []
+    for backend, dtype in cases:
+        # One layer, so that rounding cannot change which experts are picked.
+        model = random_model("qwen3_moe", num_hidden_layers=1).to(dtype)
+        wanted = copy.deepcopy(model).to(context.device)(tokens).logits
+        sharded = shard_experts(
+            model,
+            context.process_group,
+            backend=backend,
+            max_tokens_per_rank=8,
+            device=context.device,
+        )
+        logits = model(tokens).logits
+        context.synchronize()
+        names += [it.backend_name for it in sharded.backends]
+        sharded.destroy()
+        tolerance = 1e-4 if dtype == torch.float32 else 6e-2
+        torch.testing.assert_close(logits, wanted, atol=tolerance, rtol=0)
+    return names
+
+
+def test_processes_give_the_unsharded_logits(device):
+    names = run_ranks(logits_over_a_process_group, 2, mode="processes", device=device)
+    assert names == [["nvlink_one_sided", "nvlink_one_sided", "torch_distributed"]] * 2
