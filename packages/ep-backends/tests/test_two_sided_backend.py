@@ -314,6 +314,27 @@ def test_a_graph_outlives_a_checkpoint_a_timeout_and_a_recovery():
     run_ranks(rank_main, 4, device="cuda")
 
 
+@pytest.mark.gpu
+def test_destroy_neither_waits_for_a_missing_rank_nor_cuts_its_round_short():
+    usual = Round([5, 2])
+
+    def rank_main(context):
+        backend = create(context)
+        inputs = usual.inputs(context)
+        context.synchronize()
+        if context.rank == 0:
+            results = usual.play(backend, inputs)
+            backend.destroy()
+        context.comm.barrier()  # Rank 1 starts only once that destroy has returned.
+        if context.rank == 1:
+            results = usual.play(backend, inputs)
+        context.synchronize()
+        usual.check(context.rank, *results)
+        destroy(context, backend)
+
+    run_ranks(rank_main, 2, device="cuda")
+
+
 def test_ranks_with_different_layout_versions_refuse_each_other(monkeypatch):
     class VersionByThread:
         def __repr__(self):
