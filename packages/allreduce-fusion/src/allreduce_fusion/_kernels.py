@@ -1,0 +1,124 @@
+"""The kernel library, and mirrors of what `csrc/arguments.cuh` declares."""
+
+from __future__ import annotations
+
+import enum
+from ctypes import Structure, c_float, c_int32, c_int64, c_uint32, c_void_p
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mnnvl_memory.faults import Watchdog
+from mnnvl_memory.kernels import KernelLibrary
+
+DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+PHASES = ("handshake", "contribution", "sum")
+VECTOR_BYTES = 16
+WARP_SIZE = 32
+MAX_THREADS = 1024
+MAX_STASH_BYTES = 96 * 1024
+MAX_NORMED_EXPERTS = 64
+
+
+class Transport(enum.IntEnum):
+    ONE_SHOT = 0
+    TWO_SHOT = 1
+    IN_SWITCH = 2
+    ALL_GATHER = 3
+
+
+class SourceKind(enum.IntEnum):
+    ROWS = 0
+    EXPERTS = 1
+    NORMED_EXPERTS = 2
+
+
+class EpilogueKind(enum.IntEnum):
+    STORE = 0
+    NORM = 1
+    DUAL_NORM = 2
+
+
+class Quantizer(enum.IntEnum):
+    NONE = 0
+    STATIC_FP8 = 1
+    ROW_FP8 = 2
+    GROUP_FP8 = 3
+    NVFP4 = 4
+    MXFP8 = 5
+
+
+def _fields(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
+    return tuple((name, kind) for name in names.split())
+
+
+class Channel(Structure):
+    _fields_ = (
+        ("base", c_void_p),
+        ("stride", c_int64),
+        ("multicast", c_void_p),
+        ("watchdog", Watchdog),
+        *_fields(c_int64, "states headers flags tables table_bytes buffers buffer_bytes"),
+        *_fields(c_int32, "rank ranks max_blocks"),
+    )
+
+
+class Plan(Structure):
+    _fields_ = (
+        ("pitch", c_int64),
+        *_fields(c_int32, "dtype transport rows vectors slice blocks blocks_per_row"),
+        *_fields(c_int32, "row_threads reducer_threads tables lookahead"),
+        ("signature", c_uint32),
+        ("inverse_hidden", c_float),
+        *_fields(c_int32, "prefetch eager"),
+    )
+
+
+class SourceOperands(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "rows indices weights shared gamma"),
+        *_fields(c_int64, "num_rows row_pitch"),
+        *_fields(c_int32, "experts weights_are_float gamma_before_norm"),
+        *_fields(c_float, "routed_factor eps gain_center"),
+    )
+
+
+class StoreOperands(Structure):
+    _fields_ = (("output", c_void_p),)
+
+
+class NormOperands(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "residual gamma sum_out residual_out norm_out quant_out scale_out"),
+        ("scale_tensor", c_void_p),
+        *_fields(c_float, "scale eps gain_center"),
+        *_fields(c_int32, "gamma_is_float quantizer layout group_size"),
+    )
+
+
+class DualNormOperands(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "residual alpha beta post_weight next_weight residual_out norm_out"),
+        *_fields(c_float, "post_eps post_gain_center next_eps next_gain_center"),
+    )
+
+
+_SOURCES = (
+    "bindings",
+    "all_reduce_bfloat16",
+    "all_reduce_half",
+    "all_reduce_float",
+    "bfloat16_only",
+)
+_MIRRORS = (Channel, Plan, SourceOperands, StoreOperands, NormOperands, DualNormOperands)
+LIBRARY = KernelLibrary(
+    "allreduce_fusion",
+    [Path(__file__).with_name("csrc") / f"{name}.cu" for name in _SOURCES],
+    mirrors={f"allreduce::{mirror.__name__}": mirror for mirror in _MIRRORS},
+)
+
+
+def libraries() -> list[KernelLibrary]:
+    """What `mnnvl-memory build` compiles for this package."""
+    return [LIBRARY]

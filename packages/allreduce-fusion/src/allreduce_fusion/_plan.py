@@ -1,0 +1,203 @@
+"""Sizes, offsets and the choice of transport and grid. Pure functions."""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from typing import NamedTuple
+
+import torch
+
+from ._kernels import (
+    DTYPES,
+    MAX_NORMED_EXPERTS,
+    MAX_THREADS,
+    VECTOR_BYTES,
+    WARP_SIZE,
+    Plan,
+    Transport,
+)
+
+#: Ranks compare this at creation. Raise it with any change to what one rank expects of another.
+LAYOUT_VERSION = 1
+MAX_RANKS = 64
+MAX_ROWS = 1 << 24
+MAX_ROW_VECTORS = 1 << 24
+
+_LINE_VECTORS = 8
+_MAX_TEAM_WARPS = 28  # The other four of a block are for reducers.
+_MIN_BLOCK_WARPS = 4
+_MAX_BLOCKS_PER_SM = 2
+_LOOKAHEAD = 2
+_MAX_PARTS = 99
+_PREFETCH = 3
+_EAGER = 3
+# Up to here, receiving every peer's rows costs less than a second crossing.
+_ONE_SHOT_RECEIVED_BYTES = 512 << 10
+# Room for callers that ask for one-shot by thresholds of their own.
+_ONE_SHOT_RESERVE_BYTES = 32 << 20
+
+
+def ceil_div(value: int, divisor: int) -> int:
+    return -(-value // divisor)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+class Geometry(NamedTuple):
+    """What is fixed when a workspace is created, and equal on all its ranks."""
+
+    ranks: int
+    buffer_bytes: int
+    sms: int = 1
+    in_switch: bool = False
+
+
+class Layout(NamedTuple):
+    """Byte offsets into a GPU rank's memory. From `tables` on, it starts as empty slots."""
+
+    states: int
+    headers: int
+    flags: int
+    tables: int
+    table_bytes: int
+    buffers: int
+    buffer_bytes: int
+    max_blocks: int
+
+    @classmethod
+    def of(cls, geometry: Geometry) -> Layout:
+        line = _LINE_VECTORS * VECTOR_BYTES
+        max_blocks = geometry.sms * _MAX_BLOCKS_PER_SM
+        headers = round_up(max_blocks * VECTOR_BYTES, line)
+        flags = headers + round_up(2 * geometry.ranks * 8, line)
+        tables = flags + round_up(max_blocks * geometry.ranks * 8, line)
+        table_bytes = geometry.sms // 2 * MAX_NORMED_EXPERTS * WARP_SIZE * 4
+        buffers = tables + 2 * table_bytes
+        buffer_bytes = round_up(geometry.buffer_bytes, line)
+        return cls(0, headers, flags, tables, table_bytes, buffers, buffer_bytes, max_blocks)
+
+    @property
+    def size(self) -> int:
+        return self.buffers + 2 * self.buffer_bytes
+
+
+def row_vectors(hidden: int, dtype: torch.dtype) -> int:
+    """The length of a row in 16-byte vectors."""
+    if dtype not in DTYPES:
+        raise ValueError(f"the dtype must be float16, bfloat16 or float32, not {dtype}")
+    vectors, rest = divmod(hidden * dtype.itemsize, VECTOR_BYTES)
+    if rest or not 0 < vectors <= MAX_ROW_VECTORS:
+        raise ValueError(
+            f"a row must be a multiple of 16 bytes from 16 B to 256 MiB, but the hidden size is "
+            f"{hidden} in {dtype}"
+        )
+    return vectors
+
+
+def team_size(vectors: int) -> int:
+    """How many threads share a row. This fixes the order in which its squares are added."""
+    passes = ceil_div(vectors, _MAX_TEAM_WARPS * WARP_SIZE)
+    warps = ceil_div(vectors, passes * WARP_SIZE)
+    return WARP_SIZE * (warps if warps < _MIN_BLOCK_WARPS else round_up(warps, _MIN_BLOCK_WARPS))
+
+
+def _slice_and_pitch(transport: Transport, ranks: int, vectors: int) -> tuple[int, int]:
+    padded = round_up(vectors, _LINE_VECTORS)
+    if transport == Transport.ALL_GATHER:
+        return vectors // ranks, padded
+    if transport == Transport.ONE_SHOT:
+        return vectors, ranks * padded
+    columns = round_up(ceil_div(vectors, ranks), _LINE_VECTORS)
+    return columns, ranks * columns + padded
+
+
+def bytes_needed(transport: Transport, ranks: int, rows: int, vectors: int) -> int:
+    """How much of a buffer a round takes."""
+    return rows * _slice_and_pitch(transport, ranks, vectors)[1] * VECTOR_BYTES
+
+
+def all_reduce_buffer_bytes(ranks: int, rows: int, vectors: int, force_one_shot: bool) -> int:
+    one_shot = bytes_needed(Transport.ONE_SHOT, ranks, rows, vectors)
+    two_shot = bytes_needed(Transport.TWO_SHOT, ranks, rows, vectors)
+    return max(two_shot, one_shot if force_one_shot else min(one_shot, _ONE_SHOT_RESERVE_BYTES))
+
+
+def choose_transport(
+    geometry: Geometry, rows: int, vectors: int, use_oneshot: bool | None
+) -> Transport:
+    """The transport of an all-reduce. Raises ValueError if none that is allowed fits."""
+    ranks = geometry.ranks
+    if not 0 <= rows <= MAX_ROWS:
+        raise ValueError(f"a round takes 0 to {MAX_ROWS} tokens, not {rows}")
+    two_shot = Transport.IN_SWITCH if geometry.in_switch else Transport.TWO_SHOT
+    if use_oneshot is not None:
+        choices = [Transport.ONE_SHOT if use_oneshot else two_shot]
+    elif ranks <= 2 or (ranks - 1) * rows * vectors * VECTOR_BYTES <= _ONE_SHOT_RECEIVED_BYTES:
+        choices = [Transport.ONE_SHOT, two_shot]  # Between two ranks, both send as much.
+    else:
+        choices = [two_shot, Transport.ONE_SHOT]
+    needs = [bytes_needed(choice, ranks, rows, vectors) for choice in choices]
+    for choice, need in zip(choices, needs, strict=True):
+        if need <= geometry.buffer_bytes:
+            return choice
+    raise ValueError(
+        f"the workspace is too small: {rows} tokens of {vectors * VECTOR_BYTES} bytes need "
+        f"{min(needs)} bytes a buffer, and it has {geometry.buffer_bytes}. Create it with a larger "
+        f"max_token_num{' or with force_oneshot_support' if use_oneshot else ''}."
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def make_plan(
+    geometry: Geometry,
+    transport: Transport,
+    rows: int,
+    hidden: int,
+    dtype: torch.dtype,
+    tables: int = 2,
+) -> Plan:
+    vectors = row_vectors(hidden, dtype)
+    columns, pitch = _slice_and_pitch(transport, geometry.ranks, vectors)
+    warps = team_size(vectors) // WARP_SIZE
+    blocks_per_row = 1
+    if rows > 0 and transport != Transport.IN_SWITCH:
+        most = min(geometry.sms // rows, warps // _MIN_BLOCK_WARPS, _MAX_PARTS)
+        blocks_per_row = max((it for it in range(1, most + 1) if warps % it == 0), default=1)
+    row_threads = warps // blocks_per_row * WARP_SIZE
+    reducer_threads = 0
+    if transport in (Transport.TWO_SHOT, Transport.IN_SWITCH):
+        wanted = round_up(ceil_div(columns, blocks_per_row), WARP_SIZE)
+        reducer_threads = min(wanted, MAX_THREADS - row_threads)
+    blocks_per_sm = min(MAX_THREADS // (row_threads + reducer_threads), _MAX_BLOCKS_PER_SM)
+    shape = (DTYPES.index(dtype), int(transport), rows, vectors)
+    return Plan(
+        pitch,
+        *shape,
+        slice=columns,
+        blocks=min(max(rows, 1) * blocks_per_row, geometry.sms * blocks_per_sm),
+        blocks_per_row=blocks_per_row,
+        row_threads=row_threads,
+        reducer_threads=reducer_threads,
+        tables=tables,
+        lookahead=_LOOKAHEAD,
+        signature=zlib.crc32(repr(shape).encode()) | 1,
+        inverse_hidden=1 / hidden,
+        prefetch=_PREFETCH,
+        eager=_EAGER,
+    )
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_all_reduce(
+    geometry: Geometry,
+    rows: int,
+    hidden: int,
+    dtype: torch.dtype,
+    use_oneshot: bool | None,
+    tables: int = 2,
+) -> Plan:
+    transport = choose_transport(geometry, rows, row_vectors(hidden, dtype), use_oneshot)
+    return make_plan(geometry, transport, rows, hidden, dtype, tables)

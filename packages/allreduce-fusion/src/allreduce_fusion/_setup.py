@@ -1,0 +1,158 @@
+"""Opens the best channel that works on every rank. All of it is collective."""
+
+from __future__ import annotations
+
+import logging
+from contextlib import ExitStack
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from mnnvl_memory import (
+    CommBackend,
+    MulticastMemory,
+    NoSharedMemoryError,
+    PeerGroup,
+    PeerMemory,
+    SetupError,
+)
+from mnnvl_memory.devices import available_sms
+from mnnvl_memory.faults import FaultMonitor
+from mnnvl_memory.votes import gather, vote
+
+from . import _kernels
+from ._channels import Channel, DistributedChannel, HostChannel, KernelChannel, process_group_of
+from ._epilogues import Store
+from ._kernels import PHASES, Transport
+from ._plan import Geometry, Layout, bytes_needed, make_plan
+from ._sources import Rows
+
+logger = logging.getLogger(__name__)
+
+BACKENDS = ("auto", "mnnvl", "trtllm", "torch_distributed")
+_PROOF_TIMEOUT_SEC = 10.0
+
+
+class Request(NamedTuple):
+    comm: CommBackend
+    group: dist.ProcessGroup | None
+    backend: str
+    device: torch.device
+    geometry: Geometry
+    timeout_sec: float
+    max_sms: int | None
+
+
+def open_channel(request: Request) -> Channel:
+    if request.backend == "torch_distributed":
+        return _open_distributed(request, "it was asked for")
+    try:
+        peers = PeerGroup(request.comm, device=request.device)
+    except NoSharedMemoryError as refusal:
+        if request.backend != "auto":
+            raise
+        channel = _open_distributed(request, str(refusal))
+        _warn(request, "falling back to torch.distributed, because %s", refusal)
+        return channel
+    if request.backend != "trtllm":
+        try:
+            return _open_kernels(request, peers, multicast=True)
+        except SetupError as refusal:
+            if request.backend == "mnnvl" or request.geometry.in_switch:
+                _warn(request, "using peer memory without multicast: %s", refusal)
+            else:
+                logger.debug("using peer memory without multicast: %s", refusal)
+    if request.device.type == "cuda":
+        return _open_kernels(request, peers, multicast=False)
+    return _open_host(request, peers)
+
+
+def _warn(request: Request, message: str, cause: Exception) -> None:
+    if request.comm.Get_rank() == 0:
+        logger.warning(message, cause)
+
+
+def _monitor(request: Request) -> FaultMonitor:
+    must_match = "the token count, hidden size, dtype and strategy"
+    return FaultMonitor(request.device, request.timeout_sec, PHASES, must_match=must_match)
+
+
+def _open_distributed(request: Request, reason: str) -> Channel:
+    def create() -> Channel:
+        group = request.group or process_group_of(request.comm)
+        if group is None:
+            raise ValueError(f"torch.distributed is needed ({reason}): pass group=")
+        if (group.rank(), group.size()) != (request.comm.Get_rank(), request.comm.Get_size()):
+            raise ValueError("group and comm_backend must hold the same ranks")
+        geometry = request.geometry._replace(in_switch=False)
+        return DistributedChannel(request.comm, geometry, _monitor(request), group)
+
+    return vote(request.comm, "choosing a process group", create)
+
+
+def _open_host(request: Request, peers: PeerGroup) -> Channel:
+    geometry = request.geometry._replace(in_switch=False)
+    with ExitStack() as cleanup:
+        memory = PeerMemory(peers, sum(HostChannel.sizes(geometry)))
+        cleanup.callback(memory.close)
+        channel = HostChannel(memory, geometry, _monitor(request))
+        channel.reset()
+        cleanup.pop_all()
+    return channel
+
+
+def _open_kernels(request: Request, peers: PeerGroup, *, multicast: bool) -> Channel:
+    comm, device = request.comm, request.device
+    if device.type != "cuda":
+        raise SetupError("CPU ranks have no multicast")
+    sms = min(gather(comm, "counting SMs", lambda: available_sms(device)))
+    geometry = request.geometry._replace(
+        sms=min(sms, request.max_sms or sms), in_switch=multicast and request.geometry.in_switch
+    )
+    with ExitStack() as cleanup:
+        memory = (MulticastMemory if multicast else PeerMemory)(peers, Layout.of(geometry).size)
+        cleanup.callback(memory.close)
+        channel = vote(
+            comm,
+            "loading the kernels",
+            lambda: KernelChannel(
+                memory, geometry, _monitor(request), _kernels.LIBRARY.load(device)
+            ),
+        )
+        channel.reset()
+        if multicast:
+            _prove_multicast(channel, device)
+        cleanup.pop_all()
+    return channel
+
+
+def _prove_multicast(channel: KernelChannel, device: torch.device) -> None:
+    """Run every transport that fits once, on rows whose result is known."""
+    comm, geometry, dtype = channel.comm, channel.geometry, torch.bfloat16
+    ranks, rank = geometry.ranks, comm.Get_rank()
+    # Whole numbers whose sums are exact in BF16, and differ for neighbouring ranks and columns.
+    rows = ((torch.arange(ranks)[:, None] + torch.arange(8)) % 3 + 1).to("cpu", dtype)
+    reduced, gathered = rows.sum(0), rows.flatten()
+    two_shot = Transport.IN_SWITCH if geometry.in_switch else Transport.TWO_SHOT
+    trials = {Transport.ONE_SHOT: reduced, two_shot: reduced, Transport.ALL_GATHER: gathered}
+
+    def allocate() -> tuple[torch.Tensor, torch.Tensor]:
+        return rows[rank : rank + 1].to(device), torch.zeros_like(gathered).to(device)
+
+    own, output = vote(comm, "preparing to try multicast", allocate)
+
+    def attempt() -> None:
+        for transport, expected in trials.items():
+            hidden = expected.numel()
+            if bytes_needed(transport, ranks, 1, hidden // 8) <= geometry.buffer_bytes:
+                plan = make_plan(geometry, transport, 1, hidden, dtype)
+                channel.run(plan, Rows(own), Store(output), False, True)
+                torch.cuda.current_stream(device).synchronize()
+                channel.monitor.check()
+                if not torch.equal(output.cpu()[:hidden], expected):
+                    raise RuntimeError(f"a {transport.name} round gave a wrong result")
+
+    channel.arguments.watchdog.timeout_ns = int(_PROOF_TIMEOUT_SEC * 1e9)
+    vote(comm, "trying multicast", attempt)
+    channel.arguments.watchdog = channel.monitor.watchdog

@@ -1,0 +1,137 @@
+// What a launch is given. _kernels.py mirrors these structs.
+#pragma once
+
+#include <mnnvl/formats.cuh>
+#include <mnnvl/peers.cuh>
+#include <mnnvl/watchdog.cuh>
+
+namespace allreduce {
+
+using namespace mnnvl;
+
+enum class Dtype : int32_t { kHalf, kBfloat16, kFloat, kCount };
+enum class Transport : int32_t { kOneShot, kTwoShot, kInSwitch, kAllGather, kCount };
+enum class SourceKind : int32_t { kRows, kExperts, kNormedExperts, kCount };
+enum class EpilogueKind : int32_t { kStore, kNorm, kDualNorm, kCount };
+enum class Quantizer : int32_t { kNone, kStaticFp8, kRowFp8, kGroupFp8, kNvfp4, kMxfp8 };
+
+#ifndef AR_BATCH
+#define AR_BATCH 4
+#define AR_THREADS 1024
+#endif
+constexpr int kMaxThreads = AR_THREADS;
+constexpr int kMaxStashBytes = 96 * 1024;
+constexpr int kMaxNormedExperts = 64;
+
+// A workspace's memory. Offsets are bytes from the start of a rank's part.
+struct Channel {
+  char* base;
+  int64_t stride;
+  char* multicast;  // Null without multicast.
+  Watchdog watchdog;
+  int64_t states;
+  int64_t headers;
+  int64_t flags;
+  int64_t tables;
+  int64_t table_bytes;
+  int64_t buffers;
+  int64_t buffer_bytes;
+  int32_t rank;
+  int32_t ranks;
+  int32_t max_blocks;
+};
+
+// The shape of a round. Lengths count 16-byte vectors.
+struct Plan {
+  int64_t pitch;  // From one row to the next in a buffer.
+  Dtype dtype;
+  Transport transport;
+  int32_t rows;
+  int32_t vectors;  // In a whole row.
+  int32_t slice;    // The columns that one rank sums, or brings to an all-gather.
+  int32_t blocks;
+  int32_t blocks_per_row;   // More than one only if no block has a second row.
+  int32_t row_threads;      // In a block.
+  int32_t reducer_threads;  // Likewise.
+  int32_t tables;           // Sums over a row that its blocks may exchange.
+  int32_t lookahead;        // How many of its rows a block sends before it finishes the first.
+  uint32_t signature;       // Never zero, and equal on ranks that agree on the round.
+  float inverse_hidden;
+  int32_t prefetch;
+  int32_t eager;
+};
+
+struct SourceOperands {
+  const uint4* rows;
+  const int32_t* indices;  // [tokens, experts]. Null if rows and weights are expert-major.
+  const void* weights;
+  const uint4* shared;
+  const uint4* gamma;
+  int64_t num_rows;
+  int64_t row_pitch;
+  int32_t experts;
+  int32_t weights_are_float;
+  int32_t gamma_before_norm;
+  float routed_factor;
+  float eps;
+  float gain_center;
+};
+
+struct StoreOperands {
+  uint4* output;
+};
+
+// Any tensor but gamma may be null.
+struct NormOperands {
+  const uint4* residual;
+  const uint4* gamma;
+  uint4* sum_out;
+  uint4* residual_out;
+  uint4* norm_out;
+  char* quant_out;
+  uint8_t* scale_out;
+  const float* scale_tensor;
+  float scale;  // Used without scale_tensor.
+  float eps;
+  float gain_center;
+  int32_t gamma_is_float;
+  Quantizer quantizer;
+  formats::ScaleLayout layout;
+  int32_t group_size;
+};
+
+struct DualNormOperands {
+  const uint4* residual;
+  const uint4* alpha;
+  const uint4* beta;
+  const uint4* post_weight;  // May be null.
+  const uint4* next_weight;
+  uint4* residual_out;
+  uint4* norm_out;
+  float post_eps;
+  float post_gain_center;
+  float next_eps;
+  float next_gain_center;
+};
+
+struct Args {
+  Channel channel;
+  Plan plan;
+  SourceOperands source;
+  union {
+    StoreOperands store;
+    NormOperands norm;
+    DualNormOperands dual_norm;
+  };
+  bool stash_is_shared;  // Otherwise a row waits in residual_out between an epilogue's passes.
+  bool trigger_at_end;
+};
+
+using Kernel = void (*)(Args);
+
+// Null for a combination that no operation uses. Each has a source file of its own.
+template <class T>
+Kernel find_all_reduce(Transport transport, SourceKind source, EpilogueKind epilogue);
+Kernel find_bfloat16_only(Transport transport, SourceKind source, EpilogueKind epilogue);
+
+}  // namespace allreduce
