@@ -10,6 +10,7 @@ from .params import BootstrapConfig, MoEEpCommParams
 
 _Backend = TypeVar("_Backend", bound=type[MoEEpCommunication])
 _backends: dict[str, type[MoEEpCommunication]] = {}
+_AUTO = "auto"
 
 
 def register_communication(name: str) -> Callable[[_Backend], _Backend]:
@@ -29,8 +30,8 @@ def communication_backend_name(backend: Any) -> str | None:
 
 
 def is_communication_backend(backend: Any) -> bool:
-    """Whether `backend`, a name or a config, is registered."""
-    return communication_backend_name(backend) in _backends
+    """Whether `backend`, a name or a config, is registered or is "auto"."""
+    return backend == _AUTO or communication_backend_name(backend) in _backends
 
 
 def available_communication_backends() -> list[str]:
@@ -41,10 +42,19 @@ def available_communication_backends() -> list[str]:
 def create_communication(
     bootstrap: BootstrapConfig, params: MoEEpCommParams, backend: Any, **options: Any
 ) -> MoEEpCommunication:
-    """Create the backend that `backend` names. A config is passed on as `config=`. Collective."""
+    """Create the backend that `backend` names. A config is passed on as `config=`. Collective.
+
+    "auto" is the one-sided backend, whose `config=` it takes, or "torch_distributed" where the
+    ranks cannot share memory.
+    """
+    if backend == _AUTO:
+        from .auto import create_best_backend  # The backends import this module.
+
+        return create_best_backend(bootstrap, params, **options)
     name = communication_backend_name(backend)
     if name not in _backends:
-        raise KeyError(f"unknown backend {name or backend!r}: choose from {sorted(_backends)}")
+        known = [_AUTO, *sorted(_backends)]
+        raise KeyError(f"unknown backend {name or backend!r}: choose from {known}")
     if not isinstance(backend, str):
         options["config"] = backend
     return _backends[name](bootstrap, params, **options)
