@@ -64,7 +64,8 @@ def _parse(text: str) -> Thresholds:
     if table["version"] != _VERSION:
         raise ValueError(f"it has version {table['version']!r}, and this release reads {_VERSION}")
     values = {it.name: table["thresholds"][it.name] for it in dataclasses.fields(Thresholds)}
-    if not all(type(value) is int and value >= 0 for value in values.values()):
+    counts = [it for name, it in values.items() if (name, it) != ("sentinel_max_tokens", None)]
+    if not all(type(count) is int and count >= 0 for count in counts):
         raise ValueError(f"{values} are not token counts")
     return Thresholds(**values)
 

@@ -1,0 +1,56 @@
+"""Creates backends for the commands, and says which path they took."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from typing import Any
+
+from mnnvl_memory.local import RankContext
+
+from .. import (
+    BootstrapConfig,
+    CakeAlltoAllConfig,
+    MoEEpCommParams,
+    MoEEpCommunication,
+    NVLinkOneSidedConfig,
+    NVLinkTwoSidedConfig,
+    TorchDistributedConfig,
+    create_communication,
+)
+
+
+class Backend(enum.StrEnum):
+    ONE_SIDED = "nvlink_one_sided"
+    CAKE = "cake"
+    TWO_SIDED = "nvlink_two_sided"
+    TORCH_DISTRIBUTED = "torch_distributed"
+
+
+_CONFIGS: dict[Backend, Any] = {
+    Backend.ONE_SIDED: NVLinkOneSidedConfig,
+    Backend.CAKE: CakeAlltoAllConfig,
+    Backend.TWO_SIDED: NVLinkTwoSidedConfig,
+    Backend.TORCH_DISTRIBUTED: TorchDistributedConfig,
+}
+
+
+def bootstrap_of(context: RankContext) -> BootstrapConfig:
+    return BootstrapConfig(
+        context.world_size, context.rank, process_group=context.process_group, device=context.device
+    )
+
+
+def create_backend(
+    context: RankContext, backend: Backend, params: MoEEpCommParams, **options: Any
+) -> MoEEpCommunication:
+    """Collective. Options that the backend's config lacks are left out."""
+    known = {field.name for field in dataclasses.fields(_CONFIGS[backend])}
+    options = {name: value for name, value in options.items() if name in known}
+    config = _CONFIGS[backend](comm_backend=context.comm, **options)
+    return create_communication(bootstrap_of(context), params, config)
+
+
+def protocols_of(backend: MoEEpCommunication) -> str:
+    """The protocols of the latest round, such as "cft + fence"; empty if there is no choice."""
+    return " + ".join(dict.fromkeys(getattr(backend, "last_protocols", None) or ()))

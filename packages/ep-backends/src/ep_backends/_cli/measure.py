@@ -1,0 +1,182 @@
+"""Times rounds of one backend, for `bench` and its `--tune`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mnnvl_memory.commands import Hardware
+from mnnvl_memory.local import RankContext
+from mnnvl_memory.timing import time_step
+from mnnvl_memory.votes import vote
+
+from .. import MoEEpCommParams, MoEEpCommunication
+from .backends import Backend, create_backend, protocols_of
+from .experts import BF16_TOLERANCE, Experts, LocalExperts, relative_error
+from .workload import CODECS, Format, KnownRound, Tokens, no_pause
+
+_Round = Callable[[Callable[[], None]], None]  # Given what to do between its steps.
+
+
+@dataclass(frozen=True)
+class Workload:
+    backend: Backend
+    tokens: tuple[int, ...]
+    hidden_size: int
+    num_experts: int
+    top_k: int
+    format: Format
+    extra_payload_bytes: int
+    #: The inner size of the experts that run between dispatch and combine; 0 for none.
+    expert_size: int
+    #: Whether combine has to copy the expert output into the workspace.
+    copied: bool
+    validate: bool
+
+    def __post_init__(self) -> None:
+        if self.extra_payload_bytes and self.backend == Backend.TWO_SIDED:
+            raise ValueError(f"{self.backend} takes no --extra-payload-bytes")
+        if self.expert_size and (self.format != Format.BF16 or self.extra_payload_bytes):
+            raise ValueError("the experts of --expert-size take BF16 rows with no extra payload")
+        self.params  # noqa: B018 (it checks the sizes)
+
+    def __str__(self) -> str:
+        parts = [f"{self.backend}, {self.format}, hidden {self.hidden_size}"]
+        parts += [f"top-{self.top_k} of {self.num_experts}"]
+        parts += [f"{self.extra_payload_bytes} extra bytes"] * bool(self.extra_payload_bytes)
+        parts += [f"with experts of size {self.expert_size}"] * bool(self.expert_size)
+        return ", ".join(parts + ["combine copies"] * self.copied)
+
+    @property
+    def params(self) -> MoEEpCommParams:
+        dtype = torch.float16 if self.format == Format.FP16 else torch.bfloat16
+        sizes = (self.num_experts, self.top_k, max(self.tokens), self.hidden_size)
+        return MoEEpCommParams(*sizes, dtype, CODECS[self.format].quant_format)
+
+    def create_backend(self, context: RankContext, **options: Any) -> MoEEpCommunication:
+        options["extra_payload_bytes_per_token"] = self.extra_payload_bytes
+        return create_backend(context, self.backend, self.params, **options)
+
+
+@dataclass(frozen=True)
+class Measurement:
+    tokens: int
+    microseconds: float
+    #: What the mean rank sends to other ranks in a round, dispatch and combine together.
+    bytes_sent: int
+    gigabytes_per_second: float
+    protocols: str
+
+
+def ranks_take_turns(context: RankContext) -> bool:
+    """Whether processes share a GPU, which runs one of them at a time. Collective."""
+    processes = len(set(context.comm.allgather(os.getpid())))
+    return 0 < Hardware.of(context).gpus < context.world_size and processes > 1
+
+
+class Timer:
+    """Measures one backend at one token count after another. Collective."""
+
+    def __init__(self, context: RankContext, backend: MoEEpCommunication, work: Workload) -> None:
+        self._context = context
+        self._backend = backend
+        self._work = work
+        self._dtype = backend.params.token_dtype
+        self._is_slow = ranks_take_turns(context) or work.expert_size > 0
+        if work.expert_size:
+            if work.num_experts < context.world_size:
+                raise ValueError("--expert-size needs at least one expert for each rank")
+            self._experts = Experts(work.hidden_size, work.expert_size, self._dtype, context.device)
+            self._local_experts = LocalExperts(self._experts, backend.local_experts)
+
+    def measure(self, count: int) -> Measurement:
+        context, backend, work = self._context, self._backend, self._work
+        seed = count * context.world_size + context.rank
+        tokens = Tokens(
+            backend.params, count, seed, context.device, work.format, work.extra_payload_bytes
+        )
+        output = torch.empty(count, work.hidden_size, dtype=self._dtype, device=context.device)
+        run = (self._with_experts if work.expert_size else self._bare)(tokens, output)
+        run(context.synchronize)  # First launches and allocations, while no kernel waits.
+        microseconds = self._time(lambda: run(no_pause), count)
+        backend.check()
+        protocols = protocols_of(backend)
+        if work.validate:
+            self._validate(tokens, output)
+        sent = backend.placement.destinations(tokens.ids).sum(dim=0).tolist()
+        row_bytes = tokens.bytes_per_token + work.hidden_size * self._dtype.itemsize
+        crossing = context.comm.allgather((sum(sent) - sent[context.rank]) * row_bytes)
+        bytes_sent = sum(crossing) // context.world_size
+        return Measurement(
+            count, microseconds, bytes_sent, bytes_sent / microseconds / 1e3, protocols
+        )
+
+    def _bare(self, tokens: Tokens, output: torch.Tensor) -> _Round:
+        backend, count = self._backend, len(output)
+        elsewhere = output.new_zeros(backend.ep_size * count, output.shape[1])
+
+        def run(pause: Callable[[], None]) -> None:
+            pause()
+            backend.dispatch(
+                tokens.rows,
+                tokens.ids,
+                tokens.weights,
+                hidden_states_scale=tokens.side,
+                runtime_max_tokens_per_rank=count,
+            )
+            pause()
+            in_place = None if self._work.copied else backend.get_combine_input_buffer(self._dtype)
+            backend.combine(elsewhere if in_place is None else in_place, output=output)
+            pause()
+
+        return run
+
+    def _with_experts(self, tokens: Tokens, output: torch.Tensor) -> _Round:
+        def run(pause: Callable[[], None]) -> None:
+            pause()
+            grouped = self._backend.dispatch_grouped(
+                tokens.rows, tokens.ids, tokens.weights, runtime_max_tokens_per_rank=len(output)
+            )
+            pause()
+            computed = self._local_experts(grouped.hidden_states, grouped.expert_offsets)
+            pause()
+            self._backend.combine_grouped(computed, output=output)
+            pause()
+
+        return run
+
+    def _time(self, step: Callable[[], None], count: int) -> float:
+        context = self._context
+        if context.device.type == "cpu":
+            return time_step(context, step, repeats=1)
+        if self._backend.supports_cuda_graph:
+            # Enough rounds to fill a millisecond.
+            repeats = 2 if self._is_slow else min(max(2048 // count, 4), 200)
+            return time_step(context, step, repeats)
+
+        def finished_step() -> None:
+            step()
+            torch.cuda.current_stream().synchronize()
+
+        by_the_hosts_clock = dataclasses.replace(context, device=torch.device("cpu"))
+        return time_step(by_the_hosts_clock, finished_step, repeats=4)
+
+    def _validate(self, tokens: Tokens, timed_output: torch.Tensor) -> None:
+        context = self._context
+
+        def compare_with_one_process() -> None:
+            wanted = self._experts.reference(tokens.rows, tokens.ids, tokens.weights)
+            if not (error := relative_error(timed_output, wanted)) <= BF16_TOLERANCE:
+                raise RuntimeError(f"a token is off by {error:.1%} of its norm")
+
+        verify = compare_with_one_process
+        if not self._work.expert_size:
+            known = KnownRound(self._backend, tokens, len(timed_output))
+            known.run(context.synchronize)
+            verify = known.verify
+        vote(context.comm, f"validating {len(timed_output)} tokens", verify)

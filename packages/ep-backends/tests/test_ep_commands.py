@@ -1,0 +1,193 @@
+import json
+import re
+
+import pytest
+import torch
+
+from ep_backends import NVLinkOneSidedAlltoAll
+from ep_backends._cli import app
+from mnnvl_memory.local import run_ranks
+
+SMALL = ["--hidden-size=256", "--num-experts=10", "--top-k=3", "--tokens=1,9", "--ranks=3"]
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs a command and returns its exit status, output and errors."""
+    monkeypatch.setenv("COLUMNS", "120")
+
+    def run(*arguments):
+        with pytest.raises(SystemExit) as end:
+            app([str(it) for it in arguments])
+        return end.value.code, *capsys.readouterr()
+
+    return run
+
+
+def json_of(outcome):
+    status, output, errors = outcome
+    assert status == 0, errors + output
+    return json.loads(output)
+
+
+@pytest.fixture
+def one_wrong_value(monkeypatch):
+    combine = NVLinkOneSidedAlltoAll.combine
+
+    def faulty(self, *args, **kwargs):
+        output = combine(self, *args, **kwargs)
+        if self.ep_rank == 1:
+            output[-1:, -1] += 64
+        return output
+
+    monkeypatch.setattr(NVLinkOneSidedAlltoAll, "combine", faulty)
+
+
+def test_the_demo_prints_its_path_traffic_and_error(command, device):
+    status, output, errors = command("demo", "--device", device)
+    assert status == 0, errors
+    assert "4 ranks" in output
+    assert "backend nvlink_one_sided" in output
+    rows = [re.findall(r"\d+", line) for line in output.splitlines() if re.match(r"│ +\d", line)]
+    assert [int(row[3]) for row in rows] == [64, 17, 40, 5]
+    assert sum(int(row[-1]) for row in rows) == 4 * (64 + 17 + 40 + 5)
+    assert 0 < float(re.search(r"([\d.]+)% of a token's norm\. OK", output)[1]) < 1
+
+
+def test_the_demo_generates_with_a_model_folder_and_fewer_prompts_than_ranks(command, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    tokenizers = pytest.importorskip("tokenizers")
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{it}": it for it in range(32)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path)
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "num_hidden_layers": 1, "vocab_size": 32}
+    config = transformers.MixtralConfig(
+        **sizes, num_attention_heads=2, num_key_value_heads=2, eos_token_id=None
+    )
+    torch.manual_seed(0)
+    model = transformers.MixtralForCausalLM(config)
+    model.save_pretrained(tmp_path)
+    expected = model.generate(torch.tensor([[3, 4]]), max_new_tokens=5)[0, 2:]
+    options = ["--prompt=w3 w4", "--max-new-tokens=5", "--device=cpu"]
+    status, output, errors = command("demo", "--model", tmp_path, *options)
+    assert status == 0, errors
+    assert "> w3 w4\n" + " ".join(f"w{it}" for it in expected.tolist()) in output
+    assert "Rank 1 holds experts 4-7" in output
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        "--format=bf16 --extra-payload-bytes=5 --copied",
+        "--format=fp16 --cft=off",
+        "--format=fp8",
+        "--format=block-fp8 --extra-payload-bytes=3",
+        "--format=mxfp8 --backend=nvlink_two_sided",
+        "--format=nvfp4 --extra-payload-bytes=16",
+        "--format=mxfp4 --backend=cake",
+        "--backend=torch_distributed --format=nvfp4",
+        "--expert-size=32",
+    ],
+)
+def test_bench_validates_every_backend_and_format(command, options):
+    arguments = [*SMALL, *options.split(), "--validate", "--json", "--device=cpu"]
+    report = json_of(command("bench", *arguments))
+    assert [it["tokens"] for it in report["results"]] == [1, 9]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", ["--format=nvfp4 --extra-payload-bytes=5", "--expert-size=32"])
+def test_bench_validates_on_the_gpu(command, options):
+    report = json_of(command("bench", *SMALL, *options.split(), "--validate", "--json"))
+    assert report["hardware"]["gpus"] >= 1
+    assert all(it["protocols"] for it in report["results"])
+
+
+def test_bench_counts_the_bytes_that_leave_a_rank(command):
+    # With every expert picked, each token goes to both other ranks and comes back from them.
+    report = json_of(
+        command("bench", *SMALL, "--top-k=10", "--format=fp8", "--json", "--device=cpu")
+    )
+    assert report["version"] == 1
+    for it in report["results"]:
+        assert it["bytes_sent"] == it["tokens"] * 2 * (256 + 8 * 10 + 2 * 256)
+        assert it["gigabytes_per_second"] == pytest.approx(
+            it["bytes_sent"] / it["microseconds"] / 1e3
+        )
+
+
+def test_bench_prints_a_table_and_draws_a_plot(command, tmp_path):
+    pytest.importorskip("matplotlib")
+    status, output, _ = command("bench", *SMALL, "--device=cpu", "--plot", tmp_path / "bench.svg")
+    assert status == 0
+    assert "3 ranks on the CPU" in output
+    assert len(re.findall(r"│ +[19] │", output)) == 2
+    assert "GB/s a rank" in (tmp_path / "bench.svg").read_text()
+
+
+@pytest.mark.usefixtures("one_wrong_value")
+def test_validation_finds_one_wrong_value(command):
+    status, _, errors = command("bench", *SMALL, "--validate", "--device=cpu")
+    assert status == 1
+    assert "on rank 1: RuntimeError: 1 of 256 values are wrong" in errors
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--tokens=1,x", "--tokens takes positive counts"),
+        ("--tokens=0", "--tokens takes positive counts"),
+        ("--top-k=11", "top_k 11 exceeds num_experts 10"),
+        ("--format=block-fp8 --hidden-size=200", "a multiple of 128"),
+        ("--cft=on", "there is no CFT here"),
+        ("--cft=on --backend=cake", "need --backend nvlink_one_sided"),
+        ("--tune", "--tune needs GPUs"),
+        ("--expert-size=12", "divide by 8"),
+        ("--expert-size=8 --num-experts=2 --top-k=1", "one expert for each rank"),
+        ("--backend=nvlink_two_sided --extra-payload-bytes=4", "takes no --extra-payload-bytes"),
+    ],
+)
+def test_bench_refuses_in_one_line(command, options, message):
+    status, output, errors = command("bench", *SMALL, "--device=cpu", *options.split())
+    assert (status, output, errors.count("\n")) == (1, "", 1)
+    assert message in errors
+
+
+@pytest.mark.gpu
+def test_tuning_stores_a_table_that_the_next_backend_follows(command, tmp_path, monkeypatch):
+    monkeypatch.setattr("ep_backends.tuning.cache_directory", lambda: tmp_path)
+    if torch.cuda.device_count() >= 3:
+        pytest.skip("the ranks would be processes, which do not see the patched cache")
+    tuning = json_of(command("bench", *SMALL, "--tune", "--cft=off", "--json"))
+    (path,) = (tmp_path / "tuning").iterdir()
+    table = json.loads(path.read_text())
+    assert table["thresholds"] == tuning["thresholds"]
+    assert set(tuning["microseconds"]) == {"fence", "sentinel"}
+    table["thresholds"]["sentinel_max_tokens"] = 1
+    path.write_text(json.dumps(table))
+    results = json_of(command("bench", *SMALL, "--cft=off", "--json"))["results"]
+    assert ["sentinel" in it["protocols"] for it in results] == [True, False]
+
+
+def test_selftest_passes_every_path_on_offer(command, device):
+    report = json_of(command("selftest", "--ranks=2", "--device", device, "--timeout=5", "--json"))
+    paths = {it["path"]: it for it in report["paths"]}
+    graph = ["graph"] if device == "cuda" else []
+    for name in ("one-sided", "cake", "two-sided"):
+        assert paths[name]["passed"] == ["eager", *graph, "checkpoint"]
+    assert paths["torch.distributed"]["passed"] == ["eager"]
+    if device == "cuda":
+        assert "sentinel" in paths["one-sided, sentinel"]["protocols"]
+        assert paths["one-sided, fence"]["protocols"] == ["fence"]
+
+
+@pytest.mark.usefixtures("one_wrong_value")
+def test_selftest_reports_a_wrong_value_and_goes_on(command, monkeypatch):
+    def on_threads(function, *args, **_):  # So that the ranks see the fault.
+        return run_ranks(function, 2, *args, device="cpu")
+
+    monkeypatch.setattr("ep_backends._cli.selftest.run_on_ranks", on_threads)
+    status, output, _ = command("selftest")
+    assert status == 1
+    assert "one-sided: the eager stage failed on rank 1: RuntimeError: 1 of 1024 values" in output
+    assert re.search(r"two-sided .* passed", output)
