@@ -1,6 +1,10 @@
 """Expert-parallel dispatch and combine: what an MoE layer calls."""
 
+from moe_a2a import SfLayout
+
 from .base import MoEEpCommunication
+from .configs import CakeAlltoAllConfig, NVLinkOneSidedConfig
+from .one_sided import CakeAlltoAll, NVLinkOneSidedAlltoAll, get_workspace_size_per_rank
 from .params import (
     BootstrapConfig,
     MoEEpCommParams,
@@ -20,18 +24,24 @@ from .two_sided import NVLinkTwoSidedAlltoAll, NVLinkTwoSidedConfig
 
 __all__ = [
     "BootstrapConfig",
+    "CakeAlltoAll",
+    "CakeAlltoAllConfig",
     "MoEEpCommParams",
     "MoEEpCommunication",
     "MoEEpDispatchResult",
     "MoEEpGroupedResult",
+    "NVLinkOneSidedAlltoAll",
+    "NVLinkOneSidedConfig",
     "NVLinkTwoSidedAlltoAll",
     "NVLinkTwoSidedConfig",
     "QuantFormat",
+    "SfLayout",
     "TorchDistributedAlltoAll",
     "TorchDistributedConfig",
     "available_communication_backends",
     "communication_backend_name",
     "create_communication",
+    "get_workspace_size_per_rank",
     "is_communication_backend",
     "register_communication",
 ]

@@ -8,9 +8,13 @@ from typing import Any, ClassVar, Self
 import torch
 
 from mnnvl_memory.devices import resolve_device
-from moe_a2a import ExpertPlacement
+from moe_a2a import ExpertPlacement, SfLayout, grouping
+from moe_a2a.quantization import GlobalScale, check_global_scale
+from moe_a2a.tensors import check_rows
 
-from .params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult
+from ._arguments import check_grouped_output
+from ._rounds import quantization_for
+from .params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult, MoEEpGroupedResult
 
 
 class MoEEpCommunication(abc.ABC):
@@ -38,6 +42,7 @@ class MoEEpCommunication(abc.ABC):
         #: The global ids of this rank's experts.
         self.local_experts = self.placement.experts_of(self.ep_rank)
         self.num_local_experts = len(self.local_experts)
+        self._grouped: grouping.GroupedRows | None = None
 
     @classmethod
     def is_platform_supported(cls) -> bool:
@@ -71,6 +76,91 @@ class MoEEpCommunication(abc.ABC):
         `expert_output` has a row for each received row. The caller has applied the router weights
         and summed its local experts. The sum over ranks is FP32, in rank order, rounded once.
         """
+
+    def dispatch_grouped(
+        self,
+        hidden_states: torch.Tensor,
+        topk_ids: torch.Tensor,
+        topk_weights: torch.Tensor,
+        *,
+        alignment: int = 1,
+        hidden_states_scale: torch.Tensor | None = None,
+        runtime_max_tokens_per_rank: int | None = None,
+        quantize: Any = None,
+        global_scale: GlobalScale = 1.0,
+        sf_layout: int = SfLayout.layout_linear,
+    ) -> MoEEpGroupedResult:
+        """As `dispatch`, but return the rows grouped by local expert, for a grouped GEMM.
+
+        Each token still crosses the link once a rank, and the host is not synchronised.
+
+        Args:
+            alignment: Each group is padded with zero rows to a multiple of this.
+            quantize: A `QuantFormat` (DeepSeekFp8, MXFP8 or NVFP4) that BF16 or FP16 rows are
+                turned into before they are sent.
+            global_scale: NVFP4's global scale.
+            sf_layout: The layout of the grouped scales, given or computed.
+        """
+        tensors, scale = (hidden_states, topk_ids, topk_weights), hidden_states_scale
+        check_rows("hidden_states", hidden_states, len(hidden_states), self.device)
+        check_rows("topk_weights", topk_weights, len(hidden_states), self.device)
+        grouping.check_grouping(self.local_experts, alignment)
+        options: dict[str, Any] = {"runtime_max_tokens_per_rank": runtime_max_tokens_per_rank}
+        if scale is not None and quantize is None:
+            check_rows("hidden_states_scale", scale, len(hidden_states), self.device)
+            grouping.scale_matrix(scale, 0, sf_layout)  # Raises if the layout does not suit.
+        else:
+            quantization_for(hidden_states, scale, quantize, sf_layout)
+        if quantize is None:
+            received = self.dispatch(*tensors, hidden_states_scale=scale, **options)
+        else:
+            options.update(quantize=quantize, global_scale=global_scale)
+            received = self._dispatch_quantized(*tensors, **options)
+        self._grouped = grouped = self._group_rows(
+            received.hidden_states,
+            received.hidden_states_scale,
+            received.topk_ids,
+            received.topk_weights,
+            self.local_experts,
+            alignment,
+            sf_layout,
+        )
+        return MoEEpGroupedResult(grouped.rows, grouped.offsets, grouped.counts, grouped.scales)
+
+    def combine_grouped(
+        self, expert_output: torch.Tensor, *, output: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Close a round of `dispatch_grouped`: weight each row, and sum each token's rows.
+
+        `expert_output` has a row for each grouped row, without the router weights. A rank's picks
+        of a token are summed in FP32 and rounded; `combine`'s sum over the ranks follows.
+        """
+        if self._grouped is None:
+            self.check()
+            raise RuntimeError("combine_grouped is out of order: it follows dispatch_grouped")
+        check_grouped_output(self.params, self.device, expert_output, len(self._grouped.rows))
+        combined = self._combine_picks(expert_output, self._grouped.picks, output)
+        self._grouped = None
+        return combined
+
+    # The three steps below use torch. A backend with kernels for them overrides them.
+
+    def _dispatch_quantized(self, *tensors: torch.Tensor, **options: Any) -> MoEEpDispatchResult:
+        rows, ids, weights = tensors
+        quantize, global_scale = options.pop("quantize"), options.pop("global_scale")
+        check_global_scale(global_scale, self.device)
+        quantization = quantization_for(rows, None, quantize, SfLayout.layout_linear)
+        assert quantization is not None
+        values, scales = quantization.apply(rows, global_scale)
+        return self.dispatch(values, ids, weights, hidden_states_scale=scales, **options)
+
+    def _group_rows(self, *arguments: Any) -> grouping.GroupedRows:
+        return grouping.group_rows(*arguments)
+
+    def _combine_picks(
+        self, grouped: torch.Tensor, picks: torch.Tensor, output: torch.Tensor | None
+    ) -> torch.Tensor:
+        return self.combine(grouping.sum_picks(grouped, picks), output=output)
 
     def get_combine_input_buffer(self, dtype: torch.dtype) -> torch.Tensor | None:
         """Memory for the expert output that saves `combine` a copy, if the backend has any."""

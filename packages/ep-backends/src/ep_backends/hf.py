@@ -22,8 +22,8 @@ from torch import nn
 from mnnvl_memory import CommBackend, TorchDistBackend
 from mnnvl_memory.devices import DeviceLike, resolve_device
 from mnnvl_memory.votes import require_equal, vote
+from moe_a2a.shapes import SUMMABLE_DTYPES
 
-from ._arguments import COMBINE_DTYPES
 from .base import MoEEpCommunication
 from .params import BootstrapConfig, MoEEpCommParams, MoEEpGroupedResult
 from .registry import create_communication
@@ -68,7 +68,7 @@ def _find_experts(model: nn.Module) -> list[Any]:
 
 def _geometry_of(experts: Any) -> _Geometry:
     weight = experts.down_proj
-    if weight.dtype not in COMBINE_DTYPES:
+    if weight.dtype not in SUMMABLE_DTYPES:
         raise ValueError(f"expert weights must be BF16, FP16 or FP32, not {weight.dtype}")
     return _Geometry(len(weight), weight.shape[2 if experts.is_transposed else 1], weight.dtype)
 

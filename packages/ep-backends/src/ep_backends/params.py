@@ -106,10 +106,18 @@ class MoEEpCommParams:
     @property
     def dispatch_bytes_per_token(self) -> int:
         """The bytes of a dispatched row and its scales."""
+        _, block, scale_bytes = self._row_shape
+        return self._value_bytes + -(-self.hidden_size // block) * scale_bytes
+
+    @property
+    def _row_shape(self) -> tuple[int, int, int]:
         if self.dispatch_format is None:
-            return self.hidden_size * self.token_dtype.itemsize
-        bits, block, scale_bytes = _ROW_SHAPES[as_quant_format(self.dispatch_format)]
-        return -(-self.hidden_size * bits // 8) + -(-self.hidden_size // block) * scale_bytes
+            return 8 * self.token_dtype.itemsize, 1, 0
+        return _ROW_SHAPES[as_quant_format(self.dispatch_format)]
+
+    @property
+    def _value_bytes(self) -> int:
+        return -(-self.hidden_size * self._row_shape[0] // 8)
 
     @property
     def combine_bytes_per_token(self) -> int:

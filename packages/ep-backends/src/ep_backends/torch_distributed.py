@@ -16,8 +16,9 @@ import torch.distributed as dist
 
 from mnnvl_memory import CommBackend, PeerMismatchError
 from mnnvl_memory.votes import vote
+from moe_a2a.tensors import int32_ids
 
-from ._arguments import as_int32_ids, check_combine, check_dispatch, dispatch_row_capacity, meet
+from ._arguments import check_combine, check_dispatch, dispatch_row_capacity, meet
 from .base import MoEEpCommunication
 from .params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult
 from .registry import register_communication
@@ -93,7 +94,7 @@ class TorchDistributedAlltoAll(MoEEpCommunication):
             raise RuntimeError("dispatch was called while a round is open: call combine first")
         given = (hidden_states, topk_ids, topk_weights, hidden_states_scale)
         rows = check_dispatch(self.params, self.device, *given, runtime_max_tokens_per_rank)
-        ids = as_int32_ids(topk_ids, self.params)
+        ids = int32_ids(topk_ids, self.params.invalid_expert_id)
         payloads = {"x": hidden_states, "ids": ids, "w": topk_weights, "s": hidden_states_scale}
         present = {name: tensor for name, tensor in payloads.items() if tensor is not None}
         widths = [tensor.shape[1] * tensor.itemsize for tensor in present.values()]

@@ -13,22 +13,26 @@ from mnnvl_memory import (
     CommBackend,
     PeerGroup,
     PeerMemory,
+    PeerMismatchError,
+    PeerTimeoutError,
+    all_ranks_agree,
     remap_mnnvl_memory,
     unmap_mnnvl_memory,
 )
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, check_timeout
 from mnnvl_memory.votes import require_equal, vote
 from moe_a2a import get_moe_commworkspace_size_per_rank
+from moe_a2a.shapes import SUMMABLE_DTYPES
+from moe_a2a.tensors import int32_ids
 from moe_a2a.two_sided import LAYOUT_VERSION, MAX_TOP_K, FifoWorkspace, Routing
 
 from ._arguments import (
-    COMBINE_DTYPES,
-    as_int32_ids,
     check_combine,
     check_dispatch,
     dispatch_row_capacity,
     meet,
 )
+from ._sharing import Shared, join
 from .base import MoEEpCommunication
 from .params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult
 from .registry import register_communication
@@ -67,6 +71,14 @@ class _Workspace:
             self.close()
             raise
 
+    def is_intact(self) -> bool:
+        """Whether it is mapped for all ranks and has not failed."""
+        try:
+            self.fifos.check()
+        except (PeerMismatchError, PeerTimeoutError):
+            return False
+        return self.memory.mapped and len(self.memory.connected_ranks) == self.memory.world_size
+
     def restart(self, comm: CommBackend) -> None:
         """Ready fresh memory for the ranks that it connects. Collective over them."""
         self.round = None
@@ -100,7 +112,8 @@ class NVLinkTwoSidedAlltoAll(MoEEpCommunication):
     """Dispatch and combine through about 16 MiB of peer memory a rank, whatever the params.
 
     Received rows are packed from row 0, by source rank and token, with the padding last. Weights
-    arrive as FP32. Results come from torch's allocator.
+    arrive as FP32. Results come from torch's allocator. Instances with equal capacities on the same
+    ranks share a workspace, and with it faults, recovery and checkpoints.
     """
 
     combine_reads_only_local_expert_rows = True
@@ -118,7 +131,7 @@ class NVLinkTwoSidedAlltoAll(MoEEpCommunication):
         timeout_sec = getattr(config, "timeout_sec", DEFAULT_TIMEOUT_SEC)  # FlashInfer's has none.
         vote(comm, "creating the two-sided backend", lambda: self._check_setup(timeout_sec))
         vote(comm, "loading torch's kernels", self._load_conversions)
-        self._workspace: _Workspace | None = _Workspace(comm, self.device, timeout_sec)
+        self._shared: Shared[_Workspace] | None = self._join(comm, timeout_sec)
 
     def dispatch(
         self,
@@ -132,10 +145,13 @@ class NVLinkTwoSidedAlltoAll(MoEEpCommunication):
     ) -> MoEEpDispatchResult:
         workspace = self._ready()
         if workspace.round is not None:
-            raise RuntimeError("dispatch was called while a round is open: call combine first")
+            raise RuntimeError(
+                "dispatch was called while a round is open, here or in an instance that shares the "
+                "workspace: call combine first"
+            )
         given = (hidden_states, topk_ids, topk_weights, hidden_states_scale)
         rows = check_dispatch(self.params, self.device, *given, runtime_max_tokens_per_rank)
-        ids = as_int32_ids(topk_ids, self.params)
+        ids = int32_ids(topk_ids, self.params.invalid_expert_id)
         payloads = [it for it in (hidden_states, hidden_states_scale) if it is not None]
         self._check_capacity([*payloads, ids, topk_weights], eplb_local_stats)
         routing, ids, weights, received, stats = workspace.fifos.dispatch(
@@ -165,8 +181,8 @@ class NVLinkTwoSidedAlltoAll(MoEEpCommunication):
         return output
 
     def check(self) -> None:
-        if self._workspace is not None:
-            self._workspace.fifos.check()
+        if self._shared is not None:
+            self._shared.workspace.fifos.check()
 
     def recover(self, active_ranks: Iterable[int], comm_backend: CommBackend) -> None:
         """Carry on after a fault with `active_ranks`, whom `comm_backend` holds. Collective.
@@ -197,14 +213,29 @@ class NVLinkTwoSidedAlltoAll(MoEEpCommunication):
             workspace.restart(comm_backend)
 
     def destroy(self) -> None:
-        workspace, self._workspace = self._workspace, None
-        if workspace is not None:
-            workspace.close()
+        shared, self._shared = self._shared, None
+        if shared is not None:
+            if (opened := shared.workspace.round) is not None and opened.owner is self:
+                shared.workspace.round = None
+            shared.leave()
+
+    def _join(self, comm: CommBackend, timeout_sec: float) -> Shared[_Workspace]:
+        # The FIFOs would fit any params, but engines vary a capacity to get separate workspaces.
+        params = self.params
+        row_bytes = (dispatch_row_capacity(params), params.combine_bytes_per_token)
+        kind = (_Workspace, self.device, timeout_sec, params.max_tokens_per_rank, row_bytes)
+        attempt = 0
+        while True:
+            shared = join(comm, (kind, attempt), lambda: _Workspace(comm, self.device, timeout_sec))
+            if all_ranks_agree(comm, shared.workspace.is_intact()):
+                return shared
+            shared.leave()
+            attempt += 1
 
     def _alive(self) -> _Workspace:
-        if self._workspace is None:
+        if self._shared is None:
             raise RuntimeError("this backend was destroyed")
-        return self._workspace
+        return self._shared.workspace
 
     def _ready(self) -> _Workspace:
         workspace = self._alive()
@@ -221,8 +252,10 @@ class NVLinkTwoSidedAlltoAll(MoEEpCommunication):
 
     def _load_conversions(self) -> None:
         """A kernel's first launch can block behind one that waits, so it must not be in a round."""
-        as_int32_ids(torch.empty(2, 2, dtype=torch.int64, device=self.device), self.params)
-        for dtype in COMBINE_DTYPES:
+        int32_ids(
+            torch.empty(2, 2, dtype=torch.int64, device=self.device), self.params.invalid_expert_id
+        )
+        for dtype in SUMMABLE_DTYPES:
             torch.empty(2, 2, dtype=dtype, device=self.device).float()
 
     def _check_capacity(

@@ -92,6 +92,16 @@ def require_equal(comm: CommBackend, what: str, settings: Mapping[str, object]) 
         raise PeerMismatchError(f"ranks disagree on {what}: {'; '.join(differences)}")
 
 
+def require_same_layout(comm: CommBackend, package: str, layout_version: int) -> None:
+    """Raise `PeerMismatchError` on every rank unless all have one workspace layout."""
+    versions = comm.allgather(layout_version)
+    if outdated := [rank for rank, version in enumerate(versions) if version < max(versions)]:
+        raise PeerMismatchError(
+            f"ranks disagree on the workspace layout version ({min(versions)} and "
+            f"{max(versions)}): upgrade {package} on ranks {outdated}"
+        )
+
+
 def all_ranks_agree(comm: CommBackend, local: bool) -> bool:
     """Whether `local` is true on every rank. Collective."""
     return all(comm.allgather(bool(local)))

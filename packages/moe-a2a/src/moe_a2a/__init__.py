@@ -1,6 +1,19 @@
 """MoE all-to-all kernels as functions over a workspace."""
 
+from .counters import Counters
+from .ops import (
+    moe_a2a_active_rank_mask,
+    moe_a2a_check,
+    moe_a2a_combine,
+    moe_a2a_dispatch,
+    moe_a2a_get_workspace_size_per_rank,
+    moe_a2a_initialize,
+    moe_a2a_sanitize_expert_ids,
+    moe_a2a_wrap_payload_tensor_in_workspace,
+)
 from .placement import ExpertPlacement
+from .protocols import Thresholds
+from .quantization import SfLayout
 from .two_sided import (
     get_moe_commworkspace_size_per_rank,
     get_moe_prepare_workspace_size_per_rank,
@@ -10,9 +23,20 @@ from .two_sided import (
 )
 
 __all__ = [
+    "Counters",
     "ExpertPlacement",
+    "SfLayout",
+    "Thresholds",
     "get_moe_commworkspace_size_per_rank",
     "get_moe_prepare_workspace_size_per_rank",
+    "moe_a2a_active_rank_mask",
+    "moe_a2a_check",
+    "moe_a2a_combine",
+    "moe_a2a_dispatch",
+    "moe_a2a_get_workspace_size_per_rank",
+    "moe_a2a_initialize",
+    "moe_a2a_sanitize_expert_ids",
+    "moe_a2a_wrap_payload_tensor_in_workspace",
     "moe_comm",
     "moe_initialize_workspace",
     "moe_prepare",

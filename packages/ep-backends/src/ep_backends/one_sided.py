@@ -1,0 +1,95 @@
+"""The one-sided backends: rows go straight into the peers' memory, in two launches a round."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from mnnvl_memory import CommBackend
+from mnnvl_memory.votes import vote
+from moe_a2a.exchange import Options
+from moe_a2a.kernels import Geometry
+from moe_a2a.protocols import sentinel_limit
+
+from ._one_sided_base import OneSidedBase
+from .configs import CakeAlltoAllConfig, NVLinkOneSidedConfig, layout_for, thresholds_for
+from .params import BootstrapConfig, MoEEpCommParams
+from .registry import register_communication
+from .tuning import load_thresholds
+
+
+@register_communication("nvlink_one_sided")
+class NVLinkOneSidedAlltoAll(OneSidedBase):
+    """The default backend. It picks the fence, sentinel or CFT protocol for each step."""
+
+    def __init__(
+        self,
+        bootstrap: BootstrapConfig,
+        params: MoEEpCommParams,
+        config: NVLinkOneSidedConfig | None = None,
+    ) -> None:
+        super().__init__(bootstrap, params, config or NVLinkOneSidedConfig())
+
+    @property
+    def cft_enabled(self) -> bool:
+        """Whether CFT passed its known-answer round, and so may be chosen."""
+        return self._workspace.has_cft
+
+    @property
+    def sentinel_max_tokens(self) -> int:
+        """Up to how many tokens a rank the sentinel protocol is chosen; 0 on the CPU."""
+        if self.device.type != "cuda":
+            return 0
+        return sentinel_limit(self._exchange.layout, self._options.thresholds, self._options.sms)
+
+    @property
+    def sentinel_enabled(self) -> bool:
+        """Whether any step can use the sentinel protocol."""
+        return self.sentinel_max_tokens > 0
+
+    def _choose_kernels(self, comm: CommBackend, fence_only: Options) -> Options:
+        tuned = load_thresholds(comm, self.device, self.params)
+        thresholds = thresholds_for(self.config, self.params.max_tokens_per_rank, tuned)
+        if not self.cft_enabled:
+            thresholds = dataclasses.replace(
+                thresholds, cft_max_tokens_for_dispatch=0, cft_max_tokens_for_combine=0
+            )
+        return fence_only._replace(thresholds=thresholds)
+
+
+@register_communication("cake")
+class CakeAlltoAll(OneSidedBase):
+    """The fence protocol, compiled at creation for the exact shape of `params`.
+
+    Other shapes, and installs that forbid compiling, use the general kernels.
+    """
+
+    def __init__(
+        self,
+        bootstrap: BootstrapConfig,
+        params: MoEEpCommParams,
+        config: CakeAlltoAllConfig | None = None,
+    ) -> None:
+        super().__init__(bootstrap, params, config or CakeAlltoAllConfig())
+
+    def _choose_kernels(self, comm: CommBackend, fence_only: Options) -> Options:
+        params = self.params
+        geometry = Geometry(
+            self.ep_size, params.top_k, params._value_bytes, params.combine_bytes_per_token
+        )
+        # Both builds speak one protocol, so ranks need not agree on whether they could compile.
+        loaded = vote(comm, "compiling", lambda: self._exchange.load_exact_kernels(geometry))
+        return fence_only._replace(geometry=geometry if loaded else None)
+
+
+def get_workspace_size_per_rank(
+    world_size: int,
+    params: MoEEpCommParams,
+    config: NVLinkOneSidedConfig | CakeAlltoAllConfig | None = None,
+    *,
+    with_cft: bool = False,
+) -> int:
+    """The bytes that a one-sided backend asks for on each rank, before rounding to a granule.
+
+    Set `with_cft` for SM100 GPUs on a fabric, where CFT's inboxes are allocated too.
+    """
+    return layout_for(world_size, params, config or NVLinkOneSidedConfig(), with_cft=with_cft).size

@@ -1,0 +1,247 @@
+"""The contract, on every backend, protocol and device. Results are compared bit for bit."""
+
+import dataclasses
+import itertools
+
+import pytest
+import torch
+from conformance import conform, params_for
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from reference import FORMATS, Round
+from variants import DEFAULT, ONE_SIDED, PEER_MEMORY, PROTOCOLS, on
+
+from ep_backends import MoEEpCommParams, QuantFormat, SfLayout
+
+F16, F32 = torch.float16, torch.float32
+BYTE_LAYOUTS = (SfLayout.layout_linear, SfLayout.layout_128x4, SfLayout.layout_8x4)
+
+
+def every(variants):
+    return pytest.mark.parametrize(("variant", "device"), variants)
+
+
+CHANGING_ROUNDS = [
+    Round(1, 1024, late=(0, "dispatch")),
+    Round(128, 1024, format="MXFP8", late=(1, "experts"), in_place=True),
+    Round(0, late=(1, "dispatch")),
+    Round((7, 0, 3), 512, top_k=3, format="NVFP4", combine=F16, stats=5, late=(0, "combine")),
+    Round((128, 90), 1024, in_place=(True, False), late=(1, "combine")),
+    Round((2, 1), 256, routing="dirty", weights=None, late=(0, "experts")),
+    Round((1, 0), 256, rows=40, combine=F32, format="FP32", weights=F16),
+    Round(4, 1024, late=(1, "experts")),
+]
+
+
+@every(PEER_MEMORY)
+@pytest.mark.parametrize("ranks", [2, 4, 8])
+def test_changing_rounds_with_late_ranks(variant, device, ranks):
+    for pdl in (True, False) if device == "cuda" else (True,):
+        used = conform(variant, device, ranks, CHANGING_ROUNDS, graph=True, enable_pdl=pdl)
+    if variant in ("fence", "sentinel", "cft"):
+        assert set(used) == {(variant, variant)}
+    if variant == "mixed":
+        assert {("cft", "cft"), ("sentinel", "cft"), ("sentinel",) * 2, ("fence",) * 2} == set(used)
+
+
+@pytest.mark.parametrize(
+    ("variant", "device", "ranks"),
+    [
+        ("auto", "cpu", 4),
+        ("torch_distributed", "cpu", 3),
+        *(pytest.param("auto", "cuda", ranks, marks=pytest.mark.gpu) for ranks in (2, 4, 8)),
+        pytest.param("two_sided", "cuda", 2, marks=pytest.mark.gpu),
+        pytest.param("torch_distributed", "cuda", 2, marks=pytest.mark.gpu),
+    ],
+)
+def test_ranks_as_processes(variant, device, ranks):
+    grouped = Round((9, 4), 128, routing="dirty", format="MXFP8", quantize=True, alignment=4)
+    for_graphs = variant == "auto"
+    sequences = [CHANGING_ROUNDS, [grouped], [Round(5, 90, top_k=6)]]
+    conform(variant, device, ranks, *sequences, mode="processes", graph=for_graphs)
+    if for_graphs and device == "cuda" and ranks == 4:
+        conform(
+            variant, device, ranks, CHANGING_ROUNDS, mode="processes", graph=True, enable_pdl=False
+        )
+
+
+@every(PEER_MEMORY)
+def test_any_row_width(variant, device):
+    rounds = [Round((5, 2, 17), hidden) for hidden in (1, 8, 45, 64, 2880, 7168, 16384)]
+    rounds += [Round(3, width, format="FP8PerTensor", combine=F16) for width in (1, 12, 90, 1001)]
+    rounds += [Round(3, hidden, combine=F32, in_place=True) for hidden in (3, 4, 132)]
+    conform(variant, device, 3, rounds)
+
+
+@every(PEER_MEMORY)
+def test_any_top_k(variant, device):
+    rounds = [
+        Round((3, 18), 32, top_k=k, routing=("uniform", "dirty")[k % 2]) for k in range(1, 33)
+    ]
+    conform(variant, device, 2, rounds, params=params_for(rounds, 2, 37, invalid_expert_id=37))
+
+
+@every(PEER_MEMORY)
+@pytest.mark.parametrize(("ranks", "experts"), [(1, 5), (4, 10), (6, 4), (12, 50)])
+def test_any_ranks_and_routing(variant, device, ranks, experts):
+    kinds = ("uniform", "dirty", "one_expert", "nowhere")
+    rounds = [Round((33, 1, 0), 520, routing=kind) for kind in kinds] + [Round((0, 1)), Round(0)]
+    conform(variant, device, ranks, rounds, params=params_for(rounds, ranks, experts))
+
+
+@pytest.mark.parametrize("ranks", [129, 256])
+def test_many_host_ranks(ranks):
+    conform("auto", "cpu", ranks, [Round((2, 0, 1), 8, top_k=2)], timeout_sec=200)
+
+
+@every(PEER_MEMORY)
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_format_fits_params_that_name_it(variant, device, name):
+    params = MoEEpCommParams(8, 4, 6, 2880, dispatch_format=QuantFormat[name])
+    conform(variant, device, 2, [Round((6, 3), 2880, format=name)], params=params)
+
+
+MODELS = [(7168, 8), (2880, 4), (4096, 8), (2048, 3), (2048, 6), (2048, 10), (1024, 16), (1024, 22)]
+
+
+@every(on("cuda", "auto", "fence", "sentinel", "cft", "cake", "two_sided"))
+@pytest.mark.parametrize("ranks", [4, 8])
+def test_model_shapes(variant, device, ranks):
+    for models in (MODELS[:1], MODELS[1:]):
+        sequences = [
+            [
+                Round(tokens, hidden, top_k, format=name, in_place=index % 2 == 1)
+                for index, name in enumerate(names)
+            ]
+            for (hidden, top_k), tokens in itertools.product(models, (1, 128, 1024))
+            for names in (FORMATS[:4], FORMATS[4:])
+            if tokens <= 128 or variant != "cft"  # The stand-in copies with one thread.
+        ]
+        params = params_for([it for rounds in sequences for it in rounds], ranks, 256)
+        conform(variant, device, ranks, *sequences, params=params)
+
+
+@every(on("cuda", "torch_distributed"))
+def test_model_shapes_over_torch_distributed(variant, device):
+    sizes = itertools.product(MODELS, (1, 128))
+    sequences = [
+        [Round(tokens, *model, format=name) for name in FORMATS] for model, tokens in sizes
+    ]
+    conform(variant, device, 4, *sequences, [Round(1024, *MODELS[0])], mode="processes")
+
+
+@every(DEFAULT)
+@pytest.mark.parametrize("low_precision", [True, "scaled"])
+def test_low_precision_combine(variant, device, low_precision):
+    rounds = [
+        Round((40, 1, 0), hidden, combine=dtype, in_place=(True, False), split=hidden == 264)
+        for hidden, dtype in itertools.product((8, 264, 2880), (torch.bfloat16, F16))
+    ]
+    rounds += [Round(9, 512, alignment=2), Round(9, 512, output_format="MXFP8")]
+    conform(variant, device, 4, rounds, graph=True, use_low_precision_combine=low_precision)
+
+
+@every(PROTOCOLS)
+def test_quantised_combine_output(variant, device):
+    rounds = [
+        Round(
+            (130, 3, 0),
+            hidden,
+            output_format=name,
+            layout=layout,
+            combine=dtype,
+            in_place=hidden < 99,
+        )
+        for name, layout in itertools.product(("MXFP8", "MXFP4", "NVFP4"), BYTE_LAYOUTS)
+        for hidden, dtype in ((96, F16), (736, torch.bfloat16), (160, F32))
+    ]
+    conform(variant, device, 3, rounds)
+
+
+def _fused(tokens, **more):
+    rounds = [
+        Round(tokens, hidden, format=name, quantize=True, layout=layout, combine=dtype, **more)
+        for name, layout in itertools.product(("MXFP8", "NVFP4"), BYTE_LAYOUTS)
+        for hidden, dtype in ((32, F16), (2880, torch.bfloat16))
+    ]
+    layouts = (SfLayout.layout_linear, SfLayout.layout_column_major)
+    return rounds + [
+        Round(tokens, hidden, format="DeepSeekFp8", quantize=True, layout=layout, **more)
+        for layout, hidden in itertools.product(layouts, (128, 1664))
+    ]
+
+
+@every(DEFAULT)
+def test_quantising_dispatch(variant, device):
+    conform(variant, device, 3, _fused((47, 0, 2)), graph=True)
+
+
+@every(DEFAULT)
+def test_quantising_grouped_dispatch(variant, device):
+    conform(variant, device, 3, _fused((13, 0, 2), alignment=8), graph=True)
+
+
+@every(ONE_SIDED + on("cpu", "two_sided"))
+@pytest.mark.parametrize(("ranks", "experts"), [(1, 70), (4, 3), (8, 44)])
+def test_rows_grouped_by_expert(variant, device, ranks, experts):
+    rounds = [
+        Round((1, 2), 1024, top_k=3, alignment=1),
+        Round((70, 0, 9), 45, top_k=3, alignment=16, routing="dirty", weights=torch.bfloat16),
+        Round(0, top_k=1, alignment=4),
+        Round(6, 128, top_k=2, alignment=128, format="MXFP8", layout=SfLayout.layout_128x4),
+        Round((400, 3), 20, top_k=3, alignment=1, routing="one_expert", combine=F32, weights=F16),
+    ]
+    conform(variant, device, ranks, rounds, params=params_for(rounds, ranks, experts), graph=True)
+
+
+@every(ONE_SIDED)
+def test_sending_now_and_waiting_later(variant, device):
+    rounds = [dataclasses.replace(round, split=True) for round in CHANGING_ROUNDS]
+    rounds += [Round((100, 3), 1024, split=True, late=(rank, "wait")) for rank in (0, 1)]
+    conform(variant, device, 4, rounds, graph=True)
+
+
+@every(on("cuda", "fence", "sentinel", "cft"))
+@pytest.mark.parametrize("num_sms", [1, 3])
+def test_sm_budgets(variant, device, num_sms):
+    large = Round((300, 170), 4096, in_place=(False, True))
+    conform(variant, device, 4, [*CHANGING_ROUNDS, large, Round(30, alignment=2)], num_sms=num_sms)
+
+
+@st.composite
+def scenarios(draw):
+    ranks = draw(st.integers(1, 8))
+    experts = draw(st.integers(1, 80))
+    round = st.builds(
+        Round,
+        tokens=st.tuples(*[st.sampled_from([0, 1, 2, 5, 16, 17, 70])] * ranks),
+        hidden=st.integers(1, 40) | st.integers(1, 300).map(lambda vectors: 8 * vectors),
+        top_k=st.integers(1, min(experts, 32)),
+        rows=st.sampled_from([None, None, 77]),
+        format=st.sampled_from(FORMATS),
+        routing=st.sampled_from(["uniform", "dirty", "two_experts"]),
+        weights=st.sampled_from([None, F32, F16]),
+        combine=st.sampled_from([torch.bfloat16, F16, F32]),
+        stats=st.integers(0, 40),
+        in_place=st.tuples(st.booleans(), st.booleans()),
+        split=st.booleans(),
+        late=st.tuples(
+            st.integers(0, 7), st.sampled_from(["dispatch", "experts", "wait", "never"])
+        ),
+    )
+    return ranks, experts, draw(st.lists(round, min_size=2, max_size=5))
+
+
+@every(on("cpu", "auto") + on("cuda", "mixed"))
+@settings(
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+@given(scenario=scenarios())
+def test_drawn_shapes_and_sequences(variant, device, scenario):
+    ranks, experts, rounds = scenario
+    params = params_for(rounds, ranks, experts)
+    conform(variant, device, ranks, rounds, params=params, extra_payload_bytes_per_token=4)

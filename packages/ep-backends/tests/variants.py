@@ -1,0 +1,120 @@
+"""The backends and protocols under test, and the test-only kernels that they need."""
+
+import ctypes
+import dataclasses
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import ep_backends
+from ep_backends import _workspace
+from mnnvl_memory.kernels import KernelLibrary, architecture_of
+from moe_a2a import kernels, two_sided
+
+TIMEOUT_SEC = 15
+_STAND_INS = Path(__file__).with_name("stand_ins")
+_PRODUCT_SOURCES = kernels.GENERAL.sources[0].parent
+CFT_STAND_IN = KernelLibrary(
+    "moe_a2a_cft_stand_in",
+    kernels.CFT.sources,
+    defines={"MOE_A2A_FABRIC_STAND_IN": 1},
+    include_dirs=[_STAND_INS],
+)
+INTERFERENCE = KernelLibrary(
+    "interference",
+    [kernels.GENERAL.sources[0], _STAND_INS / "interference.cu"],
+    include_dirs=[_PRODUCT_SOURCES],
+)
+FAILING_ENDPOINT = 0xBAD
+# Cake is compiled for these, and falls back on the general kernels for other shapes.
+CAKE_GEOMETRIES = [kernels.Geometry(ranks, 8, 14336, 14336) for ranks in (4, 8)]
+
+_ONE_SIDED = {
+    "auto": {},
+    "fence": {"sync_protocol": "fence"},
+    "sentinel": {"sync_protocol": "sentinel"},
+    "cft": {"cft": True},
+    # Sizes from 1 to 128 then cross all nine pairs of protocols but three.
+    "mixed": {
+        "sentinel_max_tokens": 16,
+        "cft_max_tokens_for_dispatch": 2,
+        "cft_max_tokens_for_combine": 5,
+    },
+}
+
+
+def on(device, *names):
+    marks = [pytest.mark.gpu] * (device == "cuda")
+    return [pytest.param(name, device, marks=marks, id=f"{name}-{device}") for name in names]
+
+
+#: The host has one implementation, whatever protocol is asked for.
+ONE_SIDED = on("cpu", "auto", "cake") + on("cuda", "fence", "sentinel", "cft", "mixed", "cake")
+PROTOCOLS = on("cpu", "auto") + on("cuda", "fence", "sentinel", "cft")
+DEFAULT = on("cpu", "auto") + on("cuda", "auto")
+PEER_MEMORY = ONE_SIDED + on("cpu", "two_sided") + on("cuda", "two_sided")
+
+
+def libraries():
+    exact = [geometry.library() for geometry in CAKE_GEOMETRIES]
+    return [kernels.GENERAL, *two_sided.kernel_libraries(), CFT_STAND_IN, INTERFERENCE, *exact]
+
+
+def prepare(monkeypatch, variant, device, *, first_endpoint=0):
+    """Build what `variant` needs, and put the stand-in in the place of CFT if it uses that."""
+    if device != "cuda":
+        return
+    if variant == "cake":
+        for library in libraries():
+            library.build(architecture_of(torch.device(device)))
+        monkeypatch.setenv("MNNVL_NO_COMPILE", "1")
+    if variant in ("cft", "mixed"):
+        endpoints = SimpleNamespace(base_id=first_endpoint, close=lambda: None)
+        monkeypatch.setattr(kernels, "CFT", CFT_STAND_IN)
+        monkeypatch.setattr(_workspace, "may_have_cft", lambda group: True)
+        monkeypatch.setattr(_workspace, "create_endpoints", lambda memory: endpoints)
+
+
+def create(context, variant, params, **settings):
+    """A backend of `variant`. Settings that it does not have are dropped."""
+    kind = {
+        "cake": ep_backends.CakeAlltoAllConfig,
+        "two_sided": ep_backends.NVLinkTwoSidedConfig,
+        "torch_distributed": ep_backends.TorchDistributedConfig,
+    }.get(variant, ep_backends.NVLinkOneSidedConfig)
+    settings = {"timeout_sec": TIMEOUT_SEC, **_ONE_SIDED.get(variant, {}), **settings}
+    if context.process_group is None:
+        settings["comm_backend"] = context.comm
+    known = {field.name for field in dataclasses.fields(kind)}
+    config = kind(**{name: value for name, value in settings.items() if name in known})
+    bootstrap = ep_backends.BootstrapConfig(
+        context.world_size, context.rank, process_group=context.process_group, device=context.device
+    )
+    return ep_backends.create_communication(bootstrap, params, config)
+
+
+class _LateCopy(ctypes.Structure):
+    _fields_ = (
+        ("source", ctypes.c_void_p),
+        ("target", ctypes.c_void_p),
+        ("words", ctypes.c_int64),
+        ("delay_ns", ctypes.c_uint64),
+    )
+
+
+class Interference:
+    def __init__(self, device):
+        self._kernels = kernels.LoadedKernels(INTERFERENCE, torch.empty(1, device=device))
+
+    def copy_late(self, target, source, delay_us):
+        """A producer that lets the next kernel start, and writes `delay_us` later."""
+        args = _LateCopy(source.data_ptr(), target.data_ptr(), source.nbytes // 4, delay_us * 1000)
+        self._kernels.bind("late_copy", args, 1, 256, 0, True)()
+
+    def hold_sms(self, count, delay_us):
+        """Fill the threads of `count` SMs."""
+        self._kernels.bind(
+            "late_copy", _LateCopy(delay_ns=delay_us * 1000), 2 * count, 1024, 0, False
+        )()

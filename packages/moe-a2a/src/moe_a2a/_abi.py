@@ -1,0 +1,207 @@
+"""The structs of `csrc/args.cuh`. The build fails if one differs from its original."""
+
+from __future__ import annotations
+
+from ctypes import (
+    Structure,
+    c_bool,
+    c_float,
+    c_int32,
+    c_int64,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+)
+
+from mnnvl_memory.faults import Watchdog
+
+MAX_RANKS = 256
+MAX_BLOCKS = 160
+MAX_PAYLOADS = 8
+MAX_TOP_K = 32
+GROUP_TOKENS = 16
+WARP_SIZE = 32
+VECTOR_BYTES = 16
+STAGE_BYTES = 4096
+COUNTER_STRIDE = 256
+PHASES = ("dispatch", "combine")
+PROTOCOLS = ("fence", "sentinel", "cft")
+FORMATS = (None, "block_fp8", "mxfp8", "mxfp4", "nvfp4")
+
+
+class Divisor(Structure):
+    _fields_ = (("value", c_int32), ("multiplier", c_uint32), ("shift", c_uint32))
+
+
+def divisor(value: int) -> Divisor:
+    """Granlund and Montgomery's constants for dividing by `value`."""
+    shift = (value - 1).bit_length()
+    return Divisor(value, (((1 << shift) - value) << 32) // value + 1, shift)
+
+
+class Peers(Structure):
+    _fields_ = (("base", c_void_p), ("stride", c_int64))
+
+
+class Control(Structure):
+    _fields_ = (
+        ("headers", c_uint64 * MAX_RANKS * 2),
+        ("finished_rounds", c_uint64 * MAX_RANKS),
+        ("open_rounds", c_uint64 * MAX_RANKS),
+        ("active", c_uint32 * (MAX_RANKS // 32)),
+        ("most_tokens", c_int32),
+        ("counted_blocks", c_uint32),
+        ("counted_bytes", c_uint64 * MAX_RANKS * 2),
+        ("steps", c_uint64 * len(PROTOCOLS) * 2),
+        ("rows_sent", c_uint64 * MAX_RANKS),
+        ("waited_ns", c_uint64 * MAX_RANKS),
+    )
+
+
+class Step(Structure):
+    _fields_ = (
+        ("peers", Peers),
+        ("watchdog", Watchdog),
+        ("control", c_void_p),
+        ("rank", c_int32),
+        ("rank_count", c_int32),
+        ("tokens", c_int32),
+        ("pick_count", c_int32),
+        ("rows", Divisor),
+        ("pieces", Divisor),
+        ("signature", c_uint32),
+        ("groups", c_int32),
+        ("flags_offset", c_int32),
+        ("present_offset", c_int32),
+        ("targets_offset", c_int32),
+        ("first_endpoint", c_uint32),
+        ("inbox_offset", c_int64),
+        ("counters_offset", c_int32),
+        ("sends", c_bool),
+        ("waits", c_bool),
+        ("hints", c_uint64 * 4),
+    )
+
+
+class ScaleMatrix(Structure):
+    _fields_ = (("layout", c_int32), ("row_bytes", c_int32), ("padded_rows", c_int32))
+
+
+class Quantizer(Structure):
+    _fields_ = (
+        ("format", c_int32),
+        ("scales", ScaleMatrix),
+        ("global_scale_tensor", c_void_p),
+        ("global_scale_value", c_float),
+    )
+
+
+class Payload(Structure):
+    _fields_ = (
+        ("source", c_void_p),
+        ("offset", c_int64),
+        ("row_bytes", c_int32),
+        ("unit", c_int32),
+        ("first", c_int32),
+        ("piece_bytes", c_int32),
+    )
+
+
+class DispatchArgs(Structure):
+    _fields_ = (
+        ("step", Step),
+        ("ids", c_void_p),
+        ("experts", c_int32),
+        ("larger_ranks", c_int32),
+        ("larger_share", Divisor),
+        ("smaller_share", Divisor),
+        ("mask", c_uint32 * (MAX_RANKS // 32)),
+        ("presence_offset", c_int32),
+        ("invalid_id", c_int32),
+        ("ids_offset", c_int64),
+        ("stats", c_void_p),
+        ("stats_count", c_int32),
+        ("stats_offset", c_int32),
+        ("payload_count", c_int32),
+        ("first_packed", c_int32),
+        ("record_vectors", c_int32),
+        ("record_stride", c_int32),
+        ("payloads", Payload * MAX_PAYLOADS),
+        ("quantizer", Quantizer),
+        ("scales_offset", c_int64),
+    )
+
+
+class CombineArgs(Structure):
+    _fields_ = (
+        ("step", Step),
+        ("source", c_void_p),
+        ("output", c_void_p),
+        ("region_offset", c_int64),
+        ("row_width", c_int32),
+        ("stages", c_bool),
+        ("scaled_fp8", c_bool),
+        ("chunks", Divisor),
+        ("chunk_bytes", c_int32),
+        ("picks", c_void_p),
+        ("picks_per_row", Divisor),
+        ("quantizer", Quantizer),
+        ("output_scales", c_void_p),
+    )
+
+
+class GroupArgs(Structure):
+    _fields_ = (
+        ("ids", c_void_p),
+        ("weights", c_void_p),
+        ("source", c_void_p),
+        ("source_scales", c_void_p),
+        ("output", c_void_p),
+        ("output_scales", c_void_p),
+        ("picks", c_void_p),
+        ("offsets", c_void_p),
+        ("counts", c_void_p),
+        ("rows", c_int32),
+        ("top_k", c_int32),
+        ("first_expert", c_int32),
+        ("experts", c_int32),
+        ("alignment", c_int32),
+        ("weight_type", c_int32),
+        ("row_bytes", c_int32),
+        ("unit", c_int32),
+        ("pieces", Divisor),
+        ("scales", ScaleMatrix),
+    )
+
+
+class SanitizeArgs(Structure):
+    _fields_ = (("step", Step), ("ids", c_void_p), ("invalid_id", c_int32))
+
+
+class Launch(Structure):
+    _fields_ = (
+        ("kernel", c_void_p),
+        ("args", c_void_p),
+        ("blocks", c_int32),
+        ("threads", c_int32),
+        ("shared_bytes", c_int32),
+        ("pdl", c_bool),
+    )
+
+
+MIRRORS: dict[str, type[Structure]] = {
+    f"moe_a2a::{struct.__name__}": struct
+    for struct in (
+        Divisor,
+        Control,
+        Step,
+        ScaleMatrix,
+        Quantizer,
+        Payload,
+        DispatchArgs,
+        CombineArgs,
+        GroupArgs,
+        SanitizeArgs,
+        Launch,
+    )
+}

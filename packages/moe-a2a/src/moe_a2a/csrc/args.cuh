@@ -1,0 +1,229 @@
+// What the kernels are given. _abi.py mirrors these structs, and the plans fill them in.
+#pragma once
+
+#include <mnnvl/formats.cuh>
+#include <mnnvl/peers.cuh>
+#include <mnnvl/watchdog.cuh>
+
+// A build for one geometry defines these. Zero means that the value is known only at run time.
+#ifndef MOE_A2A_RANKS
+#define MOE_A2A_RANKS 0
+#define MOE_A2A_TOP_K 0
+#define MOE_A2A_DISPATCH_ROW_BYTES 0
+#define MOE_A2A_COMBINE_ROW_BYTES 0
+#endif
+
+namespace moe_a2a {
+
+using namespace mnnvl;
+
+constexpr int kMaxRanks = 256;
+constexpr int kMaxBlocks = 160;
+constexpr int kMaxPayloads = 8;
+constexpr int kMaxThreads = 1024;
+constexpr int kGroupTokens = 16;  // The tokens that one presence word speaks for.
+
+enum Phase : int32_t { kDispatch = 0, kCombine = 1 };
+enum Protocol : int32_t { kFence = 0, kSentinel = 1, kCft = 2 };
+enum class Format : int32_t { kPlain, kBlockFp8, kMxfp8, kMxfp4, kNvfp4 };
+
+__device__ constexpr int fixed_or(int fixed, int value) { return fixed != 0 ? fixed : value; }
+
+struct Divided {
+  int quotient;
+  int remainder;
+};
+
+// Divides numbers below 2^31 by multiplying.
+struct Divisor {
+  int32_t value;
+  uint32_t multiplier;
+  uint32_t shift;
+
+  __device__ __forceinline__ Divided divide(uint32_t dividend) const {
+    const int quotient = (__umulhi(dividend, multiplier) + dividend) >> shift;
+    return {quotient, static_cast<int>(dividend) - quotient * value};
+  }
+};
+
+// The start of every rank's memory. Peers write `headers`; the rest is private.
+struct Control {
+  uint64_t headers[2][kMaxRanks];
+  // Rounds are counted for each pair of ranks, so a masked rank falls behind nobody. Each phase
+  // reads one array and writes the other, so no block sees a value of its own kernel.
+  uint64_t finished_rounds[kMaxRanks];
+  uint64_t open_rounds[kMaxRanks];  // Zero for a rank that takes no part in the open round.
+  uint32_t active[kMaxRanks / 32];
+  int32_t most_tokens;  // On any rank, in the open round.
+  uint32_t counted_blocks;
+  uint64_t counted_bytes[2][kMaxRanks];  // What the CFT counters showed after the last step.
+  uint64_t steps[2][3];
+  uint64_t rows_sent[kMaxRanks];
+  uint64_t waited_ns[kMaxRanks];
+};
+
+// What dispatch and combine have in common. Offsets count from the start of a rank's memory.
+struct Step {
+  Peers peers;
+  Watchdog watchdog;
+  Control* control;
+  int32_t rank;
+  int32_t rank_count;
+  int32_t tokens;
+  int32_t pick_count;
+  Divisor rows;    // For each source.
+  Divisor pieces;  // Warp-sized tasks in a row.
+  uint32_t signature;
+  int32_t groups;  // Presence words for each source, at capacity.
+  int32_t flags_offset;
+  int32_t present_offset;
+  int32_t targets_offset;
+  uint32_t first_endpoint;
+  int64_t inbox_offset;
+  int32_t counters_offset;
+  bool sends;
+  bool waits;
+  uint64_t hints[4];
+
+  __device__ __forceinline__ int ranks() const { return fixed_or(MOE_A2A_RANKS, rank_count); }
+  __device__ __forceinline__ int top_k() const { return fixed_or(MOE_A2A_TOP_K, pick_count); }
+
+  template <class T = char>
+  __device__ __forceinline__ T* local(int64_t offset) const {
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(control) + offset);
+  }
+
+  // Token t of source s lies in row s·R + t, in every region.
+  __device__ __forceinline__ int64_t row(int source, int token) const {
+    return source * rows.value + token;
+  }
+
+  // Which of a source's tokens came here. Dispatch writes it, combine reads it.
+  __device__ __forceinline__ uint16_t* present(int source, int group) const {
+    return local<uint16_t>(present_offset + 2 * (source * groups + group));
+  }
+  __device__ __forceinline__ bool is_present(int source, uint32_t token) const {
+    return *present(source, token / kGroupTokens) >> token % kGroupTokens & 1;
+  }
+
+  // The ranks that an own token went to, ascending. -1 ends a list that is not full.
+  __device__ __forceinline__ int max_targets() const { return min(top_k(), ranks()); }
+  __device__ __forceinline__ int16_t* targets(int token) const {
+    return local<int16_t>(targets_offset + 2 * token * max_targets());
+  }
+};
+
+// A matrix of scales, addressed in bytes. Every layout keeps four neighbours together.
+struct ScaleMatrix {
+  static constexpr int32_t kColumnMajor = 3;
+
+  int32_t layout;  // A formats::ScaleLayout, or kColumnMajor.
+  int32_t row_bytes;
+  int32_t padded_rows;
+
+  __device__ __forceinline__ int64_t offset(int row, int byte) const {
+    if (layout == kColumnMajor) return (int64_t{byte / 4} * padded_rows + row) * 4 + byte % 4;
+    return formats::scale_offset(static_cast<formats::ScaleLayout>(layout), row, byte, row_bytes);
+  }
+};
+
+struct Quantizer {
+  Format format;
+  ScaleMatrix scales;
+  const float* global_scale_tensor;
+  float global_scale_value;
+
+  __device__ __forceinline__ float global_scale() const {
+    return global_scale_tensor != nullptr ? *global_scale_tensor : global_scale_value;
+  }
+};
+
+struct Payload {
+  const char* source;
+  int64_t offset;
+  int32_t row_bytes;
+  int32_t unit;   // 16, 4 or 1: the widest access that the row's width allows.
+  int32_t first;  // Its first piece in a row, or its first vector in a packed record.
+  int32_t piece_bytes;
+};
+
+struct DispatchArgs {
+  Step step;
+  const int32_t* ids;
+  int32_t experts;
+  int32_t larger_ranks;  // The first ranks hold one expert more than the others.
+  Divisor larger_share;
+  Divisor smaller_share;
+  uint32_t mask[kMaxRanks / 32];
+  int32_t presence_offset;
+  int32_t invalid_id;
+  int64_t ids_offset;  // Negative if empty rows are not to be marked.
+  const int32_t* stats;
+  int32_t stats_count;
+  int32_t stats_offset;
+  int32_t payload_count;
+  int32_t first_packed;  // Payloads from here on travel packed into one record a token.
+  int32_t record_vectors;
+  int32_t record_stride;
+  Payload payloads[kMaxPayloads];  // The widest comes first.
+  Quantizer quantizer;
+  int64_t scales_offset;
+};
+
+// Where a pick of a local expert lies among the grouped rows (-1: nowhere), and its weight.
+struct alignas(8) Pick {
+  int32_t slot;
+  float weight;
+};
+
+struct CombineArgs {
+  Step step;
+  const char* source;
+  char* output;
+  int64_t region_offset;
+  int32_t row_width;
+  bool stages;      // False if the source is the region already, in its wire format.
+  bool scaled_fp8;  // For the FP8 wire.
+  Divisor chunks;   // Bulk copies in a row.
+  int32_t chunk_bytes;
+  const Pick* picks;  // Given if the source is grouped by expert.
+  Divisor picks_per_row;
+  Quantizer quantizer;
+  uint8_t* output_scales;
+
+  __device__ __forceinline__ int row_bytes() const {
+    return fixed_or(MOE_A2A_COMBINE_ROW_BYTES, row_width);
+  }
+};
+
+enum class WeightType : int32_t { kFloat32, kBfloat16, kFloat16 };
+
+struct GroupArgs {
+  const int32_t* ids;
+  const char* weights;
+  const char* source;
+  const char* source_scales;
+  char* output;
+  char* output_scales;
+  Pick* picks;
+  int32_t* offsets;
+  int32_t* counts;
+  int32_t rows;
+  int32_t top_k;
+  int32_t first_expert;
+  int32_t experts;
+  int32_t alignment;
+  WeightType weight_type;
+  int32_t row_bytes;
+  int32_t unit;
+  Divisor pieces;
+  ScaleMatrix scales;
+};
+
+struct SanitizeArgs {
+  Step step;
+  int32_t* ids;
+  int32_t invalid_id;
+};
+
+}  // namespace moe_a2a

@@ -1,0 +1,181 @@
+"""Quantisation inside a kernel: what it yields, and the same on the host."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypeAlias
+
+import torch
+
+from mnnvl_memory import formats
+
+from . import _abi
+from ._bytes import as_bytes, round_up
+
+Format: TypeAlias = Literal["block_fp8", "mxfp8", "mxfp4", "nvfp4"]
+#: NVFP4's global scale: a number, or one FP32 value on the device.
+GlobalScale: TypeAlias = float | torch.Tensor
+
+
+class SfLayout(enum.IntEnum):
+    """How a matrix of scales lies in memory.
+
+    The swizzled layouts are for one-byte scales and come as flat tensors. Column-major is for
+    FP32 scales, with each column padded to 16 bytes.
+    """
+
+    layout_128x4 = 0
+    layout_8x4 = 1
+    layout_linear = 2
+    layout_column_major = 3
+
+
+@dataclass(frozen=True)
+class ScaleMatrix:
+    """`rows` × `columns` scales in a layout."""
+
+    rows: int
+    columns: int
+    dtype: torch.dtype
+    layout: SfLayout
+
+    def __post_init__(self) -> None:
+        wanted = 4 if self.layout == SfLayout.layout_column_major else 1
+        if self.layout != SfLayout.layout_linear and self.dtype.itemsize != wanted:
+            raise ValueError(
+                f"{self.layout.name} is for scales of {wanted} bytes, not for {self.dtype}"
+            )
+
+    @property
+    def row_bytes(self) -> int:
+        return self.columns * self.dtype.itemsize
+
+    @property
+    def size(self) -> int:
+        """Its bytes, padding included."""
+        if self.layout == SfLayout.layout_column_major:
+            return round_up(self.rows, 4) * self.row_bytes
+        return formats.scale_count(self.rows, self.row_bytes, self.layout)
+
+    def view(self, buffer: torch.Tensor) -> torch.Tensor:
+        """The tensor that users get, over `size` bytes."""
+        scales = buffer.view(self.dtype)
+        if self.layout == SfLayout.layout_column_major:
+            return scales.view(self.columns, round_up(self.rows, 4)).t()[: self.rows]
+        linear = self.layout == SfLayout.layout_linear
+        return scales.view(self.rows, self.columns) if linear else scales
+
+    def write(self, buffer: torch.Tensor, rows: torch.Tensor, scales: torch.Tensor) -> None:
+        """Put `scales` into the given `rows` of `buffer`, a flat uint8 tensor."""
+        if self.layout == SfLayout.layout_column_major:
+            self.view(buffer)[rows] = as_bytes(scales).view(self.dtype)
+            return
+        offsets = formats.scale_offsets(
+            self.rows, self.row_bytes, self.layout, device=buffer.device
+        )
+        buffer[offsets[rows]] = as_bytes(scales)
+
+    def mirror(self) -> _abi.ScaleMatrix:
+        return _abi.ScaleMatrix(self.layout, self.row_bytes, round_up(self.rows, 4))
+
+
+class _Traits(NamedTuple):
+    values_dtype: torch.dtype
+    values_per_byte: int
+    scales_dtype: torch.dtype
+    block: int
+
+
+_TRAITS = {
+    "block_fp8": _Traits(torch.float8_e4m3fn, 1, torch.float32, formats.BLOCK_FP8_SIZE),
+    "mxfp8": _Traits(torch.float8_e4m3fn, 1, torch.uint8, formats.MX_BLOCK_SIZE),
+    "mxfp4": _Traits(torch.uint8, 2, torch.uint8, formats.MX_BLOCK_SIZE),
+    "nvfp4": _Traits(torch.uint8, 2, torch.float8_e4m3fn, formats.NVFP4_BLOCK_SIZE),
+}
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """Rows of `hidden` values of `dtype`, turned into `format` with scales in `layout`."""
+
+    format: Format
+    dtype: torch.dtype
+    hidden: int
+    layout: SfLayout = SfLayout.layout_linear
+
+    def __post_init__(self) -> None:
+        block = _TRAITS[self.format].block
+        if self.hidden % block:
+            raise ValueError(
+                f"{self.format} needs a hidden size that is a multiple of {block}, not {self.hidden}"
+            )
+        self.scales(0)  # Raises if the layout does not suit the format.
+
+    @property
+    def values_dtype(self) -> torch.dtype:
+        return _TRAITS[self.format].values_dtype
+
+    @property
+    def row_bytes(self) -> int:
+        return self.hidden // _TRAITS[self.format].values_per_byte
+
+    def scales(self, rows: int) -> ScaleMatrix:
+        traits = _TRAITS[self.format]
+        return ScaleMatrix(rows, self.hidden // traits.block, traits.scales_dtype, self.layout)
+
+    def apply(
+        self, rows: torch.Tensor, global_scale: GlobalScale
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Values and linear scales, computed by torch."""
+        if self.format == "nvfp4":
+            return formats.quantize_nvfp4(rows, global_scale)
+        if self.format == "block_fp8":
+            return formats.quantize_block_fp8(rows)
+        return (formats.quantize_mxfp8 if self.format == "mxfp8" else formats.quantize_mxfp4)(rows)
+
+    def mirror(self, rows: int) -> _abi.Quantizer:
+        return _abi.Quantizer(_abi.FORMATS.index(self.format), self.scales(rows).mirror())
+
+
+def check_global_scale(scale: GlobalScale, device: torch.device) -> None:
+    if isinstance(scale, torch.Tensor):
+        if (scale.dtype, scale.numel(), scale.device) != (torch.float32, 1, device):
+            raise ValueError(f"a global scale tensor must be one FP32 value on {device}")
+    elif not 0 < scale < float("inf"):
+        raise ValueError(f"the global scale must be positive and finite, not {scale}")
+
+
+def output_quantization(
+    partials: torch.Tensor,
+    tokens: int,
+    output_dtype: torch.dtype | None,
+    output_scales: torch.Tensor | None,
+    sf_layout: int,
+) -> Quantization | None:
+    """What combine's output arguments ask for. The dtypes of values and scales name the format."""
+    if output_scales is None:
+        if output_dtype not in (None, partials.dtype):
+            raise ValueError(
+                f"without output_scales the output is {partials.dtype}, not {output_dtype}"
+            )
+        return None
+    asked = (output_dtype, output_scales.dtype)
+    candidates: tuple[Format, ...] = ("mxfp8", "mxfp4", "nvfp4")
+    named = [
+        it for it in candidates if (_TRAITS[it].values_dtype, _TRAITS[it].scales_dtype) == asked
+    ]
+    if not named:
+        raise ValueError(
+            f"output {asked[0]} with scales {asked[1]} is no format: use float8_e4m3fn with uint8 "
+            "(MXFP8), uint8 with uint8 (MXFP4) or uint8 with float8_e4m3fn (NVFP4)"
+        )
+    quantization = Quantization(named[0], partials.dtype, partials.shape[-1], SfLayout(sf_layout))
+    needed = quantization.scales(tokens).size
+    usable = output_scales.is_contiguous() and output_scales.device == partials.device
+    if not usable or output_scales.numel() < needed:
+        raise ValueError(
+            f"output_scales must be contiguous, on {partials.device} and hold {needed} scales; it "
+            f"holds {output_scales.numel()} on {output_scales.device}"
+        )
+    return quantization

@@ -1,0 +1,53 @@
+"""Checks of tensor arguments, shared by the functional ops and the backends."""
+
+from __future__ import annotations
+
+import torch
+
+
+def check_rows(name: str, tensor: torch.Tensor, tokens: int, device: torch.device) -> None:
+    """Raise unless `tensor` is a matrix on `device` with a row for each token."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device}, but the workspace is on {device}")
+    if tensor.dim() != 2 or len(tensor) != tokens or tensor.shape[1] == 0:
+        raise ValueError(f"{name} must be [{tokens}, columns], not {list(tensor.shape)}")
+
+
+def check_output(
+    name: str,
+    tensor: torch.Tensor,
+    shape: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+) -> None:
+    """Raise unless a kernel can write `tensor` as a dense array of this kind."""
+    actual = (tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous())
+    if actual != (shape, dtype, device, True):
+        raise ValueError(
+            f"{name} must be a contiguous {dtype} {list(shape)} on {device}, not "
+            f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"
+        )
+
+
+def check_stats(stats: torch.Tensor | None, device: torch.device) -> int:
+    """Raise unless `stats` is None or load-balancing statistics; return their number."""
+    if stats is None:
+        return 0
+    if (stats.dtype, stats.dim(), stats.device) != (torch.int32, 1, device) or not len(stats):
+        raise ValueError(
+            f"eplb_local_stats must be a 1-D int32 tensor on {device}, not {stats.dtype} "
+            f"{list(stats.shape)} on {stats.device}"
+        )
+    return len(stats)
+
+
+def int32_ids(ids: torch.Tensor, invalid_id: int) -> torch.Tensor:
+    """Contiguous int32 ids. An id too large for int32 stays invalid instead of wrapping."""
+    if ids.dtype == torch.int32:
+        return ids.contiguous()
+    if ids.dtype != torch.int64:
+        raise TypeError(f"expert ids must be int32 or int64, not {ids.dtype}")
+    narrow = ids.int()
+    return torch.where(narrow == ids, narrow, invalid_id).contiguous()
