@@ -15,18 +15,19 @@ from ep_backends import (
 from mnnvl_memory import PeerMismatchError, PeerTimeoutError, SetupError
 from mnnvl_memory.local import run_ranks
 from mnnvl_memory.timing import capture_graph
+from moe_a2a import get_moe_commworkspace_size_per_rank
 
 EXPERTS, TOP_K, INVALID = 10, 3, 10
 OWNERS = {4: [0, 0, 0, 1, 1, 1, 2, 2, 3, 3], 2: [0] * 5 + [1] * 5}
 
 
-def create(context, *, capacity=16, hidden=64, timeout_sec=None, comm=None):
+def create(context, *, capacity=16, hidden=64, timeout_sec=None):
     on_gpu = context.device.type == "cuda"
     backend = create_communication(
         BootstrapConfig(context.world_size, context.rank, device=context.device),
         MoEEpCommParams(EXPERTS, TOP_K, capacity, hidden, torch.float32, None, INVALID),
         NVLinkTwoSidedConfig(
-            comm_backend=comm or context.comm, timeout_sec=timeout_sec or (5 if on_gpu else 60)
+            comm_backend=context.comm, timeout_sec=timeout_sec or (5 if on_gpu else 60)
         ),
     )
     if on_gpu:  # A cudaMalloc in a round could block behind another lane's waiting kernel.
@@ -155,7 +156,7 @@ def test_a_round_may_be_larger_than_the_workspace(device):
 
     def rank_main(context):
         backend = create(context, capacity=1 << 20, hidden=7168)
-        assert len(large.arrivals[1]) * 7168 * 4 > backend._workspace.memory.size
+        assert len(large.arrivals[1]) * 7168 * 4 > get_moe_commworkspace_size_per_rank(2)
         large.run(context, backend)
         destroy(context, backend)
 
@@ -333,6 +334,30 @@ def test_destroy_neither_waits_for_a_missing_rank_nor_cuts_its_round_short():
         destroy(context, backend)
 
     run_ranks(rank_main, 2, device="cuda")
+
+
+def test_equal_instances_share_a_workspace_unless_it_has_failed():
+    usual = Round([5, 2])
+
+    def rank_main(context):
+        first, second, larger = create(context), create(context), create(context, capacity=17)
+        x, ids, _, _, y = usual.inputs(context)
+        first.dispatch(x, ids, runtime_max_tokens_per_rank=5)
+        with pytest.raises(RuntimeError, match="shares the workspace"):
+            second.dispatch(x, ids)
+        with pytest.raises(RuntimeError, match="no round open"):
+            second.combine(y)
+        usual.run(context, larger)
+        destroy(context, first)
+        usual.run(context, second)
+
+        with pytest.raises(PeerMismatchError):
+            second.dispatch(x, ids, runtime_max_tokens_per_rank=5 + context.rank)
+        fresh = create(context)
+        usual.run(context, fresh)
+        destroy(context, second, larger, fresh)
+
+    run_ranks(rank_main, 2, device="cpu")
 
 
 def test_ranks_with_different_layout_versions_refuse_each_other(monkeypatch):
