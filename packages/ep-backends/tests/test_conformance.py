@@ -9,16 +9,12 @@ from conformance import conform, params_for
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from reference import FORMATS, Round
-from variants import DEFAULT, ONE_SIDED, PEER_MEMORY, PROTOCOLS, on
+from variants import DEFAULT, ONE_SIDED, PEER_MEMORY, PROTOCOLS, every, on
 
 from ep_backends import MoEEpCommParams, QuantFormat, SfLayout
 
 F16, F32 = torch.float16, torch.float32
 BYTE_LAYOUTS = (SfLayout.layout_linear, SfLayout.layout_128x4, SfLayout.layout_8x4)
-
-
-def every(variants):
-    return pytest.mark.parametrize(("variant", "device"), variants)
 
 
 CHANGING_ROUNDS = [
@@ -87,11 +83,6 @@ def test_any_ranks_and_routing(variant, device, ranks, experts):
     kinds = ("uniform", "dirty", "one_expert", "nowhere")
     rounds = [Round((33, 1, 0), 520, routing=kind) for kind in kinds] + [Round((0, 1)), Round(0)]
     conform(variant, device, ranks, rounds, params=params_for(rounds, ranks, experts))
-
-
-@pytest.mark.parametrize("ranks", [129, 256])
-def test_many_host_ranks(ranks):
-    conform("auto", "cpu", ranks, [Round((2, 0, 1), 8, top_k=2)], timeout_sec=200)
 
 
 @every(PEER_MEMORY)

@@ -36,13 +36,16 @@ _ONE_SIDED = {
     "fence": {"sync_protocol": "fence"},
     "sentinel": {"sync_protocol": "sentinel"},
     "cft": {"cft": True},
-    # Sizes from 1 to 128 then cross all nine pairs of protocols but three.
     "mixed": {
         "sentinel_max_tokens": 16,
         "cft_max_tokens_for_dispatch": 2,
         "cft_max_tokens_for_combine": 5,
     },
 }
+
+
+def every(variants):
+    return pytest.mark.parametrize(("variant", "device"), variants)
 
 
 def on(device, *names):

@@ -8,7 +8,11 @@ import weakref
 from collections.abc import Callable, Hashable
 from typing import Generic, Protocol, TypeVar
 
-from mnnvl_memory import CommBackend
+import torch
+
+from mnnvl_memory import CommBackend, PeerMemory
+
+_DRAIN_SEC = 1.0
 
 
 class _Workspace(Protocol):
@@ -16,6 +20,23 @@ class _Workspace(Protocol):
 
 
 W = TypeVar("W", bound=_Workspace)
+
+
+def close_unless_busy(memory: PeerMemory, owner: object) -> None:
+    """Close `memory` if the stream's work ends soon. Otherwise it may be waiting for a lost rank.
+
+    That work is not cut short, since peers may need it. A thread holds `owner` until it ends, and
+    the memory is then freed like any that is dropped.
+    """
+    if memory.device.type == "cuda":
+        done = torch.cuda.Event(blocking=True)
+        done.record(torch.cuda.current_stream(memory.device))
+        holder = threading.Thread(target=lambda _: done.synchronize(), args=(owner,), daemon=True)
+        holder.start()
+        holder.join(_DRAIN_SEC)
+        if holder.is_alive():
+            return
+    memory.close()
 
 
 class Shared(Generic[W]):

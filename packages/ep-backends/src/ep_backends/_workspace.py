@@ -24,6 +24,8 @@ from moe_a2a.exchange import Exchange, Options
 from moe_a2a.layout import WorkspaceLayout
 from moe_a2a.shapes import CombineShape, DispatchShape
 
+from ._sharing import close_unless_busy
+
 logger = logging.getLogger(__name__)
 
 _PROOF_TIMEOUT_SEC = 10
@@ -85,7 +87,7 @@ class OneSidedWorkspace:
 
     def close(self) -> None:
         self.exchange.disable("the workspace is destroyed")
-        self._memory.close()
+        close_unless_busy(self._memory, self)
 
     def _reset(self, comm: CommBackend, active: Iterable[int]) -> None:
         # The vote is also the barrier that keeps peers out until every rank is initialised.

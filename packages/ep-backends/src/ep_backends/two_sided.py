@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
@@ -32,13 +31,10 @@ from ._arguments import (
     dispatch_row_capacity,
     meet,
 )
-from ._sharing import Shared, join
+from ._sharing import Shared, close_unless_busy, join
 from .base import MoEEpCommunication
 from .params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult
 from .registry import register_communication
-
-# How long `destroy` waits for queued rounds before it leaves the memory to be freed later.
-_DRAIN_SEC = 1.0
 
 
 @dataclass
@@ -86,21 +82,7 @@ class _Workspace:
 
     def close(self) -> None:
         self.round = None
-        if self.memory.device.type == "cpu" or self._drains_soon():
-            self.memory.close()
-
-    def _drains_soon(self) -> bool:
-        """Whether the stream's work ends soon, or perhaps waits for a lost rank.
-
-        It is not cut short, since peers may need it. A thread holds the workspace until it ends,
-        and the memory is then freed like any that is dropped.
-        """
-        done = torch.cuda.Event(blocking=True)
-        done.record(torch.cuda.current_stream(self.memory.device))
-        holder = threading.Thread(target=lambda _: done.synchronize(), args=(self,), daemon=True)
-        holder.start()
-        holder.join(_DRAIN_SEC)
-        return not holder.is_alive()
+        close_unless_busy(self.memory, self)
 
     def _start(self, timeout_sec: float) -> FifoWorkspace:
         rows = self.memory.as_torch_strided_tensor(torch.uint8)

@@ -1,4 +1,4 @@
-"""FlashInfer's form of a rank mask: uint64 words on the CPU, rank r at bit r % 64 of word r // 64."""
+"""FlashInfer's form of a rank mask: CPU uint64 words, rank r at bit r % 64 of word r // 64."""
 
 from __future__ import annotations
 

@@ -108,7 +108,7 @@ class Quantization:
         block = _TRAITS[self.format].block
         if self.hidden % block:
             raise ValueError(
-                f"{self.format} needs a hidden size that is a multiple of {block}, not {self.hidden}"
+                f"{self.format} needs rows of a multiple of {block}, not {self.hidden}"
             )
         self.scales(0)  # Raises if the layout does not suit the format.
 

@@ -137,8 +137,9 @@ __device__ __forceinline__ void receive_puts(const DispatchArgs& args, int sourc
   for (int i = 0; i < args.first_packed; ++i) wire_bytes += args.payloads[i].row_bytes;
   uint64_t& counted = step.control->counted_bytes[kDispatch][source];
   const uint64_t total = counted + static_cast<uint64_t>(rows) * wire_bytes;
-  const bool arrived = step.watchdog.wait({source, kDispatch, round_with(args, source)},
-                                          [&] { return has_counted(step, kDispatch, source, total); });
+  const bool arrived = step.watchdog.wait({source, kDispatch, round_with(args, source)}, [&] {
+    return has_counted(step, kDispatch, source, total);
+  });
   fabric::fence_after_counter();
   const int vectors = arrived && rows > 0 ? step.rows.value * args.record_vectors : 0;
   for (int vector = threadIdx.x; vector < vectors; vector += blockDim.x) {
@@ -211,7 +212,8 @@ __device__ __forceinline__ bool await_partials(const CombineArgs& args,
               handshake.wait(peer, round, [&] { return has_counted(step, kCombine, peer, total); });
   });
   fabric::fence_after_counter();
-  const bool last = lane() == 0 && ptx::arrive_acq_rel_gpu(&step.control->counted_blocks, gridDim.x - 1);
+  const bool last =
+      lane() == 0 && ptx::arrive_acq_rel_gpu(&step.control->counted_blocks, gridDim.x - 1);
   if (__any_sync(kWholeWarp, last)) {
     __syncwarp();
     handshake.for_each_peer([&](int peer, uint64_t) { counted[peer] = total_of(peer); });

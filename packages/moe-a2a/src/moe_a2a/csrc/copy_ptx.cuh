@@ -64,13 +64,14 @@ __device__ __forceinline__ void bulk_load(void* shared, const void* global, uint
                                           uint64_t* barrier, uint64_t policy) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, [%3], %4;" ::
-          "r"(shared_address(shared)),
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
+      "[%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
       "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
       : "memory");
 }
 
-__device__ __forceinline__ void bulk_store(void* global, const void* shared, uint32_t bytes, uint64_t policy) {
+__device__ __forceinline__ void bulk_store(void* global, const void* shared, uint32_t bytes,
+                                           uint64_t policy) {
   asm volatile(
       "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;"
       "cp.async.bulk.commit_group;" ::"l"(global),

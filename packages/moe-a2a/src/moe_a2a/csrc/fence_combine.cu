@@ -177,8 +177,7 @@ __device__ __forceinline__ int next_wave(const Step& step, int wave, int most_to
 // In each turn the workers stage one wave and pull those that are ready, while the control warp
 // releases the wave of the turn before and acquires it from the peers.
 template <class Wire>
-__global__ void __maxnreg__(80)
-    fence_combine(const __grid_constant__ CombineArgs args) {
+__global__ void __maxnreg__(80) fence_combine(const __grid_constant__ CombineArgs args) {
   __shared__ int verdicts[2];
   enter_grid(args);
   const Step& step = args.step;
@@ -216,13 +215,14 @@ __global__ void __maxnreg__(80)
     const int task = staged == kAllDone ? INT_MAX : share.first + staged * share.stride;
     if (task < most_tokens * step.pieces.value) {
       const Piece<typename Wire::Bits> piece(args, task);
-      args.picks == nullptr ? stage_rows<Wire>(args, piece) : stage_weighted_sums<Wire>(args, piece);
+      args.picks == nullptr ? stage_rows<Wire>(args, piece)
+                            : stage_weighted_sums<Wire>(args, piece);
     }
     const bool failed = ready == kFailed;
     if (failed) queue.rewind();  // Every row of a failed round is NaN.
     for (; (pulled < ready || failed) && queue.has_more(); ++pulled) {
- queue.pop<Wire>(args, true).run(args, failed);
-}
+      queue.pop<Wire>(args, true).run(args, failed);
+    }
     if (ready == kAllDone || failed) return;
     __barrier_sync(0);
     ready = verdicts[turn % 2];

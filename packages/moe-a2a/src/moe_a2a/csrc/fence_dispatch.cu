@@ -22,14 +22,16 @@ __device__ __forceinline__ void copy_piece(const DispatchArgs& args, const Route
                                            int piece) {
   const Step& step = args.step;
   const int start = piece * payload.piece_bytes;
-  const int units = static_cast<uint32_t>(min(payload.piece_bytes, row_bytes - start)) / sizeof(Unit);
+  const int units =
+      static_cast<uint32_t>(min(payload.piece_bytes, row_bytes - start)) / sizeof(Unit);
   const int pick = router.pick(token);
   const auto* source =
       reinterpret_cast<const Unit*>(payload.source + int64_t{token} * row_bytes + start) + lane();
   Unit data[kUnitsInFlight] = {};
 #pragma unroll
   for (int i = 0; i < kUnitsInFlight; ++i) {
-    if (i * kWarpSize + lane() < units) data[i] = ptx::ld_hinted(source + i * kWarpSize, step.hints[0]);
+    if (i * kWarpSize + lane() < units)
+      data[i] = ptx::ld_hinted(source + i * kWarpSize, step.hints[0]);
   }
   const int64_t offset =
       payload.offset + step.row(step.rank, token) * row_bytes + start + lane() * sizeof(Unit);
@@ -37,7 +39,8 @@ __device__ __forceinline__ void copy_piece(const DispatchArgs& args, const Route
     Unit* target = step.peers.at<Unit>(rank, offset);
 #pragma unroll
     for (int i = 0; i < kUnitsInFlight; ++i) {
-      if (i * kWarpSize + lane() < units) ptx::st_hinted(target + i * kWarpSize, data[i], step.hints[1]);
+      if (i * kWarpSize + lane() < units)
+        ptx::st_hinted(target + i * kWarpSize, data[i], step.hints[1]);
     }
   });
 }

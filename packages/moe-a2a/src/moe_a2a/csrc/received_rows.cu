@@ -125,7 +125,8 @@ __device__ __forceinline__ void scatter_piece(const GroupArgs& args, int64_t row
     return scatter<uint8_t>(source, first, units, slot, address_of);
   }
   const int bytes = args.scales.row_bytes;
-  const int start = first - ceil_div(units, kUnitsInFlight * kWarpSize) * kUnitsInFlight * kWarpSize;
+  const int start =
+      first - ceil_div(units, kUnitsInFlight * kWarpSize) * kUnitsInFlight * kWarpSize;
   const char* source = row < 0 ? nullptr : args.source_scales + row * bytes;
   const auto address_of = [&](int target, int byte) {
     return args.output_scales + args.scales.offset(target, byte);

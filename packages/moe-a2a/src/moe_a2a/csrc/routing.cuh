@@ -57,7 +57,8 @@ class Router {
 struct PresenceWord {
   uint64_t bits;
 
-  __device__ static int64_t offset(const DispatchArgs& args, int source, int group, uint64_t round) {
+  __device__ static int64_t offset(const DispatchArgs& args, int source, int group,
+                                   uint64_t round) {
     return args.presence_offset + ((source * args.step.groups + group) * 2 + (round & 1)) * 8;
   }
   __device__ static PresenceWord poll(const DispatchArgs& args, int source, int group,

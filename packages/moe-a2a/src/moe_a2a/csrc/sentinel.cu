@@ -140,7 +140,8 @@ __device__ __forceinline__ void push_partials(const CombineArgs& args) {
 #pragma unroll
     for (int i = 0; i < kPushesInFlight; ++i) {
       const int byte = start + i * kWarpSize * kVectorBytes;
-      if (byte < end) data[i] = ptx::ld_hinted(reinterpret_cast<const uint4*>(source + byte), step.hints[0]);
+      if (byte < end)
+        data[i] = ptx::ld_hinted(reinterpret_cast<const uint4*>(source + byte), step.hints[0]);
     }
 #pragma unroll
     for (int i = 0; i < kPushesInFlight; ++i) {
@@ -160,10 +161,13 @@ __device__ __forceinline__ bool poll_and_sum(const CombineArgs& args, const Piec
   const uint64_t round = round_with(args, step.rank);
   const char* rows = target == step.rank ? args.source : step.local(step.inbox_offset);
   const Partials partials(target, rows + piece.offset(args, target));
-  const uint32_t all = __ballot_sync(kWholeWarp, lane() < partials.count() && !failed_earlier(step));
+  const uint32_t all =
+      __ballot_sync(kWholeWarp, lane() < partials.count() && !failed_earlier(step));
   const uint32_t remote = all & __ballot_sync(kWholeWarp, target != step.rank);
   const uint32_t lane_bytes = piece.read_lane() * kVectorBytes;
-  const auto slot = [&](int index) { return reinterpret_cast<uint4*>(partials[index] + lane_bytes); };
+  const auto slot = [&](int index) {
+    return reinterpret_cast<uint4*>(partials[index] + lane_bytes);
+  };
   for (int base = 0; base < partials.count(); base += kRowsInFlight) {
     uint4 vectors[kRowsInFlight] = {};
     uint32_t missing = all >> base & ((1u << kRowsInFlight) - 1);
@@ -197,8 +201,7 @@ __device__ __forceinline__ bool poll_and_sum(const CombineArgs& args, const Piec
 }
 
 template <class T>
-__global__ void __maxnreg__(104)
-    sentinel_combine(const __grid_constant__ CombineArgs args) {
+__global__ void __maxnreg__(104) sentinel_combine(const __grid_constant__ CombineArgs args) {
   using Wire = ExactWire<T>;
   __shared__ bool agreed;
   enter_grid(args);

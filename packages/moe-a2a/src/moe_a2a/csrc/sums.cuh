@@ -73,8 +73,10 @@ struct ExactWire : Lanes<T, kWide> {
   using Packet = Bits;
   static constexpr bool kExact = true;
 
-  __device__ static void store(const CombineArgs& args, const Piece<Bits>& piece, char* at, Bits bits) {
-    if (piece.live()) ptx::st_hinted(reinterpret_cast<Bits*>(at) + lane(), bits, args.step.hints[3]);
+  __device__ static void store(const CombineArgs& args, const Piece<Bits>& piece, char* at,
+                               Bits bits) {
+    if (piece.live())
+      ptx::st_hinted(reinterpret_cast<Bits*>(at) + lane(), bits, args.step.hints[3]);
   }
   __device__ static Packet load(const CombineArgs& args, const Piece<Bits>& piece, const char* at) {
     return piece.load(at, args.step.hints[2]);
@@ -138,8 +140,9 @@ __device__ __forceinline__ int target_of(const Step& step, int token) {
 class Partials {
  public:
   __device__ Partials(int target, const char* address)
-      : address_(reinterpret_cast<uintptr_t>(address)),
-        count_(__clz(__brev(__ballot_sync(kWholeWarp, target < 0)))) {}
+      : address_(reinterpret_cast<uintptr_t>(address)) {
+    count_ = __clz(__brev(__ballot_sync(kWholeWarp, target < 0)));
+  }
 
   __device__ __forceinline__ int count() const { return count_; }
   __device__ __forceinline__ char* operator[](int index) const {
@@ -208,7 +211,9 @@ __device__ __forceinline__ void store_sum(const CombineArgs& args,
       return store_quantized(args, piece, sum);
     }
   }
-  if (piece.live()) ptx::st_hinted(reinterpret_cast<Bits*>(args.output + piece.offset(args, 0)) + lane(), rounded, args.step.hints[1]);
+  if (piece.live())
+    ptx::st_hinted(reinterpret_cast<Bits*>(args.output + piece.offset(args, 0)) + lane(), rounded,
+                   args.step.hints[1]);
 }
 
 }  // namespace moe_a2a
