@@ -116,8 +116,13 @@ class KernelLibrary:
 
     def ptx(self, architecture: str) -> str:
         """The PTX of all sources, to see which instructions a build holds."""
-        arguments = [*self._compile_arguments(architecture), "-ptx", "-o", "/dev/stdout"]
-        return "".join(self._nvcc(*arguments, source) for source in self.sources)
+        texts = []
+        with tempfile.TemporaryDirectory() as scratch:
+            output = Path(scratch, "module.ptx")  # Given a pipe, nvcc can wait to read it back.
+            for source in self.sources:
+                self._nvcc(*self._compile_arguments(architecture), "-ptx", source, "-o", output)
+                texts.append(output.read_text())
+        return "".join(texts)
 
     def _build_into(self, path: Path, architecture: str) -> None:
         logger.info("compiling %s for %s", self.name, architecture)
