@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 from allreduce_fusion import _kernels, _setup, allreduce_fusion, create_allreduce_fusion_workspace
-from allreduce_fusion._selftest import warm_allocator
+from allreduce_fusion._conformance import warm_allocator
 from mnnvl_memory import PeerMemory
 
 STAND_IN_LIBRARY = dataclasses.replace(_kernels.LIBRARY, defines={"MNNVL_MULTICAST_STAND_IN": 1})

@@ -6,8 +6,8 @@ from allreduce_support import multicast_stand_ins
 
 from allreduce_fusion import _kernels
 from allreduce_fusion._cases import DUAL_NORM, MOE_FINALIZE, NORM_QUANT, Case, every_operation
+from allreduce_fusion._conformance import check_cases
 from allreduce_fusion._reference import WrongResultError, _in_float64, require_close, verify
-from allreduce_fusion._selftest import check_cases
 from mnnvl_memory import formats
 from mnnvl_memory.local import run_ranks
 

@@ -7,7 +7,7 @@ import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,8 @@ from mnnvl_memory.formats import ScaleLayout, scale_count
 from ._kernels import DTYPES, Quantizer
 from ._patterns import FINALIZE_PATTERNS, PATTERN_NAMES, QUANTIZER_OF_PATTERN
 from ._plan import ceil_div, round_up
+
+T = TypeVar("T")
 
 DUAL_NORM = "all_gather_gated_residual_next_rmsnorm"
 NORM_QUANT = "all_gather_rmsnorm_fp4_quantize"
@@ -31,7 +33,7 @@ _SCALE_BLOCKS = {Quantizer.NVFP4: 16, Quantizer.MXFP8: 32}
 
 @dataclass(frozen=True)
 class Case:
-    """`operation` is a pattern or a function's name. `seed` also picks the optional arguments."""
+    """`operation` is a pattern or a function's name. If `varied`, `seed` also picks the options."""
 
     operation: int | str
     ranks: int
@@ -39,6 +41,7 @@ class Case:
     hidden: int
     dtype: torch.dtype = torch.bfloat16
     seed: int = 0
+    varied: bool = True
 
     @property
     def name(self) -> str:
@@ -120,7 +123,10 @@ class _Dice:
         seed = case.seed * 1000 + rank + 1
         self._dtype = case.dtype
         self._generator = torch.Generator().manual_seed(seed)
-        self.choice = random.Random(seed).choice
+        self._random = random.Random(seed) if case.varied else None
+
+    def choice(self, options: Sequence[T]) -> T:
+        return self._random.choice(options) if self._random else options[0]
 
     def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return torch.randn(shape, generator=self._generator).to(dtype or self._dtype)
@@ -138,8 +144,8 @@ def _all_reduce_arguments(case: Case, common: _Dice, own: _Dice) -> dict[str, An
     either_dtype = (case.dtype, torch.float32)
     arguments: dict[str, Any] = {
         "input": own.normal(*shape),
-        "launch_with_pdl": own.choice((False, True)),
-        "trigger_completion_at_end": own.choice((False, True)),
+        "launch_with_pdl": own.choice((True, False)),
+        "trigger_completion_at_end": own.choice((True, False)),
     }
     if case.operation == 0:
         return arguments
@@ -156,7 +162,7 @@ def _all_reduce_arguments(case: Case, common: _Dice, own: _Dice) -> dict[str, An
     if case.quantizer == Quantizer.GROUP_FP8:
         arguments["block_quant_group_size"] = case.group_size
     if case.operation == _MOE_REDUCTION:
-        experts = own.choice((1, TOP_K))
+        experts = own.choice((TOP_K, 1))
         arguments.update(
             moe_reduction_device_num_experts=experts,
             moe_reduction_scale_input=own.normal(experts, tokens, dtype=torch.float32),

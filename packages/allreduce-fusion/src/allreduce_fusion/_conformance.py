@@ -1,4 +1,4 @@
-"""Runs cases on live ranks: eagerly and in a graph, one-shot and two-shot."""
+"""Runs cases on live ranks: one-shot and two-shot, eagerly and in a graph over a checkpoint."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from torch import Tensor
 
 from mnnvl_memory.local import RankContext
 from mnnvl_memory.timing import capture_graph
+from mnnvl_memory.votes import vote
 
 from . import _all_gather, _moe_finalize
 from ._cases import DUAL_NORM, MOE_FINALIZE, NORM_QUANT, TOP_K, Case
@@ -108,17 +109,21 @@ def _run_four_ways(
         for call in calls:
             call.run()
 
+    def finish() -> None:
+        context.synchronize()
+        vote(context.comm, "a round", lambda: [workspace.check() for workspace in workspaces])
+
     warm_allocator(context.device)
     context.synchronize()
     run_all(eager)
+    again: Callable[[], None] = functools.partial(run_all, graphed)
     if context.device.type == "cuda" and workspaces[0].backend != "torch_distributed":
-        graph = capture_graph(context, lambda: run_all(graphed))
-        graph.replay()
-    else:
-        run_all(graphed)
-    context.synchronize()
-    for workspace in workspaces:
-        workspace.check()
+        again = capture_graph(context, again).replay
+    finish()
+    workspaces[0].checkpoint_prepare()
+    workspaces[0].checkpoint_restore(context.comm)
+    again()
+    finish()
     return [
         [
             {name: tensor.cpu() for name, tensor in call.outputs.items()}

@@ -1,0 +1,136 @@
+"""`allreduce-fusion selftest`: every operation on every path that the hardware offers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+import typer
+from rich.table import Table
+from rich.text import Text
+
+from mnnvl_memory import MulticastMemory, NoSharedMemoryError, PeerGroup, SetupError
+from mnnvl_memory.commands import (
+    DeviceOption,
+    Hardware,
+    JsonOption,
+    ProcessesOption,
+    RanksOption,
+    console,
+    print_json,
+    progress,
+    run_on_ranks,
+)
+from mnnvl_memory.faults import check_timeout
+from mnnvl_memory.local import RankContext
+
+from .._cases import every_operation
+from .._conformance import check_cases
+
+_JSON_VERSION = 1
+_TOKENS = (1, 7, 0, 2, 150)
+_HOST_TOKENS = (1, 7, 0, 2)
+
+
+class _Path(NamedTuple):
+    name: str
+    backend: str
+    in_switch: bool = False
+
+
+_PATHS = (
+    _Path("peer memory", "trtllm"),
+    _Path("multicast", "mnnvl"),
+    _Path("in-switch reduction", "mnnvl", in_switch=True),
+    _Path("torch.distributed", "torch_distributed"),
+)
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    path: str
+    result: str
+    cases_passed: int = 0
+    reasons: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Report:
+    hardware: Hardware
+    paths: list[_Outcome]
+
+
+def _has_multicast(context: RankContext) -> bool:
+    """Whether the ranks can map multicast memory, however a round over it would go."""
+    try:
+        MulticastMemory(PeerGroup(context.comm, device=context.device), 1).close()
+    except SetupError:
+        return False
+    return True
+
+
+def _test_path(context: RankContext, path: _Path, timeout_sec: float) -> _Outcome:
+    if path.backend == "torch_distributed" and context.process_group is None:
+        return _Outcome(path.name, "not offered", reasons=("no process group: add --processes",))
+    if path.backend == "mnnvl" and not _has_multicast(context):
+        return _Outcome(path.name, "not offered", reasons=("`mnnvl-memory doctor` says why",))
+    on_gpu = context.device.type == "cuda"
+    cases = every_operation(
+        context.world_size, (64, 2880) if on_gpu else (192,), _TOKENS if on_gpu else _HOST_TOKENS
+    )
+    try:
+        verdicts = check_cases(
+            context,
+            cases,
+            backend=path.backend,
+            in_switch=path.in_switch,
+            group=context.process_group,
+            timeout_sec=timeout_sec,
+        )
+    except NoSharedMemoryError as refusal:
+        return _Outcome(path.name, "not offered", reasons=(str(refusal),))
+    except SetupError as error:
+        return _Outcome(path.name, "failed", reasons=(str(error),))
+    if any(it.backend != path.backend for it in verdicts):
+        return _Outcome(path.name, "failed", reasons=("set-up fell back to peer memory",))
+    problems = tuple(f"{it.case.name}: {it.problem}" for it in verdicts if it.problem)
+    result = "failed" if problems else "passed"
+    return _Outcome(path.name, result, len(cases) - len(problems), problems)
+
+
+def _test_all(context: RankContext, timeout_sec: float) -> _Report:
+    paths = progress(context, _PATHS, "Testing")
+    return _Report(Hardware.of(context), [_test_path(context, it, timeout_sec) for it in paths])
+
+
+def _print(report: _Report) -> None:
+    colours = {"passed": "green", "failed": "red", "not offered": "yellow"}
+    table = Table("path", "cases passed", "result")
+    for it in report.paths:
+        table.add_row(it.path, str(it.cases_passed), Text(it.result, style=colours[it.result]))
+    out = console()
+    out.print(str(report.hardware), table)
+    for it in report.paths:
+        for reason in it.reasons:
+            out.print(Text(f"{it.path}: {reason}"))
+
+
+def selftest(
+    timeout_sec: Annotated[float, typer.Option(help="How long a rank waits for a peer.")] = 30,
+    ranks: RanksOption = None,
+    device: DeviceOption = None,
+    processes: ProcessesOption = False,
+    json: JsonOption = False,
+) -> None:
+    """Check every operation against float64. Exits with 1 if a path fails or none passes."""
+    check_timeout(timeout_sec)
+    report = run_on_ranks(_test_all, timeout_sec, ranks=ranks, device=device, processes=processes)[
+        0
+    ]
+    if json:
+        print_json(report, version=_JSON_VERSION)
+    else:
+        _print(report)
+    results = {it.result for it in report.paths}
+    if "failed" in results or "passed" not in results:
+        raise typer.Exit(1)

@@ -1,0 +1,80 @@
+import dataclasses
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from allreduce_fusion import _kernels, _plan
+from allreduce_fusion._channels import HostChannel
+from allreduce_fusion._kernels import MAX_NORMED_EXPERTS, MAX_THREADS, Transport
+from allreduce_fusion._plan import Geometry, Layout
+
+ROOMY = 1 << 60
+
+
+@pytest.mark.parametrize(
+    ("ranks", "rows", "use_oneshot", "in_switch", "expected"),
+    [
+        (8, 1, None, False, Transport.ONE_SHOT),
+        (8, 8, None, False, Transport.TWO_SHOT),
+        (2, 4096, None, False, Transport.ONE_SHOT),
+        (64, 1, None, False, Transport.TWO_SHOT),
+        (8, 1, False, False, Transport.TWO_SHOT),
+        (8, 4096, True, True, Transport.ONE_SHOT),
+        (8, 4096, None, True, Transport.IN_SWITCH),
+    ],
+)
+def test_the_choice_of_transport(ranks, rows, use_oneshot, in_switch, expected):
+    geometry = Geometry(ranks, ROOMY, in_switch=in_switch)
+    assert _plan.choose_transport(geometry, rows, 896, use_oneshot) == expected
+
+
+@given(
+    st.integers(1, 64),
+    st.integers(0, 300),
+    st.integers(1, 5000),
+    st.integers(1, 160),
+    st.sampled_from([Transport.ONE_SHOT, Transport.TWO_SHOT, Transport.IN_SWITCH]),
+)
+def test_every_plan_fits_its_memory_and_its_sms(ranks, rows, vectors, sms, transport):
+    need = _plan.bytes_needed(transport, ranks, rows, vectors)
+    geometry = Geometry(ranks, need, sms)
+    plan = _plan.make_plan(geometry, transport, rows, 8 * vectors, torch.bfloat16)
+    layout, threads = Layout.of(geometry), plan.row_threads + plan.reducer_threads
+    assert plan.row_threads * plan.blocks_per_row == _plan.team_size(vectors)
+    assert plan.row_threads % 32 == plan.reducer_threads % 32 == 0
+    assert 1 <= plan.blocks <= min(layout.max_blocks, sms * (MAX_THREADS // threads))
+    assert (plan.reducer_threads > 0) == (transport != Transport.ONE_SHOT)
+    if plan.blocks_per_row > 1:
+        assert plan.blocks == rows * plan.blocks_per_row
+        assert rows * MAX_NORMED_EXPERTS * 32 * 4 <= layout.table_bytes
+    inbox = ranks * _plan.round_up(plan.slice, 8)
+    assert inbox + (0 if transport == Transport.ONE_SHOT else vectors) <= plan.pitch
+    assert ranks * plan.slice >= vectors
+    assert rows * plan.pitch * 16 <= layout.buffer_bytes
+    assert rows * vectors * 16 <= HostChannel.sizes(geometry)[-1]
+
+
+@given(st.integers(1, 64), st.integers(1, 2**24), st.integers(1, 5000), st.booleans())
+def test_a_workspace_holds_what_it_was_sized_for(ranks, rows, vectors, force):
+    geometry = Geometry(ranks, _plan.all_reduce_buffer_bytes(ranks, rows, vectors, force))
+    assert _plan.choose_transport(geometry, rows, vectors, False) == Transport.TWO_SHOT
+    assert _plan.choose_transport(geometry, rows, vectors, force or None) in Transport
+
+
+def test_importing_starts_no_driver_and_loads_no_kernels():
+    check = (
+        "import sys, torch, allreduce_fusion;"
+        "assert not torch.cuda.is_initialized() and 'tvm_ffi' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", check], check=True)
+
+
+def test_the_real_build_holds_the_multimem_instructions():
+    sources = [it for it in _kernels.LIBRARY.sources if it.stem == "all_reduce_bfloat16"]
+    ptx = dataclasses.replace(_kernels.LIBRARY, sources=sources).ptx("sm_100a")
+    assert "multimem.st.relaxed.sys" in ptx
+    assert "multimem.ld_reduce.relaxed.sys" in ptx
