@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -98,6 +99,8 @@ class _ModelReport:
 def _load(context: RankContext, name: str) -> tuple[Any, Any]:
     import transformers
 
+    # The progress bar's own lock is a semaphore, which a rank's process would leave behind.
+    transformers.logging.tqdm.set_lock(threading.RLock())
     if context.rank != 0:
         transformers.logging.disable_progress_bar()
     dtype = torch.float32 if context.device.type == "cpu" else torch.bfloat16
@@ -125,7 +128,10 @@ def _run_model(
                 **inputs.to(context.device), max_new_tokens=max_new_tokens, do_sample=False
             )
             new_tokens = tokens[0, inputs["input_ids"].shape[1] :]
-            answers.append((prompt, tokenizer.decode(new_tokens, skip_special_tokens=True)))
+            answer = tokenizer.decode(
+                new_tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False
+            )
+            answers.append((prompt, answer))
     context.synchronize()
     backend = sharded.backends[0]
     path = _path_taken(context, backend)
