@@ -104,7 +104,7 @@ class Case:
 
 def every_operation(ranks: int, hidden_sizes: Sequence[int], tokens: Sequence[int]) -> list[Case]:
     """Each operation at each hidden size, taking dtypes and token counts in turn."""
-    cases = []
+    cases: list[Case] = []
     for (i, operation), (j, hidden) in itertools.product(
         enumerate(OPERATIONS), enumerate(hidden_sizes)
     ):

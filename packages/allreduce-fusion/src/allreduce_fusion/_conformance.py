@@ -109,9 +109,13 @@ def _run_four_ways(
         for call in calls:
             call.run()
 
+    def check_all() -> None:
+        for workspace in workspaces:
+            workspace.check()
+
     def finish() -> None:
         context.synchronize()
-        vote(context.comm, "a round", lambda: [workspace.check() for workspace in workspaces])
+        vote(context.comm, "a round", check_all)
 
     warm_allocator(context.device)
     context.synchronize()
@@ -137,7 +141,7 @@ def _call(
     case: Case,
     workspace: Any,
     arguments: Mapping[str, Any],
-    outputs: dict[str, Tensor],
+    outputs: dict[str, Any],
     one_shot: bool,
 ) -> None:
     if isinstance(case.operation, int):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import enum
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -96,13 +96,13 @@ def _time(
     case: Case,
     few: bool,
 ) -> _Measurement:
-    arguments = {
+    arguments: dict[str, Any] = {
         name: value.to(context.device) if isinstance(value, Tensor) else value
         for name, value in case.arguments(context.rank).items()
     }
     use_oneshot = None if work.strategy == Strategy.AUTO else work.strategy == Strategy.ONESHOT
 
-    def step(outputs: dict[str, Tensor]) -> None:
+    def step(outputs: dict[str, Any]) -> None:
         allreduce_fusion(
             workspace=workspace,
             pattern=work.pattern,
