@@ -34,6 +34,7 @@ from rich.logging import RichHandler
 from ._lanes import reserve_hardware_queues
 from ._launchers import end_job, find_launcher, gpu_identity, join
 from .devices import DeviceLike, resolve_device
+from .errors import SetupError
 from .local import RankContext, run_ranks
 
 T = TypeVar("T")
@@ -209,6 +210,8 @@ def _one_line(error: Exception) -> str:
     text = str(error.args[0]) if isinstance(error, KeyError) and error.args else str(error)
     if not isinstance(error, ValueError | RuntimeError | OSError | ImportError) or not text:
         text = f"{type(error).__name__}: {text}"
+    if isinstance(error, SetupError):  # Every rank raises it, and it names the ones at fault.
+        return f"error: {text}"
     # A compiler's output keeps its lines; a note holds the rank, and then perhaps a traceback.
     places = [note.splitlines()[0].rstrip(":") for note in getattr(error, "__notes__", ())]
     if launcher := find_launcher():
