@@ -70,7 +70,15 @@ class ShardedBlock:
         self.heads = slice(HEADS * rank // ranks, HEADS * (rank + 1) // ranks)
         self.own_tokens = slice(TOKENS * rank // ranks, TOKENS * (rank + 1) // ranks)
         self.workspace = create_allreduce_fusion_workspace(
-            "auto", ranks, rank, TOKENS, HIDDEN, torch.float32, comm_backend=comm, device=device
+            "auto",
+            ranks,
+            rank,
+            TOKENS,
+            HIDDEN,
+            torch.float32,
+            comm_backend=comm,
+            device=device,
+            timeout_sec=20,
         )
         self.backend = create_communication(
             BootstrapConfig(ranks, rank, device=device),

@@ -43,8 +43,8 @@ def one_wrong_value(monkeypatch):
     monkeypatch.setattr(NVLinkOneSidedAlltoAll, "combine", faulty)
 
 
-def test_the_demo_prints_its_path_traffic_and_error(command, device):
-    status, output, errors = command("demo", "--device", device)
+def test_the_demo_prints_its_path_traffic_and_error(command):
+    status, output, errors = command("demo", "--device=cpu")
     assert status == 0, errors
     assert "4 ranks" in output
     assert "backend nvlink_one_sided" in output
