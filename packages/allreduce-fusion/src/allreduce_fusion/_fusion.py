@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from mnnvl_memory import formats
+from mnnvl_memory import formats, nvtx
 
+from . import _operators
 from ._checks import TensorChecks, finite, matrix_shape, required
 from ._epilogues import Norm, Quantization, Store
 from ._kernels import VECTOR_BYTES, WARP_SIZE, Quantizer
@@ -28,6 +30,7 @@ _FLOAT = (torch.float32,)
 _NO_QUANTIZATION = Quantization()
 
 
+@nvtx.annotate
 def allreduce_fusion(
     input: Tensor,
     workspace: AllReduceFusionWorkspace,
@@ -73,6 +76,21 @@ def allreduce_fusion(
     it is not given. `output`, `residual_out` and `norm_out` may each be `input` or `residual_in`.
     Sums are FP32 whatever `fp32_acc` says. docs/all-reduce.md describes each pattern.
     """
+    if is_dynamo_compiling():
+        outputs = (output, residual_out, norm_out, quant_out, scale_out)
+        operands = (
+            *(residual_in, rms_gamma, moe_reduction_scale_input),
+            *(moe_reduction_active_experts_token_input, moe_reduction_token_input),
+            *(expanded_idx_to_permuted_idx, expert_scale_factor, shared_expert_output),
+        )
+        settings = (
+            *(launch_with_pdl, trigger_completion_at_end, rms_eps, layout_code, use_oneshot),
+            *(moe_reduction_device_num_experts, block_quant_group_size, weight_bias),
+            *(moe_finalize_backend, routed_scaling_factor),
+        )
+        return _operators.trace(
+            input, workspace, pattern, outputs, operands, scale_factor, settings
+        )
     channel = channel_of(workspace, AllReduceFusionWorkspace)
     if pattern not in PATTERN_NAMES:
         raise ValueError(f"pattern must be one of AllReduceFusionPattern, not {pattern!r}")

@@ -13,6 +13,7 @@ from mnnvl_memory import CommBackend, all_ranks_agree
 from mnnvl_memory.comm import resolve_comm
 from mnnvl_memory.devices import DeviceLike, resolve_device
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, check_timeout
+from mnnvl_memory.operators import new_handle
 from mnnvl_memory.votes import require_equal, vote
 
 from . import _plan
@@ -51,6 +52,7 @@ class Workspace:
         timeout_sec: float,
         max_sms: int | None,
         in_switch_reduction: bool = False,
+        sums_per_row: int = 2,
     ) -> None:
         """`size_buffer(ranks)` checks the subclass's `settings` and gives a buffer's bytes."""
         comm = resolve_comm(world_size or 0, comm_backend, group)
@@ -70,9 +72,8 @@ class Workspace:
             if max_sms is not None:
                 whole_number("max_sms", max_sms, 1, 1 << 16)
             check_timeout(timeout_sec)
-            geometry = Geometry(
-                self.world_size, size_buffer(self.world_size), in_switch=bool(in_switch_reduction)
-            )
+            size, in_switch = size_buffer(self.world_size), bool(in_switch_reduction)
+            geometry = Geometry(self.world_size, size, in_switch=in_switch, tables=sums_per_row)
             place = resolve_device(device)
             return Request(comm, group, backend, place, geometry, timeout_sec, max_sms)
 
@@ -89,6 +90,7 @@ class Workspace:
         self._channel = open_channel(request)
         self._unusable = ""
         self._destroyed = False
+        self._handle = new_handle(self)
         self.device = request.device
         self.timeout_sec = timeout_sec
 

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
-from mnnvl_memory import CommBackend, PeerGroup
+from mnnvl_memory import CommBackend, PeerGroup, nvtx
 from mnnvl_memory.votes import gather, require_same_layout, vote
 from moe_a2a import Counters, SfLayout, Thresholds
 from moe_a2a.exchange import CombinePlan, Options, usable_sms
@@ -18,7 +19,7 @@ from moe_a2a.quantization import GlobalScale, check_global_scale, output_quantiz
 from moe_a2a.shapes import CombineShape
 from moe_a2a.tensors import check_output, int32_ids
 
-from . import _sharing, _workspace
+from . import _operators, _sharing, _workspace
 from ._arguments import check_combine, check_top_k, meet
 from ._rounds import Round, plan_round
 from .base import MoEEpCommunication
@@ -31,6 +32,7 @@ _LINEAR = SfLayout.layout_linear
 
 class OneSidedBase(MoEEpCommunication):
     combine_reads_only_local_expert_rows = True
+    _dispatch_returns_views = True
 
     def __init__(
         self, bootstrap: BootstrapConfig, params: MoEEpCommParams, config: OneSidedConfig
@@ -64,6 +66,7 @@ class OneSidedBase(MoEEpCommunication):
         """How this backend's rounds run. Collective."""
         raise NotImplementedError
 
+    @nvtx.annotate
     def dispatch(
         self,
         hidden_states: torch.Tensor,
@@ -96,6 +99,10 @@ class OneSidedBase(MoEEpCommunication):
             hidden_states_scale,
             eplb_local_stats,
         )
+        if is_dynamo_compiling():
+            given = (x, topk_ids, weights, scale, runtime_max_tokens_per_rank, stats)
+            options = (quantize, global_scale, sf_layout, active_rank_mask, wait)
+            return _operators.trace_dispatch(self, *given, *options)
         mask = mask_bits(active_rank_mask, self.config.enable_rank_mask)
         key = (
             (x.shape, x.dtype, x.device, topk_ids.shape, topk_ids.dtype, topk_ids.device),
@@ -122,6 +129,7 @@ class OneSidedBase(MoEEpCommunication):
         self._round = round
         return round.result
 
+    @nvtx.annotate
     def combine(
         self,
         expert_output: torch.Tensor,
@@ -148,6 +156,11 @@ class OneSidedBase(MoEEpCommunication):
             wait: If False, only send. Leave `expert_output` alone until `wait()`, after which the
                 result is valid.
         """
+        if is_dynamo_compiling():
+            options = (output_dtype, output_scales, output_scalar_scale, sf_layout)
+            return _operators.trace_combine(
+                self, expert_output, output, *options, active_rank_mask, wait
+            )
         round, y = self._open_round("combine"), expert_output
         dispatched = round.plan.shape
         if active_rank_mask is not None:
@@ -167,8 +180,12 @@ class OneSidedBase(MoEEpCommunication):
             plan = round.combines[key] = self._plan_combine(y, quantization=quantization)
         return self._combine(round, plan, y, output, None, output_scales, output_scalar_scale, wait)
 
+    @nvtx.annotate
     def wait(self) -> None:
         """Finish the `dispatch` or `combine` that was called with `wait=False`."""
+        # In full: Dynamo skips a frame that names neither torch nor a tensor, but not its calls.
+        if torch.compiler.is_dynamo_compiling():
+            return _operators.untraced(self.wait)()
         self._workspace.exchange.wait()
 
     def get_combine_input_buffer(
@@ -178,6 +195,8 @@ class OneSidedBase(MoEEpCommunication):
 
         It has a row for each received row, and `params.hidden_size` columns by default.
         """
+        if is_dynamo_compiling():
+            return _operators.trace_combine_input_buffer(self, dtype, hidden_size)
         round = self._open_round("get_combine_input_buffer")
         buffer: torch.Tensor | None = round.combines.get((dtype, hidden_size))
         if buffer is None:
@@ -189,7 +208,7 @@ class OneSidedBase(MoEEpCommunication):
         return buffer
 
     def _dispatch_quantized(self, *tensors: torch.Tensor, **options: Any) -> MoEEpDispatchResult:
-        return self.dispatch(*tensors, **options)  # type: ignore[arg-type]
+        return self.dispatch(*tensors, **options)
 
     def _group_rows(self, *arguments: Any) -> GroupedRows:
         return self._exchange.group_rows(*arguments)

@@ -6,12 +6,16 @@ import abc
 from typing import Any, ClassVar, Self
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
+from mnnvl_memory import nvtx
 from mnnvl_memory.devices import resolve_device
+from mnnvl_memory.operators import new_handle
 from moe_a2a import ExpertPlacement, SfLayout, grouping
 from moe_a2a.quantization import GlobalScale, check_global_scale
 from moe_a2a.tensors import check_rows
 
+from . import _operators
 from ._arguments import check_grouped_output
 from ._rounds import quantization_for
 from .params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult, MoEEpGroupedResult
@@ -28,6 +32,7 @@ class MoEEpCommunication(abc.ABC):
     supports_cuda_graph: ClassVar[bool] = True
     #: Whether `combine` ignores rows that picked no local expert, so that they need no zeroing.
     combine_reads_only_local_expert_rows: ClassVar[bool] = False
+    _dispatch_returns_views: ClassVar[bool] = False
 
     def __init__(
         self, bootstrap: BootstrapConfig, params: MoEEpCommParams, config: Any = None
@@ -43,6 +48,9 @@ class MoEEpCommunication(abc.ABC):
         self.local_experts = self.placement.experts_of(self.ep_rank)
         self.num_local_experts = len(self.local_experts)
         self._grouped: grouping.GroupedRows | None = None
+        self._handle = new_handle(self)
+        # The own tokens and rows for each source of a round that compiled code has opened.
+        self._traced_round: tuple[int, int] | None = None
 
     @classmethod
     def is_platform_supported(cls) -> bool:
@@ -77,6 +85,7 @@ class MoEEpCommunication(abc.ABC):
         and summed its local experts. The sum over ranks is FP32, in rank order, rounded once.
         """
 
+    @nvtx.annotate
     def dispatch_grouped(
         self,
         hidden_states: torch.Tensor,
@@ -102,6 +111,11 @@ class MoEEpCommunication(abc.ABC):
             sf_layout: The layout of the grouped scales, given or computed.
         """
         tensors, scale = (hidden_states, topk_ids, topk_weights), hidden_states_scale
+        if is_dynamo_compiling():
+            given = (*tensors, scale, alignment, runtime_max_tokens_per_rank)
+            return _operators.trace_dispatch_grouped(
+                self, *given, quantize, global_scale, sf_layout
+            )
         check_rows("hidden_states", hidden_states, len(hidden_states), self.device)
         check_rows("topk_weights", topk_weights, len(hidden_states), self.device)
         grouping.check_grouping(self.local_experts, alignment)
@@ -127,6 +141,7 @@ class MoEEpCommunication(abc.ABC):
         )
         return MoEEpGroupedResult(grouped.rows, grouped.offsets, grouped.counts, grouped.scales)
 
+    @nvtx.annotate
     def combine_grouped(
         self, expert_output: torch.Tensor, *, output: torch.Tensor | None = None
     ) -> torch.Tensor:
@@ -135,6 +150,8 @@ class MoEEpCommunication(abc.ABC):
         `expert_output` has a row for each grouped row, without the router weights. A rank's picks
         of a token are summed in FP32 and rounded; `combine`'s sum over the ranks follows.
         """
+        if is_dynamo_compiling():
+            return _operators.trace_combine_grouped(self, expert_output, output)
         if self._grouped is None:
             self.check()
             raise RuntimeError("combine_grouped is out of order: it follows dispatch_grouped")

@@ -13,11 +13,13 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.compiler import is_dynamo_compiling
 
-from mnnvl_memory import CommBackend, PeerMismatchError
+from mnnvl_memory import CommBackend, PeerMismatchError, nvtx
 from mnnvl_memory.votes import vote
 from moe_a2a.tensors import int32_ids
 
+from . import _operators
 from ._arguments import check_combine, check_dispatch, dispatch_row_capacity, meet
 from .base import MoEEpCommunication
 from .params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult
@@ -79,6 +81,7 @@ class TorchDistributedAlltoAll(MoEEpCommunication):
     def is_platform_supported(cls) -> bool:
         return dist.is_available()
 
+    @nvtx.annotate
     def dispatch(
         self,
         hidden_states: torch.Tensor,
@@ -89,6 +92,11 @@ class TorchDistributedAlltoAll(MoEEpCommunication):
         runtime_max_tokens_per_rank: int | None = None,
         eplb_local_stats: torch.Tensor | None = None,
     ) -> MoEEpDispatchResult:
+        if is_dynamo_compiling():
+            inputs = (hidden_states, topk_ids, topk_weights, hidden_states_scale)
+            return _operators.trace_dispatch(
+                self, *inputs, runtime_max_tokens_per_rank, eplb_local_stats
+            )
         self._check_usable()
         if self._round is not None:
             raise RuntimeError("dispatch was called while a round is open: call combine first")
@@ -129,9 +137,12 @@ class TorchDistributedAlltoAll(MoEEpCommunication):
             received["x"], received["ids"], received.get("w"), rows, received.get("s"), stats
         )
 
+    @nvtx.annotate
     def combine(
         self, expert_output: torch.Tensor, *, output: torch.Tensor | None = None
     ) -> torch.Tensor:
+        if is_dynamo_compiling():
+            return _operators.trace_combine(self, expert_output, output)
         self._check_usable()
         if (opened := self._round) is None:
             raise RuntimeError("combine was called with no round open: call dispatch first")

@@ -7,6 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import (
     CommBackend,
@@ -15,6 +16,7 @@ from mnnvl_memory import (
     PeerMismatchError,
     PeerTimeoutError,
     all_ranks_agree,
+    nvtx,
     remap_mnnvl_memory,
     unmap_mnnvl_memory,
 )
@@ -25,6 +27,7 @@ from moe_a2a.shapes import SUMMABLE_DTYPES
 from moe_a2a.tensors import int32_ids
 from moe_a2a.two_sided import LAYOUT_VERSION, MAX_TOP_K, FifoWorkspace, Routing
 
+from . import _operators
 from ._arguments import (
     check_combine,
     check_dispatch,
@@ -115,6 +118,7 @@ class NVLinkTwoSidedAlltoAll(MoEEpCommunication):
         vote(comm, "loading torch's kernels", self._load_conversions)
         self._shared: Shared[_Workspace] | None = self._join(comm, timeout_sec)
 
+    @nvtx.annotate
     def dispatch(
         self,
         hidden_states: torch.Tensor,
@@ -125,6 +129,12 @@ class NVLinkTwoSidedAlltoAll(MoEEpCommunication):
         runtime_max_tokens_per_rank: int | None = None,
         eplb_local_stats: torch.Tensor | None = None,
     ) -> MoEEpDispatchResult:
+        if is_dynamo_compiling():
+            weights = None if topk_weights is None else topk_weights.float()
+            inputs = (hidden_states, topk_ids, weights, hidden_states_scale)
+            return _operators.trace_dispatch(
+                self, *inputs, runtime_max_tokens_per_rank, eplb_local_stats
+            )
         workspace = self._ready()
         if workspace.round is not None:
             raise RuntimeError(
@@ -149,9 +159,12 @@ class NVLinkTwoSidedAlltoAll(MoEEpCommunication):
         scales = None if hidden_states_scale is None else received[1]
         return MoEEpDispatchResult(received[0], ids, weights, rows, scales, stats)
 
+    @nvtx.annotate
     def combine(
         self, expert_output: torch.Tensor, *, output: torch.Tensor | None = None
     ) -> torch.Tensor:
+        if is_dynamo_compiling():
+            return _operators.trace_combine(self, expert_output, output)
         workspace = self._ready()
         if (opened := workspace.round) is None or opened.owner is not self:
             raise RuntimeError("combine was called with no round open: call dispatch first")

@@ -1,0 +1,383 @@
+"""Dispatch and combine under `torch.compile`.
+
+A backend's method hands over to a `trace_*` function, which puts an operator in the graph. When the
+graph runs, the operator calls the same method, with all its checks.
+
+No view of the workspace enters a graph: the compiler would take it for memory of its own, reuse it
+while peers write to it, or read it after combine.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from mnnvl_memory.operators import TOKEN, define, detached, owner_of, split_scale
+from moe_a2a import SfLayout, grouping
+from moe_a2a.quantization import GlobalScale, ScaleMatrix
+
+from ._rounds import quantization_for
+from .params import MoEEpDispatchResult, MoEEpGroupedResult, QuantFormat
+
+if TYPE_CHECKING:
+    from ._one_sided_base import OneSidedBase
+    from .base import MoEEpCommunication
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+_LINEAR = int(SfLayout.layout_linear)
+
+
+def trace_dispatch(
+    backend: MoEEpCommunication,
+    hidden_states: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor | None,
+    scale: Tensor | None,
+    runtime_max_tokens_per_rank: int | None,
+    stats: Tensor | None,
+    quantize: Any = None,
+    global_scale: GlobalScale = 1.0,
+    sf_layout: int = _LINEAR,
+    mask: Tensor | None = None,
+    wait: bool = True,
+) -> MoEEpDispatchResult:
+    if mask is not None or not wait:
+        backend._traced_round = None
+        return untraced(backend.dispatch)(  # type: ignore[call-arg]
+            hidden_states,
+            topk_ids,
+            topk_weights,
+            hidden_states_scale=scale,
+            runtime_max_tokens_per_rank=runtime_max_tokens_per_rank,
+            eplb_local_stats=stats,
+            active_rank_mask=mask,
+            quantize=quantize,
+            global_scale=global_scale,
+            sf_layout=sf_layout,
+            wait=wait,
+        )
+    rows = _open_round(backend, hidden_states, runtime_max_tokens_per_rank)
+    values, ids, weights, scales, all_stats = dispatch(
+        hidden_states.detach(),
+        topk_ids,
+        detached(topk_weights),
+        detached(scale),
+        stats,
+        backend.ep_size,
+        rows,
+        None if quantize is None else quantize.name,
+        *split_scale(global_scale),
+        int(sf_layout),
+        backend._handle,
+        TOKEN,
+    )
+    return MoEEpDispatchResult(
+        values,
+        ids,
+        None if topk_weights is None else weights,
+        rows,
+        None if scale is None and quantize is None else scales,
+        None if stats is None else all_stats,
+    )
+
+
+def trace_dispatch_grouped(
+    backend: MoEEpCommunication,
+    hidden_states: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    scale: Tensor | None,
+    alignment: int,
+    runtime_max_tokens_per_rank: int | None,
+    quantize: Any,
+    global_scale: GlobalScale,
+    sf_layout: int,
+) -> MoEEpGroupedResult:
+    values, offsets, counts, scales = dispatch_grouped(
+        hidden_states.detach(),
+        topk_ids,
+        topk_weights.detach(),
+        detached(scale),
+        backend.ep_size,
+        _open_round(backend, hidden_states, runtime_max_tokens_per_rank),
+        backend.num_local_experts,
+        alignment,
+        None if quantize is None else quantize.name,
+        *split_scale(global_scale),
+        int(sf_layout),
+        backend._handle,
+        TOKEN,
+    )
+    has_scales = scale is not None or quantize is not None
+    return MoEEpGroupedResult(values, offsets, counts, scales if has_scales else None)
+
+
+def trace_combine_input_buffer(
+    backend: OneSidedBase, dtype: torch.dtype, hidden_size: int | None
+) -> Tensor:
+    """Ordinary memory, which combine treats like any other."""
+    if backend._traced_round is not None:
+        rows = backend._traced_round[1]
+    elif backend._round is not None:
+        rows = backend._round.result.tokens_per_rank
+    else:
+        raise RuntimeError("get_combine_input_buffer is out of order: no round is open")
+    hidden = backend.params.hidden_size if hidden_size is None else hidden_size
+    return torch.empty(backend.ep_size * rows, hidden, dtype=dtype, device=backend.device)
+
+
+def trace_combine(
+    backend: MoEEpCommunication,
+    expert_output: Tensor,
+    output: Tensor | None,
+    output_dtype: torch.dtype | None = None,
+    output_scales: Tensor | None = None,
+    global_scale: GlobalScale = 1.0,
+    sf_layout: int = _LINEAR,
+    mask: Tensor | None = None,
+    wait: bool = True,
+) -> Tensor:
+    if backend._traced_round is None or mask is not None or not wait:
+        backend._traced_round = None
+        options = _output_options(output_dtype, output_scales, global_scale, sf_layout)
+        if mask is not None or not wait:
+            options.update(active_rank_mask=mask, wait=wait)
+        return untraced(backend.combine)(expert_output, output=output, **options)
+    output = _close_round(backend, expert_output, output, output_dtype)
+    combine(
+        expert_output.detach(),
+        output,
+        output_dtype,
+        output_scales,
+        *split_scale(global_scale),
+        int(sf_layout),
+        backend._handle,
+        TOKEN,
+    )
+    return output
+
+
+def trace_combine_grouped(
+    backend: MoEEpCommunication, expert_output: Tensor, output: Tensor | None
+) -> Tensor:
+    if backend._traced_round is None:
+        return untraced(backend.combine_grouped)(expert_output, output=output)
+    output = _close_round(backend, expert_output, output, None)
+    combine_grouped(expert_output.detach(), output, backend._handle, TOKEN)
+    return output
+
+
+def untraced(method: Method) -> Method:
+    """`method`, run eagerly between two graphs. So is the rest of a round that it opens."""
+    return torch.compiler.disable(method)  # type: ignore[no-any-return]
+
+
+def _open_round(backend: MoEEpCommunication, hidden_states: Tensor, given: int | None) -> int:
+    rows = backend.params.max_tokens_per_rank if given is None else given
+    backend._traced_round = (hidden_states.shape[0], rows)
+    return rows
+
+
+def _close_round(
+    backend: MoEEpCommunication, partials: Tensor, output: Tensor | None, dtype: torch.dtype | None
+) -> Tensor:
+    assert backend._traced_round is not None
+    tokens, backend._traced_round = backend._traced_round[0], None
+    if output is not None:
+        return output
+    columns = partials.shape[-1] // 2 if dtype == torch.uint8 else partials.shape[-1]
+    return partials.new_empty(tokens, columns, dtype=partials.dtype if dtype is None else dtype)
+
+
+def _quantize_options(
+    quantize: str | None, scale_tensor: Tensor | None, scale: float | None, sf_layout: int
+) -> dict[str, Any]:
+    """Only what was asked for, since not every backend's dispatch takes these."""
+    options: dict[str, Any] = {} if sf_layout == _LINEAR else {"sf_layout": sf_layout}
+    if quantize is not None:
+        global_scale = scale if scale_tensor is None else scale_tensor
+        options.update(quantize=QuantFormat[quantize], global_scale=global_scale)
+    return options
+
+
+def _output_options(
+    dtype: torch.dtype | None, scales: Tensor | None, scale: GlobalScale | None, sf_layout: int
+) -> dict[str, Any]:
+    """Likewise for combine."""
+    if dtype is None and scales is None:
+        return {}
+    return {
+        "output_dtype": dtype,
+        "output_scales": scales,
+        "output_scalar_scale": scale,
+        "sf_layout": sf_layout,
+    }
+
+
+def _or_empty(tensor: Tensor | None, like: Tensor) -> Tensor:
+    """An operator that mutates cannot return None."""
+    return like.new_empty(0) if tensor is None else tensor
+
+
+def _copy(view: Tensor) -> Tensor:
+    copy = view.new_empty_strided(view.shape, view.stride())
+    kind = torch.uint8 if view.itemsize == 1 else view.dtype  # Torch cannot copy every FP4 tensor.
+    copy.view(kind).copy_(view.view(kind))
+    return copy
+
+
+def _fake_rows(
+    rows: int, hidden_states: Tensor, scale: Tensor | None, quantize: str | None, sf_layout: int
+) -> tuple[Tensor, Tensor]:
+    """`rows` received rows and their scales."""
+    values = hidden_states.new_empty(rows, hidden_states.shape[1])
+    matrix: ScaleMatrix
+    if quantize is not None:
+        quantization = quantization_for(hidden_states, scale, QuantFormat[quantize], sf_layout)
+        assert quantization is not None
+        values = values.new_empty(rows, quantization.row_bytes, dtype=quantization.values_dtype)
+        matrix = quantization.scales(rows)
+    elif scale is not None:
+        matrix = grouping.scale_matrix(scale, rows, sf_layout)
+    else:
+        return values, hidden_states.new_empty(0)
+    scales = matrix.view(values.new_empty(matrix.size, dtype=torch.uint8))
+    return values, scales.new_empty_strided(scales.shape, scales.stride())
+
+
+def _fake_dispatch(
+    hidden_states: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor | None,
+    scale: Tensor | None,
+    stats: Tensor | None,
+    ranks: int,
+    rows: int,
+    quantize: str | None,
+    _scale_tensor: Tensor | None,
+    _scale: float | None,
+    sf_layout: int,
+    *_: Tensor,
+) -> tuple[Tensor, ...]:
+    values, scales = _fake_rows(ranks * rows, hidden_states, scale, quantize, sf_layout)
+    ids = topk_ids.new_empty(ranks * rows, topk_ids.shape[1], dtype=torch.int32)
+    weights = None if topk_weights is None else topk_weights.new_empty(ids.shape)
+    all_stats = None if stats is None else stats.new_empty(ranks, stats.shape[0])
+    return values, ids, _or_empty(weights, ids), scales, _or_empty(all_stats, ids)
+
+
+def _fake_dispatch_grouped(
+    hidden_states: Tensor,
+    topk_ids: Tensor,
+    _weights: Tensor,
+    scale: Tensor | None,
+    ranks: int,
+    rows: int,
+    experts: int,
+    alignment: int,
+    quantize: str | None,
+    _scale_tensor: Tensor | None,
+    _scale: float | None,
+    sf_layout: int,
+    *_: Tensor,
+) -> tuple[Tensor, ...]:
+    capacity = grouping.grouped_capacity(ranks * rows * topk_ids.shape[1], experts, alignment)
+    values, scales = _fake_rows(capacity, hidden_states, scale, quantize, sf_layout)
+    offsets = topk_ids.new_empty(experts, dtype=torch.int32)
+    return values, offsets, torch.empty_like(offsets), scales
+
+
+@define("ep_backends::dispatch", fake=_fake_dispatch)
+def dispatch(
+    hidden_states: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor | None,
+    scale: Tensor | None,
+    stats: Tensor | None,
+    ranks: int,
+    rows: int,
+    quantize: str | None,
+    global_scale_tensor: Tensor | None,
+    global_scale: float | None,
+    sf_layout: int,
+    handle: Tensor,
+    token: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    backend = owner_of(handle)
+    received = backend.dispatch(
+        hidden_states,
+        topk_ids,
+        topk_weights,
+        hidden_states_scale=scale,
+        runtime_max_tokens_per_rank=rows,
+        eplb_local_stats=stats,
+        **_quantize_options(quantize, global_scale_tensor, global_scale, sf_layout),
+    )
+
+    def own(tensor: Tensor | None, like: Tensor) -> Tensor:
+        is_view = tensor is not None and backend._dispatch_returns_views
+        return _copy(tensor) if is_view else _or_empty(tensor, like)  # type: ignore[arg-type]
+
+    ids = received.topk_ids
+    return (
+        own(received.hidden_states, ids),
+        own(ids, ids),
+        own(received.topk_weights, ids),
+        own(received.hidden_states_scale, hidden_states),
+        own(received.eplb_gathered_stats, ids),
+    )
+
+
+@define("ep_backends::dispatch_grouped", fake=_fake_dispatch_grouped)
+def dispatch_grouped(
+    hidden_states: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    scale: Tensor | None,
+    ranks: int,
+    rows: int,
+    experts: int,
+    alignment: int,
+    quantize: str | None,
+    global_scale_tensor: Tensor | None,
+    global_scale: float | None,
+    sf_layout: int,
+    handle: Tensor,
+    token: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    grouped = owner_of(handle).dispatch_grouped(
+        hidden_states,
+        topk_ids,
+        topk_weights,
+        alignment=alignment,
+        hidden_states_scale=scale,
+        runtime_max_tokens_per_rank=rows,
+        **_quantize_options(quantize, global_scale_tensor, global_scale, sf_layout),
+    )
+    scales = _or_empty(grouped.hidden_states_scale, hidden_states)
+    return grouped.hidden_states, grouped.expert_offsets, grouped.expert_counts, scales
+
+
+@define("ep_backends::combine", mutates=("output", "output_scales"))
+def combine(
+    expert_output: Tensor,
+    output: Tensor,
+    output_dtype: torch.dtype | None,
+    output_scales: Tensor | None,
+    global_scale_tensor: Tensor | None,
+    global_scale: float | None,
+    sf_layout: int,
+    handle: Tensor,
+    token: Tensor,
+) -> None:
+    scale = global_scale_tensor if global_scale is None else global_scale
+    options = _output_options(output_dtype, output_scales, scale, sf_layout)
+    owner_of(handle).combine(expert_output, output=output, **options)
+
+
+@define("ep_backends::combine_grouped", mutates=("output",))
+def combine_grouped(expert_output: Tensor, output: Tensor, handle: Tensor, token: Tensor) -> None:
+    owner_of(handle).combine_grouped(expert_output, output=output)
