@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from allreduce_fusion import _kernels, _plan
 from allreduce_fusion._channels import HostChannel
-from allreduce_fusion._kernels import MAX_NORMED_EXPERTS, MAX_THREADS, Transport
+from allreduce_fusion._kernels import MAX_SPREAD_THREADS, MAX_THREADS, Transport
 from allreduce_fusion._plan import Geometry, Layout
 
 ROOMY = 1 << 60
@@ -44,17 +44,21 @@ def test_every_plan_fits_its_memory_and_its_sms(ranks, rows, vectors, sms, trans
     geometry = Geometry(ranks, need, sms)
     plan = _plan.make_plan(geometry, transport, rows, 8 * vectors, torch.bfloat16)
     layout, threads = Layout.of(geometry), plan.row_threads + plan.reducer_threads
-    assert plan.row_threads * plan.blocks_per_row == _plan.team_size(vectors)
     assert plan.row_threads % 32 == plan.reducer_threads % 32 == 0
     assert 1 <= plan.blocks <= min(layout.max_blocks, sms * (MAX_THREADS // threads))
     assert (plan.reducer_threads > 0) == (transport != Transport.ONE_SHOT)
-    if plan.blocks_per_row > 1:
-        assert plan.blocks == rows * plan.blocks_per_row
-        assert rows * MAX_NORMED_EXPERTS * 32 * 4 <= layout.table_bytes
+    if plan.blocks_per_row:
+        assert vectors <= plan.row_threads * plan.blocks_per_row
+        assert vectors <= 1792
+        assert plan.blocks == rows * plan.blocks_per_row <= sms
+        assert threads + 32 <= MAX_SPREAD_THREADS
+        assert rows * plan.tables * 64 * 4 <= layout.table_bytes
+    else:
+        assert plan.row_threads == min(_plan.round_up(vectors, 32), 896)
     inbox = ranks * _plan.round_up(plan.slice, 8)
-    assert inbox + (0 if transport == Transport.ONE_SHOT else vectors) <= plan.pitch
+    assert inbox + (0 if transport == Transport.ONE_SHOT else vectors) <= plan.pitch // 16
     assert ranks * plan.slice >= vectors
-    assert rows * plan.pitch * 16 <= layout.buffer_bytes
+    assert rows * plan.pitch <= layout.buffer_bytes
     assert rows * vectors * 16 <= HostChannel.sizes(geometry)[-1]
 
 

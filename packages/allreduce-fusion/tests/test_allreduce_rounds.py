@@ -331,6 +331,7 @@ def test_outputs_may_be_inputs(device, aliases):
 def test_a_lost_peer_is_named_the_fault_sticks_and_recovery_works(way):
     def rank(context, options):
         with create(context, 40, 2048, timeout_sec=0.2, **options) as workspace:
+            workspace.recover()  # Multicast's trial rounds are counted too.
             for one_shot, tokens in [(True, 1), (False, 40)]:
                 lost = [Sum(context, i, tokens, 2048) for i in range(2)]
                 gamma = torch.ones(2048).to(context.device)
@@ -421,7 +422,7 @@ def test_offsets_beyond_32_bits(tokens):
         x = torch.empty(tokens, 4096, dtype=torch.float16, device="cuda")
         with create(context, tokens, 4096, torch.float16) as workspace:
             for one_shot in (True, False):
-                ends = randn(one_shot, 2, 2, 4096, dtype=torch.float16)
+                ends = randn(int(one_shot), 2, 2, 4096, dtype=torch.float16)
                 x.fill_(context.rank + 1)
                 x[0], x[-1] = ends[context.rank].cuda()
                 context.synchronize()

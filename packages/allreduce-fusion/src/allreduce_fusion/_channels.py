@@ -102,6 +102,7 @@ class KernelChannel(_MemoryChannel):
         self.arguments = _kernels.Channel(
             memory.ptr,
             memory.rank_stride,
+            memory.ptr + memory.rank * memory.rank_stride,
             self.multicast_ptr,
             monitor.watchdog,
             rank=memory.rank,

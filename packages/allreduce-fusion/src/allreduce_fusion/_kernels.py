@@ -17,6 +17,9 @@ PHASES = ("handshake", "contribution", "sum")
 VECTOR_BYTES = 16
 WARP_SIZE = 32
 MAX_THREADS = 1024
+MAX_SPREAD_THREADS = 640
+TEAM_WARPS = 28
+TABLE_WORDS = 64
 MAX_STASH_BYTES = 96 * 1024
 MAX_NORMED_EXPERTS = 64
 
@@ -57,7 +60,7 @@ class Channel(Structure):
     _fields_ = (
         ("base", c_void_p),
         ("stride", c_int64),
-        ("multicast", c_void_p),
+        *_fields(c_void_p, "own multicast"),
         ("watchdog", Watchdog),
         *_fields(c_int64, "states headers flags tables table_bytes buffers buffer_bytes"),
         *_fields(c_int32, "rank ranks max_blocks"),
@@ -69,7 +72,7 @@ class Plan(Structure):
         ("pitch", c_int64),
         *_fields(c_int32, "dtype transport rows vectors slice blocks blocks_per_row"),
         *_fields(c_int32, "row_threads reducer_threads tables lookahead"),
-        ("signature", c_uint32),
+        *_fields(c_uint32, "signature inverse_slice"),
         ("inverse_hidden", c_float),
         *_fields(c_int32, "prefetch eager"),
     )

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._kernels import VECTOR_BYTES, WARP_SIZE
-from ._plan import round_up, team_size
+from ._kernels import TEAM_WARPS, VECTOR_BYTES, WARP_SIZE
+from ._plan import round_up
 
 
 def sum_in_order(parts: Sequence[Tensor]) -> Tensor:
@@ -32,11 +32,10 @@ def inverse_rms(x: Tensor, dtype: torch.dtype, eps: float) -> Tensor:
     rows, hidden = x.shape
     width = VECTOR_BYTES // dtype.itemsize
     vectors = hidden // width
-    threads = team_size(vectors)
+    threads = 2 * TEAM_WARPS * WARP_SIZE
     of_vectors = _sum_by_halves((x * x).view(rows, vectors, width))
     passes = pad(of_vectors, (0, round_up(vectors, threads) - vectors)).split(threads, dim=1)
-    warps = threads // WARP_SIZE
-    of_warps = _sum_by_halves(sum_in_order(passes).view(rows, warps, WARP_SIZE))
-    squares = _sum_by_halves(pad(of_warps, (0, WARP_SIZE - warps)))
+    of_warps = _sum_by_halves(sum_in_order(passes).view(rows, 2, TEAM_WARPS, WARP_SIZE))
+    squares = _sum_by_halves(pad(of_warps, (0, WARP_SIZE - TEAM_WARPS)).flatten(1))
     # Some of torch's FP32 square roots are not correctly rounded.
     return (squares * (1 / hidden) + eps).double().sqrt().float().reciprocal()[:, None]

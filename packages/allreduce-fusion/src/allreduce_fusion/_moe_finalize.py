@@ -57,6 +57,7 @@ class MoEFinalizeAllReduceWorkspace(Workspace):
             device=device,
             timeout_sec=timeout_sec,
             max_sms=max_sms,
+            sums_per_row=top_k,
         )
         self.max_token_num = max_token_num
         self.hidden_dim = hidden_dim
@@ -144,7 +145,5 @@ def moe_finalize_rmsnorm_allreduce(
     tokens = _check(workspace, routed_rows, route_weights, permuted_idx, norm_weight, output)
     constants = finite("eps", eps, 0), finite("gain_center", gain_center), bool(weight_before_norm)
     source = NormedExperts(routed_rows, permuted_idx, route_weights, norm_weight, *constants)
-    plan = plan_all_reduce(
-        channel.geometry, tokens, workspace.hidden_dim, torch.bfloat16, None, workspace.top_k
-    )
+    plan = plan_all_reduce(channel.geometry, tokens, workspace.hidden_dim, torch.bfloat16, None)
     channel.run(plan, source, Store(output), workspace._pdl, True)

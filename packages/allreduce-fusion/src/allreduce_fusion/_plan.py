@@ -10,8 +10,10 @@ import torch
 
 from ._kernels import (
     DTYPES,
-    MAX_NORMED_EXPERTS,
+    MAX_SPREAD_THREADS,
     MAX_THREADS,
+    TABLE_WORDS,
+    TEAM_WARPS,
     VECTOR_BYTES,
     WARP_SIZE,
     Plan,
@@ -22,15 +24,14 @@ from ._kernels import (
 LAYOUT_VERSION = 1
 MAX_RANKS = 64
 MAX_ROWS = 1 << 24
-MAX_ROW_VECTORS = 1 << 24
+MAX_ROW_VECTORS = 1 << 21  # A row of all ranks' inboxes then has 32-bit offsets.
 
 _LINE_VECTORS = 8
-_MAX_TEAM_WARPS = 28  # The other four of a block are for reducers.
-_MIN_BLOCK_WARPS = 4
+_MIN_SPREAD_WARPS = 4  # Row warps in a block: one for each scheduler of an SM.
+_MAX_SPREAD_WARPS = 14
 _MAX_BLOCKS_PER_SM = 2
 _LOOKAHEAD = 2
-_MAX_PARTS = 99
-_PREFETCH = 3
+_PREFETCH = 1
 _EAGER = 3
 # Up to here, receiving every peer's rows costs less than a second crossing.
 _ONE_SHOT_RECEIVED_BYTES = 512 << 10
@@ -53,6 +54,8 @@ class Geometry(NamedTuple):
     buffer_bytes: int
     sms: int = 1
     in_switch: bool = False
+    #: The most sums over a row that a round takes.
+    tables: int = 2
 
 
 class Layout(NamedTuple):
@@ -74,7 +77,7 @@ class Layout(NamedTuple):
         headers = round_up(max_blocks * VECTOR_BYTES, line)
         flags = headers + round_up(2 * geometry.ranks * 8, line)
         tables = flags + round_up(max_blocks * geometry.ranks * 8, line)
-        table_bytes = geometry.sms // 2 * MAX_NORMED_EXPERTS * WARP_SIZE * 4
+        table_bytes = geometry.sms * geometry.tables * TABLE_WORDS * 4
         buffers = tables + 2 * table_bytes
         buffer_bytes = round_up(geometry.buffer_bytes, line)
         return cls(0, headers, flags, tables, table_bytes, buffers, buffer_bytes, max_blocks)
@@ -91,17 +94,10 @@ def row_vectors(hidden: int, dtype: torch.dtype) -> int:
     vectors, rest = divmod(hidden * dtype.itemsize, VECTOR_BYTES)
     if rest or not 0 < vectors <= MAX_ROW_VECTORS:
         raise ValueError(
-            f"a row must be a multiple of 16 bytes from 16 B to 256 MiB, but the hidden size is "
+            f"a row must be a multiple of 16 bytes from 16 B to 32 MiB, but the hidden size is "
             f"{hidden} in {dtype}"
         )
     return vectors
-
-
-def team_size(vectors: int) -> int:
-    """How many threads share a row. This fixes the order in which its squares are added."""
-    passes = ceil_div(vectors, _MAX_TEAM_WARPS * WARP_SIZE)
-    warps = ceil_div(vectors, passes * WARP_SIZE)
-    return WARP_SIZE * (warps if warps < _MIN_BLOCK_WARPS else round_up(warps, _MIN_BLOCK_WARPS))
 
 
 def _slice_and_pitch(transport: Transport, ranks: int, vectors: int) -> tuple[int, int]:
@@ -150,6 +146,16 @@ def choose_transport(
     )
 
 
+def _team(geometry: Geometry, transport: Transport, rows: int, vectors: int) -> tuple[int, int]:
+    """The blocks that a row is spread over (0 to pipeline rows instead) and their row threads."""
+    warps = ceil_div(vectors, WARP_SIZE)
+    if 0 < rows <= geometry.sms and warps <= 2 * TEAM_WARPS and transport != Transport.IN_SWITCH:
+        in_a_block = min(max(ceil_div(warps, geometry.sms // rows), _MIN_SPREAD_WARPS), warps)
+        if in_a_block <= _MAX_SPREAD_WARPS:
+            return ceil_div(warps, in_a_block), in_a_block * WARP_SIZE
+    return 0, min(warps, TEAM_WARPS) * WARP_SIZE
+
+
 @functools.lru_cache(maxsize=4096)
 def make_plan(
     geometry: Geometry,
@@ -157,33 +163,28 @@ def make_plan(
     rows: int,
     hidden: int,
     dtype: torch.dtype,
-    tables: int = 2,
 ) -> Plan:
     vectors = row_vectors(hidden, dtype)
     columns, pitch = _slice_and_pitch(transport, geometry.ranks, vectors)
-    warps = team_size(vectors) // WARP_SIZE
-    blocks_per_row = 1
-    if rows > 0 and transport != Transport.IN_SWITCH:
-        most = min(geometry.sms // rows, warps // _MIN_BLOCK_WARPS, _MAX_PARTS)
-        blocks_per_row = max((it for it in range(1, most + 1) if warps % it == 0), default=1)
-    row_threads = warps // blocks_per_row * WARP_SIZE
+    blocks_per_row, row_threads = _team(geometry, transport, rows, vectors)
     reducer_threads = 0
     if transport in (Transport.TWO_SHOT, Transport.IN_SWITCH):
-        wanted = round_up(ceil_div(columns, blocks_per_row), WARP_SIZE)
-        reducer_threads = min(wanted, MAX_THREADS - row_threads)
+        room = (MAX_SPREAD_THREADS - WARP_SIZE if blocks_per_row else MAX_THREADS) - row_threads
+        reducer_threads = min(round_up(ceil_div(columns, blocks_per_row or 1), WARP_SIZE), room)
     blocks_per_sm = min(MAX_THREADS // (row_threads + reducer_threads), _MAX_BLOCKS_PER_SM)
     shape = (DTYPES.index(dtype), int(transport), rows, vectors)
     return Plan(
-        pitch,
+        pitch * VECTOR_BYTES,
         *shape,
         slice=columns,
-        blocks=min(max(rows, 1) * blocks_per_row, geometry.sms * blocks_per_sm),
+        blocks=rows * blocks_per_row or min(max(rows, 1), geometry.sms * blocks_per_sm),
         blocks_per_row=blocks_per_row,
         row_threads=row_threads,
         reducer_threads=reducer_threads,
-        tables=tables,
+        tables=geometry.tables,
         lookahead=_LOOKAHEAD,
         signature=zlib.crc32(repr(shape).encode()) | 1,
+        inverse_slice=0xFFFFFFFF // columns,
         inverse_hidden=1 / hidden,
         prefetch=_PREFETCH,
         eager=_EAGER,
@@ -197,7 +198,6 @@ def plan_all_reduce(
     hidden: int,
     dtype: torch.dtype,
     use_oneshot: bool | None,
-    tables: int = 2,
 ) -> Plan:
     transport = choose_transport(geometry, rows, row_vectors(hidden, dtype), use_oneshot)
-    return make_plan(geometry, transport, rows, hidden, dtype, tables)
+    return make_plan(geometry, transport, rows, hidden, dtype)

@@ -16,16 +16,22 @@ struct AllGather {
   const Args& args;
   Round& round;
 
-  template <class Source>
-  __device__ __forceinline__ void send(RowTeam& team, int row, Source& source) const {
-    const int64_t slots = row * args.plan.pitch + args.channel.rank * args.plan.slice;
-    team.each(args.plan.slice, [&](int column) {
-      round.broadcast(slots + column, without_negative_zero<T>(source.load(row, column)));
+  template <class Team, class Source>
+  __device__ __forceinline__ void send(Team& team, int row, Source& source) const {
+    team.each(args.plan.slice, [&](uint32_t column) {
+      const uint4 vector = without_negative_zero<T>(source.load(row, column));
+      round.broadcast(slot(row, args.channel.rank * args.plan.slice + column), vector);
     });
   }
 
-  __device__ __forceinline__ uint4 receive(int row, int column) const {
-    return round.take(column / args.plan.slice, kContribution, row * args.plan.pitch + column);
+  template <class Team>
+  __device__ __forceinline__ uint4 receive(Team&, int row, uint32_t column) const {
+    const auto sender = [&] { return slice_of(args.plan, column); };
+    return round.take(sender, kContribution, slot(row, column));
+  }
+
+  __device__ __forceinline__ int64_t slot(int row, uint32_t column) const {
+    return round.row_slot(row) + column * kVectorBytes;
   }
 };
 

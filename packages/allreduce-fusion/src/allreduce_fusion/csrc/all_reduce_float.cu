@@ -1,5 +1,5 @@
 #include "kernel.cuh"
 
 namespace allreduce {
-template Kernel find_all_reduce<float>(Transport, SourceKind, EpilogueKind);
+template Kernel find_all_reduce<float>(const Variant&);
 }

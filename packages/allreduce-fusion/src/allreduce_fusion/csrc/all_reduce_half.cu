@@ -1,5 +1,5 @@
 #include "kernel.cuh"
 
 namespace allreduce {
-template Kernel find_all_reduce<__half>(Transport, SourceKind, EpilogueKind);
+template Kernel find_all_reduce<__half>(const Variant&);
 }

@@ -15,11 +15,11 @@ enum class SourceKind : int32_t { kRows, kExperts, kNormedExperts, kCount };
 enum class EpilogueKind : int32_t { kStore, kNorm, kDualNorm, kCount };
 enum class Quantizer : int32_t { kNone, kStaticFp8, kRowFp8, kGroupFp8, kNvfp4, kMxfp8 };
 
-#ifndef AR_BATCH
-#define AR_BATCH 4
-#define AR_THREADS 1024
-#endif
-constexpr int kMaxThreads = AR_THREADS;
+constexpr uint32_t kVectorBytes = sizeof(uint4);
+constexpr int kMaxThreads = 1024;
+constexpr int kMaxSpreadThreads = 640;
+constexpr int kTeamWarps = 28;  // At most, where a team is one block.
+constexpr int kTableWords = 64;
 constexpr int kMaxStashBytes = 96 * 1024;
 constexpr int kMaxNormedExperts = 64;
 
@@ -27,6 +27,7 @@ constexpr int kMaxNormedExperts = 64;
 struct Channel {
   char* base;
   int64_t stride;
+  char* own;
   char* multicast;  // Null without multicast.
   Watchdog watchdog;
   int64_t states;
@@ -43,19 +44,20 @@ struct Channel {
 
 // The shape of a round. Lengths count 16-byte vectors.
 struct Plan {
-  int64_t pitch;  // From one row to the next in a buffer.
+  int64_t pitch;  // Bytes from one row to the next in a buffer.
   Dtype dtype;
   Transport transport;
   int32_t rows;
   int32_t vectors;  // In a whole row.
   int32_t slice;    // The columns that one rank sums, or brings to an all-gather.
   int32_t blocks;
-  int32_t blocks_per_row;   // More than one only if no block has a second row.
+  int32_t blocks_per_row;   // Of a spread round, and 0 for a pipelined one.
   int32_t row_threads;      // In a block.
   int32_t reducer_threads;  // Likewise.
   int32_t tables;           // Sums over a row that its blocks may exchange.
   int32_t lookahead;        // How many of its rows a block sends before it finishes the first.
   uint32_t signature;       // Never zero, and equal on ranks that agree on the round.
+  uint32_t inverse_slice;   // Floor((2^32 - 1) / slice).
   float inverse_hidden;
   int32_t prefetch;
   int32_t eager;
@@ -81,7 +83,7 @@ struct StoreOperands {
   uint4* output;
 };
 
-// Any tensor but gamma may be null.
+// Any tensor may be null but gamma and the result: quant_out, or without a quantiser norm_out.
 struct NormOperands {
   const uint4* residual;
   const uint4* gamma;
@@ -127,11 +129,18 @@ struct Args {
   bool trigger_at_end;
 };
 
+struct Variant {
+  Transport transport;
+  SourceKind source;
+  EpilogueKind epilogue;
+  bool spread;
+};
+
 using Kernel = void (*)(Args);
 
 // Null for a combination that no operation uses. Each has a source file of its own.
 template <class T>
-Kernel find_all_reduce(Transport transport, SourceKind source, EpilogueKind epilogue);
-Kernel find_bfloat16_only(Transport transport, SourceKind source, EpilogueKind epilogue);
+Kernel find_all_reduce(const Variant& variant);
+Kernel find_bfloat16_only(const Variant& variant);
 
 }  // namespace allreduce

@@ -3,15 +3,18 @@
 
 namespace allreduce {
 
-Kernel find_bfloat16_only(Transport transport, SourceKind source, EpilogueKind epilogue) {
+Kernel find_bfloat16_only(const Variant& variant) {
   using T = __nv_bfloat16;
-  if (source == SourceKind::kNormedExperts && epilogue == EpilogueKind::kStore) {
-    return all_reduce_kernel<T, NormedExperts, Store>(transport);
+  const EpilogueKind epilogue = variant.epilogue;
+  if (variant.source == SourceKind::kNormedExperts && epilogue == EpilogueKind::kStore) {
+    return all_reduce_kernel<T, NormedExperts, Store>(variant);
   }
-  if (source != SourceKind::kRows || transport != Transport::kAllGather) return nullptr;
-  if (epilogue == EpilogueKind::kStore) return fused_collective<AllGather<T>, Rows<T>, Store<T>>;
-  if (epilogue == EpilogueKind::kNorm) return fused_collective<AllGather<T>, Rows<T>, Norm<T>>;
-  return fused_collective<AllGather<T>, Rows<T>, DualNorm<T>>;
+  if (variant.source != SourceKind::kRows || variant.transport != Transport::kAllGather) {
+    return nullptr;
+  }
+  if (epilogue == EpilogueKind::kStore) return kernel<AllGather<T>, Rows<T>, Store<T>>(variant);
+  if (epilogue == EpilogueKind::kNorm) return kernel<AllGather<T>, Rows<T>, Norm<T>>(variant);
+  return kernel<AllGather<T>, Rows<T>, DualNorm<T>>(variant);
 }
 
 }  // namespace allreduce

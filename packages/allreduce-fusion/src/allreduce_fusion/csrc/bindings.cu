@@ -7,11 +7,11 @@
 namespace allreduce {
 namespace {
 
-Kernel find_kernel(Dtype dtype, Transport transport, SourceKind source, EpilogueKind epilogue) {
-  if (dtype == Dtype::kHalf) return find_all_reduce<__half>(transport, source, epilogue);
-  if (dtype == Dtype::kFloat) return find_all_reduce<float>(transport, source, epilogue);
-  const Kernel kernel = find_all_reduce<__nv_bfloat16>(transport, source, epilogue);
-  return kernel ? kernel : find_bfloat16_only(transport, source, epilogue);
+Kernel find_kernel(Dtype dtype, const Variant& variant) {
+  if (dtype == Dtype::kHalf) return find_all_reduce<__half>(variant);
+  if (dtype == Dtype::kFloat) return find_all_reduce<float>(variant);
+  const Kernel kernel = find_all_reduce<__nv_bfloat16>(variant);
+  return kernel ? kernel : find_bfloat16_only(variant);
 }
 
 template <class Enum, class Visit>
@@ -26,8 +26,10 @@ void preload_kernels(ffi::Tensor anchor) {
     for_each<Transport>([&](Transport transport) {
       for_each<SourceKind>([&](SourceKind source) {
         for_each<EpilogueKind>([&](EpilogueKind epilogue) {
-          const Kernel kernel = find_kernel(dtype, transport, source, epilogue);
-          if (kernel) ffi::check(preload(kernel, kMaxStashBytes));
+          for (const bool spread : {false, true}) {
+            const Kernel kernel = find_kernel(dtype, {transport, source, epilogue, spread});
+            if (kernel) ffi::check(preload(kernel, kMaxStashBytes));
+          }
         });
       });
     });
@@ -45,12 +47,14 @@ void run_round(ffi::Tensor anchor, int64_t channel, int64_t plan, int source_kin
   if (kind == EpilogueKind::kDualNorm) args.dual_norm = ffi::mirrored<DualNormOperands>(epilogue);
   args.stash_is_shared = stash_bytes > 0;
   args.trigger_at_end = trigger_at_end;
+  const bool spread = args.plan.blocks_per_row > 0;
   const Kernel kernel =
-      find_kernel(args.plan.dtype, args.plan.transport, SourceKind{source_kind}, kind);
+      find_kernel(args.plan.dtype, {args.plan.transport, SourceKind{source_kind}, kind, spread});
   TVM_FFI_CHECK(kernel, ValueError) << "no kernel was built for this operation";
   const ffi::DeviceScope scope(anchor);
-  const int threads = args.plan.row_threads + args.plan.reducer_threads;
-  ffi::check(launch(kernel, {args.plan.blocks, threads, scope.stream(), pdl, stash_bytes}, args));
+  const int threads = args.plan.row_threads + args.plan.reducer_threads + (spread ? kWarpSize : 0);
+  const int shared_bytes = spread ? 0 : stash_bytes;
+  ffi::check(launch(kernel, {args.plan.blocks, threads, scope.stream(), pdl, shared_bytes}, args));
 }
 
 }  // namespace

@@ -2,7 +2,7 @@
 //
 // A thread reads its vector of every input before it writes that vector of any output, so outputs
 // may alias inputs. Between passes it keeps its vectors in a stash that no other thread touches.
-// inputs(row, visit) and weights(visit) name the memory worth prefetching, as in sources.cuh.
+// inputs(row, visit) names the memory worth prefetching, as in sources.cuh.
 #pragma once
 
 #include "quantizers.cuh"
@@ -10,25 +10,17 @@
 
 namespace allreduce {
 
-__device__ __forceinline__ uint4* stash_or(const Args& args, uint4* row_in_memory) {
-  extern __shared__ uint4 shared_stash[];
-  return args.stash_is_shared ? shared_stash : row_in_memory;
-}
-
 template <class T>
 struct Store {
   const Args& args;
 
   template <class Visit>
-  __device__ __forceinline__ void weights(Visit) const {}
-
-  template <class Visit>
   __device__ __forceinline__ void inputs(int, Visit) const {}
 
-  template <class Receive>
-  __device__ __forceinline__ void finish(RowTeam& team, int row, Receive receive) const {
+  template <class Team, class Receive>
+  __device__ __forceinline__ void finish(Team& team, int row, Receive receive) const {
     uint4* output = args.store.output + int64_t{row} * args.plan.vectors;
-    team.each(args.plan.vectors, [&](int column) { output[column] = receive(column); });
+    team.each(args.plan.vectors, [&](uint32_t column) { output[column] = receive(column); });
   }
 };
 
@@ -40,26 +32,28 @@ struct Norm {
   const Args& args;
 
   template <class Visit>
-  __device__ __forceinline__ void weights(Visit visit) const {
-    visit(args.norm.gamma, args.plan.vectors * (args.norm.gamma_is_float ? N / 4 : 1));
-  }
-
-  template <class Visit>
   __device__ __forceinline__ void inputs(int row, Visit visit) const {
     const int vectors = args.plan.vectors;
     if (args.norm.residual) visit(args.norm.residual + int64_t{row} * vectors, vectors);
   }
 
-  template <class Receive>
-  __device__ __forceinline__ void finish(RowTeam& team, int row, Receive receive) const {
+  template <class Team, class Receive>
+  __device__ __forceinline__ void finish(Team& team, int row, Receive receive) const {
     const NormOperands& io = args.norm;
     const int vectors = args.plan.vectors;
     const int64_t start = int64_t{row} * vectors;
-    uint4* stash = stash_or(args, io.residual_out + start);
+    typename Team::template Stash<uint4> stash(args, io.residual_out + start);
+    typename Team::Squares squares;
+    // A spread team has registers for the gain, and time to load it while the data is on its way.
+    float gain[N];
+    const auto fetch_gain = [&](uint32_t column) {
+      load_gain<T>(io.gamma, io.gamma_is_float, column, io.gain_center, gain);
+    };
+    float scale = io.scale_tensor ? *io.scale_tensor : io.scale;
 
-    float squares = 0.0f;
-    team.each(vectors, [&](int column) {
+    team.each(vectors, [&](uint32_t column) {
       const uint4 residual = io.residual ? io.residual[start + column] : uint4{};
+      if constexpr (Team::kIsSpread) fetch_gain(column);
       const uint4 sum = receive(column);
       const uint4 rounded = add_vectors<T>(sum, residual);
       if (io.sum_out) io.sum_out[start + column] = sum;
@@ -67,40 +61,40 @@ struct Norm {
       stash[column] = rounded;
       float values[N];
       formats::unpack<T>(rounded, values);
-      squares += sum_of_squares(values);
+      squares.add(column, sum_of_squares(values));
     });
-    float scale = io.scale_tensor ? *io.scale_tensor : io.scale;
-    const float factor = inverse_rms(args.plan, team.sum(row, squares), io.eps);
+    const float factor = inverse_rms(args.plan, team.sum(squares), io.eps);
 
-    const auto normalize = [&](int column) {
-      float values[N], gain[N];
-      load_gain<T>(io.gamma, io.gamma_is_float, column, io.gain_center, gain);
+    const auto normalize = [&](uint32_t column) {
+      if constexpr (!Team::kIsSpread) fetch_gain(column);
+      float values[N];
       formats::unpack<T>(stash[column], values);
 #pragma unroll
       for (int j = 0; j < N; ++j) values[j] = values[j] * factor * gain[j];
       return formats::pack<T>(values);
     };
+    if (io.quantizer == Quantizer::kNone) {
+      team.each(vectors, [&](uint32_t column) { io.norm_out[start + column] = normalize(column); });
+      return;
+    }
 
     if (io.quantizer == Quantizer::kRowFp8) {
       uint32_t amax = 0;
-      team.each(vectors, [&](int column) {
+      team.each(vectors, [&](uint32_t column) {
         float values[N];
         formats::unpack<T>(normalize(column), values);
         amax = max(amax, __float_as_uint(formats::shared_amax(values, 1)));
       });
-      scale = row_fp8_scale(team.max(row, __uint_as_float(amax)));
+      scale = row_fp8_scale(team.max(__uint_as_float(amax)));
     }
-
-    // Whole warps stay in this loop, because the quantisers shuffle.
-#pragma unroll 1
-    for (int column = team.index(); column - lane() < vectors; column += team.size()) {
+    // Whole warps, because the quantisers shuffle.
+    team.each(ceil_div(vectors, kWarpSize) * kWarpSize, [&](uint32_t column) {
       const uint4 normed = column < vectors ? normalize(column) : uint4{};
       if (io.norm_out && column < vectors) io.norm_out[start + column] = normed;
-      if (io.quantizer == Quantizer::kNone) continue;
       float values[N];
       formats::unpack<T>(normed, values);
       QuantizedRow<N>{io, args.plan, row, scale}.store(column, values);
-    }
+    });
   }
 };
 
@@ -112,64 +106,68 @@ struct DualNorm {
   const Args& args;
 
   template <class Visit>
-  __device__ __forceinline__ void weights(Visit visit) const {
-    const DualNormOperands& io = args.dual_norm;
-    visit(io.alpha, args.plan.vectors * (N / 4));
-    visit(io.beta, args.plan.vectors * (N / 4));
-    visit(io.next_weight, args.plan.vectors);
-    if (io.post_weight) visit(io.post_weight, args.plan.vectors);
-  }
-
-  template <class Visit>
   __device__ __forceinline__ void inputs(int row, Visit visit) const {
     const int vectors = args.plan.vectors * (N / 4);
     visit(args.dual_norm.residual + int64_t{row} * vectors, vectors);
   }
 
-  template <class Receive>
-  __device__ __forceinline__ void finish(RowTeam& team, int row, Receive receive) const {
+  template <class Team, class Receive>
+  __device__ __forceinline__ void finish(Team& team, int row, Receive receive) const {
     const DualNormOperands& io = args.dual_norm;
     const int vectors = args.plan.vectors;
     const int64_t start = int64_t{row} * vectors;
-    uint4* stash = stash_or(args, io.residual_out + start * (N / 4));
-    float values[N], gain[N];
-
-    float squares = 0.0f;
-    team.each(vectors, [&](int column) {
-      formats::unpack<T>(receive(column), values);
-      if (io.post_weight) {
-        load_gain<T>(io.post_weight, false, column, io.post_gain_center, gain);
-#pragma unroll
-        for (int j = 0; j < N; ++j) values[j] *= gain[j];
-      }
-      store_floats(stash, column, values);
-      squares += sum_of_squares(values);
-    });
-    float factor = inverse_rms(args.plan, team.sum(row, squares), io.post_eps);
-
-    squares = 0.0f;
-    team.each(vectors, [&](int column) {
-      float residual[N], alpha[N], beta[N];
+    struct alignas(uint4) Floats {
+      float values[N];
+    };
+    typename Team::template Stash<Floats> stash(args, io.residual_out + start * (N / 4));
+    // A spread team has registers for these, and time to load them while the data is on its way.
+    float residual[N], alpha[N], beta[N], gain[N];
+    const auto fetch_gates = [&](uint32_t column) {
       load_floats(io.residual, start + column, residual);
       load_floats(io.alpha, column, alpha);
       load_floats(io.beta, column, beta);
-      load_floats(stash, column, values);
+    };
+    const auto fetch_gain = [&](uint32_t column) {
+      load_gain<T>(io.next_weight, false, column, io.next_gain_center, gain);
+    };
+
+    typename Team::Squares branch_squares, squares;
+    team.each(vectors, [&](uint32_t column) {
+      if constexpr (Team::kIsSpread) fetch_gates(column), fetch_gain(column);
+      float post_gain[N];
+      if (io.post_weight)
+        load_gain<T>(io.post_weight, false, column, io.post_gain_center, post_gain);
+      Floats branch;
+      formats::unpack<T>(receive(column), branch.values);
+      if (io.post_weight) {
+#pragma unroll
+        for (int j = 0; j < N; ++j) branch.values[j] *= post_gain[j];
+      }
+      stash[column] = branch;
+      branch_squares.add(column, sum_of_squares(branch.values));
+    });
+    float factor = inverse_rms(args.plan, team.sum(branch_squares), io.post_eps);
+
+    team.each(vectors, [&](uint32_t column) {
+      if constexpr (!Team::kIsSpread) fetch_gates(column);
+      Floats kept = stash[column];
+      float (&values)[N] = kept.values;
 #pragma unroll
       for (int j = 0; j < N; ++j) {
         values[j] = __fmul_rn(alpha[j], residual[j]) + __fmul_rn(beta[j] * values[j], factor);
       }
       store_floats(io.residual_out, start + column, values);
-      store_floats(stash, column, values);
-      squares += sum_of_squares(values);
+      stash[column] = kept;
+      squares.add(column, sum_of_squares(values));
     });
-    factor = inverse_rms(args.plan, team.sum(row, squares), io.next_eps);
+    factor = inverse_rms(args.plan, team.sum(squares), io.next_eps);
 
-    team.each(vectors, [&](int column) {
-      load_gain<T>(io.next_weight, false, column, io.next_gain_center, gain);
-      load_floats(stash, column, values);
+    team.each(vectors, [&](uint32_t column) {
+      if constexpr (!Team::kIsSpread) fetch_gain(column);
+      Floats kept = stash[column];
 #pragma unroll
-      for (int j = 0; j < N; ++j) values[j] = values[j] * factor * gain[j];
-      io.norm_out[start + column] = formats::pack<T>(values);
+      for (int j = 0; j < N; ++j) kept.values[j] = kept.values[j] * factor * gain[j];
+      io.norm_out[start + column] = formats::pack<T>(kept.values);
     });
   }
 };

@@ -1,10 +1,7 @@
-// The one kernel: a source, a transport and an epilogue, as a pipeline over rows.
+// The kernels: a source, a transport and an epilogue, under one of two schedules.
 //
-// A block sends `lookahead` rows ahead of the one it finishes. That hides the links' latency and
-// keeps what is in flight small enough for L2. Ranks launch equal grids of at most a block an SM,
-// and a block waits only for the blocks that have the same rows.
-//
-// A thread that gives up a wait goes on with NaN, so every barrier is reached.
+// Ranks launch equal grids that fit their SMs, and a block waits only for the blocks that have the
+// same rows. A thread that gives up a wait goes on with NaN, so every barrier is reached.
 #pragma once
 
 #include "all_gather.cuh"
@@ -15,49 +12,74 @@
 
 namespace allreduce {
 
-__device__ __forceinline__ void prefetch_to_l1(const uint4* vector) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(vector));
+// For few rows, where the time is the length of one thread's path: a row's vectors are spread over
+// several blocks, and an extra warp does the round's bookkeeping.
+template <class Transport, class Source, class Epilogue>
+__global__ void __launch_bounds__(kMaxSpreadThreads) spread(const __grid_constant__ Args args) {
+  const Plan& plan = args.plan;
+  const uint32_t row = blockIdx.x / static_cast<uint32_t>(plan.blocks_per_row);
+  const uint32_t part = blockIdx.x - row * plan.blocks_per_row;
+  // The bookkeeper advances the round's state, but not before every thread has used it.
+  const auto done_with_state = [] {
+    asm volatile("barrier.arrive 2, %0;" ::"r"(blockDim.x) : "memory");
+  };
+  ptx::wait_for_prior_grids();
+  if (!args.trigger_at_end) ptx::launch_dependent_grids();
+  Round round(args);
+  const Transport transport{args, round};
+
+  if (threadIdx.x < plan.row_threads) {
+    SpreadTeam team(args, round, row, part * plan.row_threads + threadIdx.x);
+    const Source source{args};
+    source.prepare(team, row);
+    transport.send(team, row, source);
+    done_with_state();
+    Epilogue{args}.finish(team, row, [&](uint32_t column) {
+      const uint4 vector = transport.receive(team, row, column);
+      ptx::launch_dependent_grids();  // From here on this thread waits for no peer.
+      return vector;
+    });
+  } else if (threadIdx.x >= plan.row_threads + plan.reducer_threads) {
+    if (blockIdx.x == 0) round.send_headers(), round.await_headers();
+    asm volatile("barrier.sync 2, %0;" ::"r"(blockDim.x) : "memory");
+    round.announce();
+  } else if constexpr (Transport::kHasReducers) {
+    const int index = part * plan.reducer_threads + threadIdx.x - plan.row_threads;
+    transport.template reduce<SpreadTeam>(row, index, plan.blocks_per_row * plan.reducer_threads);
+    done_with_state();
+  }
 }
 
 __device__ __forceinline__ void prefetch_to_l2(const uint4* start, uint32_t vectors) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(vectors * 16));
 }
 
+// For many rows: a block sends `lookahead` rows ahead of the one it finishes. That hides the links'
+// latency, and keeps what is in flight small enough for L2.
 template <class Transport, class Source, class Epilogue>
-__global__ void __launch_bounds__(kMaxThreads) fused_collective(const __grid_constant__ Args args) {
+__global__ void __launch_bounds__(kMaxThreads) pipelined(const __grid_constant__ Args args) {
   const Plan& plan = args.plan;
-  const int first = blockIdx.x / plan.blocks_per_row;
-  const int step = gridDim.x;  // Past the last row if rows have several blocks.
-  const bool is_reducer = Transport::kHasReducers && threadIdx.x >= plan.row_threads;
+  const int first = blockIdx.x, step = gridDim.x;
   ptx::wait_for_prior_grids();
   if (!args.trigger_at_end) ptx::launch_dependent_grids();
-
   Round round(args);
-  RowTeam team(args, round, first);
   const Transport transport{args, round};
-  const Source source{args};
-  const Epilogue epilogue{args};
-  if ((plan.prefetch & 1) && !is_reducer && first < plan.rows) {
-    // While the round's state loads. A stretch has one vector for each column, or two.
-    const auto fetch = [&](const uint4* start, int vectors) {
-      const int vector = vectors > plan.vectors ? 2 * team.index() : team.index();
-      if (vector < vectors) prefetch_to_l1(start + vector);
-    };
-    source.inputs(first, fetch);
-    epilogue.inputs(first, fetch);
-    epilogue.weights(fetch);
-  }
-  round.begin();  // The only block-wide barrier.
+  __syncthreads();  // All have read the round's state. No later barrier is block-wide.
 
   if constexpr (Transport::kHasReducers) {
-    if (is_reducer) {
-      const int part = blockIdx.x - first * plan.blocks_per_row;
-      const int index = part * plan.reducer_threads + threadIdx.x - plan.row_threads;
+    if (threadIdx.x >= plan.row_threads) {
 #pragma unroll 1
-      for (int row = first; row < plan.rows; row += step) transport.reduce(row, index);
+      for (int row = first; row < plan.rows; row += step) {
+        transport.template reduce<BlockTeam>(row, threadIdx.x - plan.row_threads,
+                                             plan.reducer_threads);
+      }
       return;
     }
   }
+  BlockTeam team(args);
+  const Source source{args};
+  const Epilogue epilogue{args};
+  if (threadIdx.x < kWarpSize && first == 0) round.send_headers();
 #pragma unroll 1
   for (int ahead = first;; ahead += step) {
     const int row = ahead - plan.lookahead * step;
@@ -67,18 +89,17 @@ __global__ void __launch_bounds__(kMaxThreads) fused_collective(const __grid_con
     }
     if (threadIdx.x < kWarpSize) {
       if (ahead == first) round.announce();
-      if (ahead == 0 && blockIdx.x == 0) round.await_headers();
-      if (threadIdx.x == 0 && (plan.prefetch & 2)) {
+      if (ahead == 0) round.await_headers();
+      if (threadIdx.x == 0 && plan.prefetch) {
         if (ahead + step < plan.rows) source.inputs(ahead + step, prefetch_to_l2);
-        if (row >= 0 && row + step < plan.rows) epilogue.inputs(row + step, prefetch_to_l2);
+        if (row + step >= 0 && row + step < plan.rows) epilogue.inputs(row + step, prefetch_to_l2);
       }
     }
     const bool is_last = row + step >= plan.rows;
     if (row >= 0 && row < plan.rows) {
-      epilogue.finish(team, row, [&](int column) {
-        const uint4 vector = transport.receive(row, column);
-        // From here on this thread waits for no peer.
-        if (is_last && column + team.size() >= plan.vectors) ptx::launch_dependent_grids();
+      epilogue.finish(team, row, [&](uint32_t column) {
+        const uint4 vector = transport.receive(team, row, column);
+        if (is_last && team.is_last(column)) ptx::launch_dependent_grids();
         return vector;
       });
     }
@@ -86,21 +107,28 @@ __global__ void __launch_bounds__(kMaxThreads) fused_collective(const __grid_con
   }
 }
 
+template <class Transport, class Source, class Epilogue>
+Kernel kernel(const Variant& variant) {
+  return variant.spread ? spread<Transport, Source, Epilogue>
+                        : pipelined<Transport, Source, Epilogue>;
+}
+
 template <class T, template <class> class Source, template <class> class Epilogue>
-Kernel all_reduce_kernel(Transport transport) {
-  if (transport == Transport::kAllGather) return nullptr;
-  if (transport == Transport::kOneShot) return fused_collective<OneShot<T>, Source<T>, Epilogue<T>>;
-  return fused_collective<TwoShot<T>, Source<T>, Epilogue<T>>;
+Kernel all_reduce_kernel(const Variant& variant) {
+  if (variant.transport == Transport::kAllGather) return nullptr;
+  if (variant.transport == Transport::kOneShot)
+    return kernel<OneShot<T>, Source<T>, Epilogue<T>>(variant);
+  return kernel<TwoShot<T>, Source<T>, Epilogue<T>>(variant);
 }
 
 template <class T>
-Kernel find_all_reduce(Transport transport, SourceKind source, EpilogueKind epilogue) {
-  if (source == SourceKind::kRows && epilogue == EpilogueKind::kStore) {
-    return all_reduce_kernel<T, Rows, Store>(transport);
+Kernel find_all_reduce(const Variant& variant) {
+  if (variant.source == SourceKind::kRows && variant.epilogue == EpilogueKind::kStore) {
+    return all_reduce_kernel<T, Rows, Store>(variant);
   }
-  if (epilogue != EpilogueKind::kNorm) return nullptr;
-  if (source == SourceKind::kRows) return all_reduce_kernel<T, Rows, Norm>(transport);
-  if (source == SourceKind::kExperts) return all_reduce_kernel<T, Experts, Norm>(transport);
+  if (variant.epilogue != EpilogueKind::kNorm) return nullptr;
+  if (variant.source == SourceKind::kRows) return all_reduce_kernel<T, Rows, Norm>(variant);
+  if (variant.source == SourceKind::kExperts) return all_reduce_kernel<T, Experts, Norm>(variant);
   return nullptr;
 }
 

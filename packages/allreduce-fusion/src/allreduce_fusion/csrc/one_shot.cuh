@@ -16,17 +16,20 @@ struct OneShot {
   const Args& args;
   Round& round;
 
-  template <class Source>
-  __device__ __forceinline__ void send(RowTeam& team, int row, Source& source) const {
-    team.each(args.plan.vectors, [&](int column) {
-      round.broadcast(row * args.plan.pitch + round.inbox_slot(column, args.channel.rank),
-                      without_negative_zero<T>(source.load(row, column)));
+  template <class Team, class Source>
+  __device__ __forceinline__ void send(Team& team, int row, Source& source) const {
+    team.each(args.plan.vectors, [&](uint32_t column) {
+      const uint4 vector = without_negative_zero<T>(source.load(row, column));
+      round.broadcast(round.row_slot(row) + round.inbox_offset(column, args.channel.rank), vector);
     });
   }
 
-  __device__ __forceinline__ uint4 receive(int row, int column) const {
-    const int64_t inbox = row * args.plan.pitch + round.inbox_slot(column, 0);
-    const uint4 sum = round.sum_inbox<T>(inbox);
+  template <class Team>
+  __device__ __forceinline__ uint4 receive(Team&, int row, uint32_t column) const {
+    // A whole block's threads have too few registers for a full batch.
+    constexpr int kBatch = Team::kIsSpread ? Round::kMaxBatch : Round::kMaxBatch / 2;
+    const int64_t inbox = round.row_slot(row) + round.inbox_offset(column, 0);
+    const uint4 sum = round.sum_inbox<T, kBatch>(inbox);
     round.clear_inbox(inbox);
     return sum;
   }

@@ -26,10 +26,29 @@ constexpr uint32_t kNanWord = 0x7fffffffu;  // In every dtype.
 
 __device__ __forceinline__ uint4 splat(uint32_t word) { return {word, word, word, word}; }
 
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+
+// Hides where an address came from. Otherwise nvcc computes it anew for each conditional access.
+template <class T>
+__device__ __forceinline__ T* computed_once(T* address) {
+  asm volatile("" : "+l"(address));
+  return address;
+}
+
 // As a signed integer, the empty word is the smallest.
-__device__ __forceinline__ bool has_arrived(uint4 vector) {
+__device__ __forceinline__ int smallest_word(uint4 vector) {
   const int4 words = formats::bit_cast<int4>(vector);
-  return min(min(words.x, words.y), min(words.z, words.w)) != static_cast<int>(kEmptyWord);
+  return min(min(words.x, words.y), min(words.z, words.w));
+}
+
+__device__ __forceinline__ bool has_arrived(uint4 vector) {
+  return smallest_word(vector) != static_cast<int>(kEmptyWord);
+}
+
+// column / slice. The estimate is at most one short.
+__device__ __forceinline__ uint32_t slice_of(const Plan& plan, uint32_t column) {
+  const uint32_t estimate = __umulhi(column, plan.inverse_slice);
+  return estimate + (column - estimate * plan.slice >= plan.slice);
 }
 
 // The rounded sums of two vectors of T.
@@ -61,51 +80,53 @@ struct RoundState {
   uint32_t unused;
 };
 
-// One thread's view of the round. Slots count vectors from the start of the round's buffer.
+// One thread's view of the round. A slot is a byte offset into a rank's memory.
 class Round {
  public:
   __device__ __forceinline__ explicit Round(const Args& args)
       : channel_(args.channel),
         plan_(args.plan),
         state_(formats::bit_cast<RoundState>(ptx::ld_relaxed_sys(states() + blockIdx.x))),
-        failed_(channel_.watchdog.has_tripped()) {}
+        failed_(ptx::ld_relaxed_gpu(channel_.watchdog.tripped)) {}
 
-  // Every thread of the block calls this, before anything else.
-  __device__ __forceinline__ void begin() {
-    failed_ = __syncthreads_or(failed_);  // Also: all have read the state, so it may advance.
-    buffer_ = peers().at<uint4>(channel_.rank, channel_.buffers + parity() * channel_.buffer_bytes);
+  // The slot of a row's first vector.
+  __device__ __forceinline__ int64_t row_slot(uint32_t row) const {
+    return channel_.buffers + row * plan_.pitch + (parity() ? channel_.buffer_bytes : 0);
   }
 
-  // The first warp of each block calls this once. Block 0 stands in for blocks not launched.
+  // One warp of each block calls this, once all the block's threads have read the state. Block 0
+  // stands in for the blocks not launched.
   __device__ __forceinline__ void announce() const {
-    const uint32_t words = plan_.blocks_per_row > 1 ? plan_.rows * plan_.tables * kWarpSize : 0;
+    const uint32_t words = plan_.blocks_per_row > 0 ? plan_.rows * plan_.tables * kTableWords : 0;
     const uint4 next = formats::bit_cast<uint4>(RoundState{state_.number + 1, words});
-    if (threadIdx.x == 0) states()[blockIdx.x] = next;
+    if (lane() == 0) states()[blockIdx.x] = next;
     if (failed_) return;
     if (blockIdx.x == 0) {
-      const uint64_t header = state_.number << 32 | plan_.signature;
 #pragma unroll 1
-      for (int peer = threadIdx.x; peer < channel_.ranks; peer += kWarpSize) {
-        ptx::st_relaxed_sys(headers(peer) + channel_.rank, header);
-      }
-#pragma unroll 1
-      for (int block = gridDim.x + threadIdx.x; block < channel_.max_blocks; block += kWarpSize) {
+      for (int block = gridDim.x + lane(); block < channel_.max_blocks; block += kWarpSize) {
         states()[block] = next;
       }
     }
     // Tables have many readers, so it falls to the next round to empty them.
     uint4* used = reinterpret_cast<uint4*>(tables(parity() ^ 1));
 #pragma unroll 1
-    for (uint32_t i = blockIdx.x * kWarpSize + threadIdx.x; i < state_.used_table_words / 4;
+    for (uint32_t i = blockIdx.x * kWarpSize + lane(); i < state_.used_table_words / 4;
          i += gridDim.x * kWarpSize) {
       used[i] = splat(kEmptyWord);
     }
   }
 
-  // One warp of the grid calls this, before it waits for any data.
+  // One warp of the grid calls this and then await_headers, and waits for nothing before them.
+  __device__ __forceinline__ void send_headers() const {
+#pragma unroll 1
+    for (int peer = lane(); peer < channel_.ranks && !failed_; peer += kWarpSize) {
+      ptx::st_relaxed_sys(headers(peer) + channel_.rank, state_.number << 32 | plan_.signature);
+    }
+  }
+
   __device__ __forceinline__ void await_headers() {
 #pragma unroll 1
-    for (int peer = threadIdx.x % kWarpSize; peer < channel_.ranks; peer += kWarpSize) {
+    for (int peer = lane(); peer < channel_.ranks; peer += kWarpSize) {
       uint64_t header;
       const bool arrived = await(peer, kHandshake, [&] {
         header = ptx::ld_relaxed_sys(headers(channel_.rank) + peer);
@@ -124,84 +145,85 @@ class Round {
     Watchdog watchdog = channel_.watchdog;
     // A sum is late whenever any contribution is. Let the wait that knows whose it is report.
     if (phase == kSum) watchdog.timeout_ns += watchdog.timeout_ns / 4;
-    failed_ = failed_ || !watchdog.wait({peer, phase, state_.number}, ready);
+    if (!failed_ && !watchdog.wait({peer, phase, state_.number}, ready)) failed_ = true;
     return !failed_;
   }
 
   __device__ __forceinline__ void send(int peer, int64_t slot, uint4 vector) const {
-    char* address =
-        reinterpret_cast<char*>(buffer_ + slot) + (peer - channel_.rank) * channel_.stride;
-    if (!failed_) ptx::st_relaxed_sys(reinterpret_cast<uint4*>(address), vector);
+    if (!failed_) ptx::st_relaxed_sys(peers().at<uint4>(peer, slot), vector);
   }
 
   // To every rank, this one included.
   __device__ __forceinline__ void broadcast(int64_t slot, uint4 vector) const {
     if (failed_) return;
-    if (channel_.multicast) return multicast().st_relaxed_sys(offset(slot), vector);
-    // Each rank starts at its successor, so that they do not all share one link.
-    char* const own = reinterpret_cast<char*>(buffer_ + slot);
-    char* address = own;
+    if (channel_.multicast) return multicast().st_relaxed_sys(slot, vector);
+    char* address = channel_.base + slot;
+    int left = channel_.ranks;
 #pragma unroll 1
-    for (int left = channel_.ranks - 1 - channel_.rank; left > 0; --left) {
-      ptx::st_relaxed_sys(reinterpret_cast<uint4*>(address += channel_.stride), vector);
-    }
-    address = own - channel_.rank * channel_.stride;
-#pragma unroll 1
-    for (int left = channel_.rank + 1; left > 0; --left, address += channel_.stride) {
-      ptx::st_relaxed_sys(reinterpret_cast<uint4*>(address), vector);
-    }
+    do {
+#pragma unroll
+      for (int i = 0; i < kMaxBatch; ++i, address = computed_once(address + channel_.stride)) {
+        if (i < left) ptx::st_relaxed_sys(reinterpret_cast<uint4*>(address), vector);
+      }
+    } while ((left -= kMaxBatch) > 0);
   }
 
-  // The vector that `peer` sent, or NaN. Empties its slot.
-  __device__ __forceinline__ uint4 take(int peer, Phase phase, int64_t slot) {
-    uint4 vector = ptx::ld_relaxed_sys(buffer_ + slot);
-    if (!has_arrived(vector)) vector = await_vector(peer, phase, buffer_ + slot);
-    clear(slot);
-    return failed_ ? splat(kNanWord) : vector;
+  // The vector that peer() sent, or NaN. Empties its slot.
+  template <class Peer>
+  __device__ __forceinline__ uint4 take(Peer peer, Phase phase, int64_t slot) {
+    uint4* address = computed_once(own(slot));
+    uint4 vector = ptx::ld_relaxed_sys(address);
+    if (!has_arrived(vector)) vector = await_vector(peer(), phase, address);
+    if (failed_) return splat(kNanWord);
+    empty(address);
+    return vector;
   }
 
   // An inbox holds a vector from each rank for each column. Ranks alternate line by line, so that
   // one address serves for all the loads of a sum.
-  __device__ __forceinline__ int inbox_slot(uint32_t column, int sender) const {
-    return (column / kLine * channel_.ranks + sender) * kLine + column % kLine;
+  __device__ __forceinline__ uint32_t inbox_offset(uint32_t column, uint32_t sender) const {
+    return ((column / kLine * channel_.ranks + sender) * kLine + column % kLine) * kVectorBytes;
   }
 
-  // The FP32 sum in rank order of a column of an inbox, or NaN. It is never -0.0.
-  template <class T>
+  // The FP32 sum in rank order of a column of an inbox, or NaN. It is never -0.0. `kBatch` loads
+  // are in flight at once.
+  template <class T, int kBatch>
   __device__ __forceinline__ uint4 sum_inbox(int64_t first_slot) {
     float sums[formats::kVectorValues<T>] = {};
+    int first = 0;
 #pragma unroll 1
-    for (int first = 0; first < channel_.ranks; first += kBatch) {
+    do {
       uint4 vectors[kBatch];
-      receive_batch(first, buffer_ + first_slot + first * kLine, vectors);
+      receive_batch(first, computed_once(own(first_slot) + first * kLine), vectors);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (i % 2 == 0 && first + i >= channel_.ranks) break;
+        if (i == 4 && first + i >= channel_.ranks) break;
         float values[formats::kVectorValues<T>];
         formats::unpack<T>(vectors[i], values);
 #pragma unroll
         for (int j = 0; j < formats::kVectorValues<T>; ++j) sums[j] += values[j];
       }
-    }
+    } while ((first += kBatch) < channel_.ranks);
     return failed_ ? splat(kNanWord) : formats::pack<T>(sums);
   }
 
   template <class T>
   __device__ __forceinline__ uint4 sum_in_switch(int64_t slot) const {
-    return without_negative_zero<T>(multicast().ld_sum_relaxed_sys<T>(offset(slot)));
+    return without_negative_zero<T>(multicast().ld_sum_relaxed_sys<T>(slot));
   }
 
   // After a failure the buffers stay as they are: a late peer may yet read them through the switch.
   __device__ __forceinline__ void clear(int64_t slot) const {
-    if (!failed_) ptx::st_relaxed_sys(buffer_ + slot, splat(kEmptyWord));
+    if (!failed_) empty(own(slot));
   }
 
   __device__ __forceinline__ void clear_inbox(int64_t first_slot) const {
+    uint4* slots = computed_once(own(first_slot));
 #pragma unroll 1
-    for (int first = 0; first < channel_.ranks; first += kBatch, first_slot += kBatch * kLine) {
+    for (int left = failed_ ? 0 : channel_.ranks; left > 0; left -= kMaxBatch) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        if (first + i < channel_.ranks) clear(first_slot + i * kLine);
+      for (int i = 0; i < kMaxBatch; ++i, slots += kLine) {
+        if (i < left) empty(slots);
       }
     }
   }
@@ -212,10 +234,17 @@ class Round {
   __device__ __forceinline__ bool failed() const { return failed_; }
   __device__ __forceinline__ Peers peers() const { return {channel_.base, channel_.stride}; }
 
+  static constexpr int kMaxBatch = 8;
+
  private:
-  static constexpr int kLine = 8;          // Vectors in a cache line.
-  static constexpr int kBatch = AR_BATCH;  // Loads in flight.
+  static constexpr int kLine = 8;  // Vectors in a cache line.
   static constexpr uint32_t kPollsPerAliasFence = 1024;
+
+  // No peer writes here again before this kernel has ended, so a weak store will do.
+  __device__ __forceinline__ static void empty(uint4* slot) {
+    asm volatile("st.global.v4.u32 [%0], {%1, %1, %1, %1};" ::"l"(slot), "r"(kEmptyWord)
+                 : "memory");
+  }
 
   // A multicast store reaches a slot by another address. Without a proxy fence a poll could keep
   // finding the slot empty, but never wrong.
@@ -230,6 +259,7 @@ class Round {
   }
 
   // Zeros stand for ranks past the last. A long wait watches one slot, to leave L2 to others.
+  template <int kBatch>
   __device__ __forceinline__ void receive_batch(int first_peer, const uint4* slots,
                                                 uint4 (&vectors)[kBatch]) {
     const int count = channel_.ranks - first_peer;
@@ -239,12 +269,15 @@ class Round {
       for (int i = 0; i < kBatch; ++i) {
         vectors[i] = i < count ? ptx::ld_relaxed_sys(slots + i * kLine) : uint4{};
       }
-      int late = -1;
+      int smallest = 0;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) late = has_arrived(vectors[i]) ? late : i;
-      if (late < 0 || failed_) return;
-      if (sweeps >= plan_.eager)
-        await_vector(first_peer + late, kContribution, slots + late * kLine);
+      for (int i = 0; i < kBatch; ++i) smallest = min(smallest, smallest_word(vectors[i]));
+      if (smallest != static_cast<int>(kEmptyWord) || failed_) return;
+      if (sweeps < plan_.eager) continue;
+      int late = 0;
+#pragma unroll
+      for (int i = 1; i < kBatch; ++i) late = has_arrived(vectors[i]) ? late : i;
+      await_vector(first_peer + late, kContribution, slots + late * kLine);
     }
   }
 
@@ -252,24 +285,21 @@ class Round {
   __device__ __forceinline__ Multicast multicast() const {
     return {channel_.multicast, peers(), channel_.ranks};
   }
-  __device__ __forceinline__ int64_t offset(int64_t slot) const {
-    return reinterpret_cast<char*>(buffer_ + slot) - peers().at(channel_.rank, 0);
+  __device__ __forceinline__ uint4* own(int64_t slot) const {
+    return reinterpret_cast<uint4*>(channel_.own + slot);
   }
-  __device__ __forceinline__ uint4* states() const {
-    return peers().at<uint4>(channel_.rank, channel_.states);
-  }
+  __device__ __forceinline__ uint4* states() const { return own(channel_.states); }
   __device__ __forceinline__ uint64_t* headers(int rank) const {
     return peers().at<uint64_t>(rank, channel_.headers) + parity() * channel_.ranks;
   }
   __device__ __forceinline__ uint32_t* tables(uint32_t parity) const {
-    return peers().at<uint32_t>(channel_.rank, channel_.tables + parity * channel_.table_bytes);
+    return reinterpret_cast<uint32_t*>(own(channel_.tables + (parity ? channel_.table_bytes : 0)));
   }
 
   const Channel& channel_;
   const Plan& plan_;
   const RoundState state_;
-  bool failed_;
-  uint4* buffer_;
+  uint32_t failed_;
 };
 
 }  // namespace allreduce

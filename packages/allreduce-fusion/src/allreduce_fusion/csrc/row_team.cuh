@@ -1,17 +1,16 @@
-// The threads that work on one row: thread t holds vectors t, t + size, and so on.
+// The threads that work on one row: one block, or with few rows several.
 //
-// Their number depends on the row's length alone, so a row's norm has the same bits in any batch
-// and transport. _maths.py adds in the same order; no product may fuse with a following sum.
-//
-// With few rows one SM would be the bottleneck, so a team then spans several blocks. Its warps meet
-// through a table in this rank's memory instead of one in shared memory.
+// Either team adds a row's squares in the same order, so its norm has the same bits in any batch:
+// the values of a vector by halves; vectors 1792 apart in sequence; 32 neighbours by halves; then
+// those 56 sums, 28 apart first and by halves. _maths.py does the same. No product may fuse with a
+// following sum.
 #pragma once
 
 #include "round.cuh"
 
 namespace allreduce {
 
-__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+constexpr int kTeamThreads = kTeamWarps * kWarpSize;
 
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
@@ -19,6 +18,11 @@ __device__ __forceinline__ float warp_sum(float value) {
     value += __shfl_xor_sync(kWholeWarp, value, step);
   }
   return value;
+}
+
+// Of magnitudes. NaN wins.
+__device__ __forceinline__ float warp_max(float value) {
+  return __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(value)));
 }
 
 template <int N>
@@ -70,96 +74,191 @@ __device__ __forceinline__ void load_gain(const uint4* gamma, bool is_float, int
   for (float& value : gain) value += center;
 }
 
-class RowTeam {
- public:
-  __device__ __forceinline__ RowTeam(const Args& args, Round& round, int first_row)
-      : args_(args),
-        round_(round),
-        index_((blockIdx.x - first_row * args.plan.blocks_per_row) * args.plan.row_threads +
-               threadIdx.x) {}
+// A barrier for the row threads of a block.
+__device__ __forceinline__ void sync_row_threads(const Plan& plan) {
+  asm volatile("barrier.sync 1, %0;" ::"r"(plan.row_threads) : "memory");
+}
 
-  __device__ __forceinline__ int index() const { return index_; }
-  __device__ __forceinline__ int size() const {
-    return args_.plan.blocks_per_row * args_.plan.row_threads;
-  }
+// Likewise, and tells whether `condition` holds for any of them.
+__device__ __forceinline__ bool any_row_thread(const Plan& plan, bool condition) {
+  uint32_t any = condition;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, 1, %1, p;"
+      "  selp.u32 %0, 1, 0, p; }"
+      : "+r"(any)
+      : "r"(plan.row_threads)
+      : "memory");
+  return any;
+}
+
+// Where a row's warps leave one value each. Values are never negative.
+using Table = float[2 * kTeamWarps];
+
+// One block: thread t has vectors t, t + 896, and so on.
+class BlockTeam {
+ public:
+  static constexpr bool kIsSpread = false;
+
+  struct Squares {
+    float even_passes = 0.0f, odd_passes = 0.0f;
+
+    __device__ __forceinline__ void add(uint32_t column, float value) {
+      const bool is_odd = column / kTeamThreads % 2;
+      even_passes += is_odd ? 0.0f : value;
+      odd_passes += is_odd ? value : 0.0f;
+    }
+  };
+
+  // What a thread keeps of its vectors between an epilogue's passes.
+  template <class Value>
+  struct Stash {
+    Value* values;
+
+    __device__ __forceinline__ Stash(const Args& args, void* row_in_memory) {
+      extern __shared__ uint4 shared_stash[];
+      values = static_cast<Value*>(args.stash_is_shared ? shared_stash : row_in_memory);
+    }
+    __device__ __forceinline__ Value& operator[](uint32_t column) { return values[column]; }
+  };
+
+  __device__ __forceinline__ explicit BlockTeam(const Args& args) : plan_(args.plan) {}
 
   // Calls visit(column) for this thread's columns.
   template <class Visit>
-  __device__ __forceinline__ void each(int columns, Visit visit) const {
+  __device__ __forceinline__ void each(uint32_t columns, Visit visit) const {
 #pragma unroll 1
-    for (int column = index_; column < columns; column += size()) visit(column);
+    for (uint32_t column = threadIdx.x; column < columns; column += kTeamThreads) visit(column);
   }
 
-  // A barrier for the team's threads in this block.
-  __device__ __forceinline__ void sync() const {
-    asm volatile("barrier.sync 1, %0;" ::"r"(args_.plan.row_threads) : "memory");
+  __device__ __forceinline__ bool is_last(uint32_t column) const {
+    return column + kTeamThreads >= plan_.vectors;
   }
 
-  // Likewise, and tells whether `condition` holds for any of them.
-  __device__ __forceinline__ bool sync_any(bool condition) const {
-    uint32_t any = condition;
-    asm volatile(
-        "{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, 1, %1, p;"
-        "  selp.u32 %0, 1, 0, p; }"
-        : "+r"(any)
-        : "r"(args_.plan.row_threads)
-        : "memory");
-    return any;
+  __device__ __forceinline__ void post(Table* tables, int table, Squares squares) const {
+    post(tables[table], warp_sum(squares.even_passes));
+    if (plan_.vectors > kTeamThreads)
+      post(tables[table] + kTeamWarps, warp_sum(squares.odd_passes));
   }
 
-  // Enters a warp's value, which is not negative, in one of the row's tables.
-  __device__ __forceinline__ void post(float (*shared)[kWarpSize], int row, int table,
-                                       float value) const {
-    if (lane() != 0) return;
-    if (args_.plan.blocks_per_row == 1) {
-      shared[table][index_ / kWarpSize] = value;
-    } else {
-      ptx::st_relaxed_sys(in_memory(row, table) + index_ / kWarpSize, __float_as_uint(value));
-    }
+  __device__ __forceinline__ void await_posts() const { sync_row_threads(plan_); }
+
+  __device__ __forceinline__ float collect(Table* tables, int table) const {
+    float sum = entry(tables[table]);
+    if (plan_.vectors > kTeamThreads) sum += entry(tables[table] + kTeamWarps);
+    return warp_sum(sum);
   }
 
-  // After a sync(), gives lane i the value of warp i, or 0.
-  __device__ __forceinline__ float collect(float (*shared)[kWarpSize], int row, int table) const {
-    if (lane() >= size() / kWarpSize) return 0.0f;
-    if (args_.plan.blocks_per_row == 1) return shared[table][lane()];
-    const uint32_t* entry = in_memory(row, table) + lane();
-    uint32_t word;
-    const bool arrived = round_.await(args_.channel.rank, kSum, [&] {
-      return (word = ptx::ld_relaxed_sys(entry)) != kEmptyWord;
-    });
-    return __uint_as_float(arrived ? word : kNanWord);
+  __device__ __forceinline__ float sum(Squares squares) {
+    post(next_table(), 0, squares);
+    await_posts();
+    return collect(two_tables(), turn_);
   }
 
-  // A row may take two of these reductions.
-  __device__ __forceinline__ float sum(int row, float value) {
-    return warp_sum(of_warps(row, warp_sum(value)));
-  }
-
-  // Of magnitudes. NaN wins.
-  __device__ __forceinline__ float max(int row, float value) {
-    const auto warp_max = [](float it) {
-      return __uint_as_float(__reduce_max_sync(kWholeWarp, __float_as_uint(it)));
-    };
-    return warp_max(of_warps(row, warp_max(value)));
+  __device__ __forceinline__ float max(float value) {
+    post(*next_table(), warp_max(value));
+    await_posts();
+    return warp_max(entry(two_tables()[turn_]));
   }
 
  private:
   // Two tables in turn spare a second barrier.
-  __device__ __forceinline__ float of_warps(int row, float value) {
-    __shared__ float tables[2][kWarpSize];
-    turn_ ^= 1;
-    post(tables, row, turn_, value);
-    sync();
-    return collect(tables, row, turn_);
+  __device__ __forceinline__ static Table* two_tables() {
+    __shared__ Table tables[2];
+    return tables;
+  }
+  __device__ __forceinline__ Table* next_table() { return two_tables() + (turn_ ^= 1); }
+
+  __device__ __forceinline__ static void post(float* entries, float value) {
+    if (lane() == 0) entries[threadIdx.x / kWarpSize] = value;
+  }
+  __device__ __forceinline__ float entry(const float* entries) const {
+    return lane() * kWarpSize < plan_.row_threads ? entries[lane()] : 0.0f;
   }
 
-  __device__ __forceinline__ uint32_t* in_memory(int row, int table) const {
-    return round_.tables() + (row * args_.plan.tables + table) * kWarpSize;
+  const Plan& plan_;
+  int turn_ = 0;
+};
+
+// Several blocks, for one row only: a thread has one vector. Their tables lie in this rank's
+// memory, where a value announces itself as data does.
+class SpreadTeam {
+ public:
+  static constexpr bool kIsSpread = true;
+
+  struct Squares {
+    float value = 0.0f;
+
+    __device__ __forceinline__ void add(uint32_t, float squares) { value = squares; }
+  };
+
+  template <class Value>
+  struct Stash {
+    Value value = {};
+
+    __device__ __forceinline__ Stash(const Args&, void*) {}
+    __device__ __forceinline__ Value& operator[](uint32_t) { return value; }
+  };
+
+  __device__ __forceinline__ SpreadTeam(const Args& args, Round& round, int row, uint32_t column)
+      : args_(args), round_(round), row_(row), column_(column) {}
+
+  template <class Visit>
+  __device__ __forceinline__ void each(uint32_t columns, Visit visit) const {
+    if (column_ < columns) visit(column_);
+  }
+
+  __device__ __forceinline__ void post(Table*, int table, Squares squares) const {
+    post(table, warp_sum(squares.value));
+  }
+
+  __device__ __forceinline__ void await_posts() const {}
+
+  __device__ __forceinline__ float collect(Table*, int table) const {
+    const float2 pair = await_entries(table);
+    return warp_sum(pair.x + pair.y);
+  }
+
+  // A row may take two of these reductions.
+  __device__ __forceinline__ float sum(Squares squares) {
+    post(nullptr, turn_, squares);
+    return collect(nullptr, turn_++);
+  }
+
+  __device__ __forceinline__ float max(float value) {
+    post(turn_, warp_max(value));
+    const float2 pair = await_entries(turn_++);
+    return warp_max(__uint_as_float(::max(__float_as_uint(pair.x), __float_as_uint(pair.y))));
+  }
+
+ private:
+  __device__ __forceinline__ uint32_t* entries(int table) const {
+    return round_.tables() + (row_ * args_.plan.tables + table) * kTableWords;
+  }
+
+  __device__ __forceinline__ void post(int table, float value) const {
+    if (lane() != 0 || column_ >= args_.plan.vectors) return;
+    ptx::st_relaxed_sys(entries(table) + column_ / kWarpSize, __float_as_uint(value));
+  }
+
+  // Those of warp `lane` and of the warp 28 further on, or 0 for a warp that the row lacks.
+  __device__ __forceinline__ float2 await_entries(int table) const {
+    const uint32_t* entry = computed_once(entries(table) + lane());
+    const int first_column = lane() < kTeamWarps ? lane() * kWarpSize : args_.plan.vectors;
+    const bool has_low = first_column < args_.plan.vectors;
+    const bool has_high = first_column + kTeamThreads < args_.plan.vectors;
+    uint32_t low = 0, high = 0;
+    const bool arrived = round_.await(args_.channel.rank, kSum, [&] {
+      if (has_low) low = ptx::ld_relaxed_sys(entry);
+      if (has_high) high = ptx::ld_relaxed_sys(entry + kTeamWarps);
+      return low != kEmptyWord && high != kEmptyWord;
+    });
+    return {__uint_as_float(arrived ? low : kNanWord), __uint_as_float(high)};
   }
 
   const Args& args_;
   Round& round_;
-  const int index_;
+  const int row_;
+  const uint32_t column_;
   int turn_ = 0;
 };
 

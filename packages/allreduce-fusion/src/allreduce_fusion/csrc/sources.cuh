@@ -15,10 +15,11 @@ struct Rows {
     visit(args.source.rows + row * args.source.row_pitch, args.source.row_pitch);
   }
 
-  __device__ __forceinline__ void prepare(RowTeam&, int) const {}
+  template <class Team>
+  __device__ __forceinline__ void prepare(Team&, int) const {}
 
-  __device__ __forceinline__ uint4 load(int row, int column) const {
-    return args.source.rows[row * args.source.row_pitch + column];
+  __device__ __forceinline__ uint4 load(int row, uint32_t column) const {
+    return (args.source.rows + row * args.source.row_pitch)[column];
   }
 };
 
@@ -40,9 +41,10 @@ struct Experts {
     }
   }
 
-  __device__ __forceinline__ void prepare(RowTeam&, int) const {}
+  template <class Team>
+  __device__ __forceinline__ void prepare(Team&, int) const {}
 
-  __device__ __forceinline__ uint4 load(int row, int column) const {
+  __device__ __forceinline__ uint4 load(int row, uint32_t column) const {
     const SourceOperands& in = args.source;
     const uint4 shared = in.shared ? in.shared[int64_t{row} * args.plan.vectors + column] : uint4{};
     float sums[N], addends[N];
@@ -74,7 +76,7 @@ struct Experts {
   }
 
   template <class Weight>
-  __device__ __forceinline__ void weighted_sum(int row, int column, Weight weight_of,
+  __device__ __forceinline__ void weighted_sum(int row, uint32_t column, Weight weight_of,
                                                float (&sums)[N]) const {
 #pragma unroll
     for (float& sum : sums) sum = 0.0f;
@@ -113,30 +115,31 @@ struct NormedExperts : Experts<T> {
   using Experts<T>::args;
 
   // The barriers also keep this call's writes apart from the reads of the previous row.
-  __device__ __forceinline__ void prepare(RowTeam& team, int row) const {
-    __shared__ float warp_squares[kMaxNormedExperts][kWarpSize];
+  template <class Team>
+  __device__ __forceinline__ void prepare(Team& team, int row) const {
+    __shared__ Table tables[kMaxNormedExperts];
     const SourceOperands& in = args.source;
     const int warp = threadIdx.x / kWarpSize, warps = args.plan.row_threads / kWarpSize;
 #pragma unroll 1
     for (int first = 0; first < in.experts; first += kBatch) {
-      float squares[kBatch];
+      typename Team::Squares squares[kBatch];
       thread_squares(team, row, first, squares);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (first + i < in.experts) team.post(warp_squares, row, first + i, warp_sum(squares[i]));
+        if (first + i < in.experts) team.post(tables, first + i, squares[i]);
       }
     }
-    team.sync();
+    team.await_posts();
 #pragma unroll 1
     for (int expert = warp; expert < in.experts; expert += warps) {
       const float weight = this->weight(row, expert);
-      const float sum = warp_sum(team.collect(warp_squares, row, expert));
+      const float sum = team.collect(tables, expert);
       if (lane() == 0) weights()[expert] = weight * inverse_rms(args.plan, sum, in.eps);
     }
-    team.sync();
+    sync_row_threads(args.plan);
   }
 
-  __device__ __forceinline__ uint4 load(int row, int column) const {
+  __device__ __forceinline__ uint4 load(int row, uint32_t column) const {
     float sums[N], gain[N];
     this->weighted_sum(row, column, [&](int expert) { return weights()[expert]; }, sums);
     load_gain<T>(args.source.gamma, false, column, args.source.gain_center, gain);
@@ -145,16 +148,16 @@ struct NormedExperts : Experts<T> {
     return formats::pack<T>(sums);
   }
 
-  __device__ __forceinline__ void thread_squares(RowTeam& team, int row, int first,
-                                                 float (&squares)[kBatch]) const {
+  template <class Team>
+  __device__ __forceinline__ void thread_squares(Team& team, int row, int first,
+                                                 typename Team::Squares (&squares)[kBatch]) const {
     const SourceOperands& in = args.source;
     const uint4* rows[kBatch];
 #pragma unroll
     for (int i = 0; i < kBatch; ++i) {
       rows[i] = this->expert_row(row, first + i);
-      squares[i] = 0.0f;
     }
-    team.each(args.plan.vectors, [&](int column) {
+    team.each(args.plan.vectors, [&](uint32_t column) {
       uint4 vectors[kBatch] = {};
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -168,7 +171,7 @@ struct NormedExperts : Experts<T> {
         formats::unpack<T>(vectors[i], values);
 #pragma unroll
         for (int j = 0; j < N; ++j) values[j] *= in.gamma_before_norm ? gain[j] : 1.0f;
-        squares[i] += sum_of_squares(values);
+        squares[i].add(column, sum_of_squares(values));
       }
     });
   }

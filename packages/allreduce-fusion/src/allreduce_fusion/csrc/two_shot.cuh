@@ -24,67 +24,66 @@ struct TwoShot {
   const Args& args;
   Round& round;
 
-  template <class Source>
-  __device__ __forceinline__ void send(RowTeam& team, int row, Source& source) const {
+  template <class Team, class Source>
+  __device__ __forceinline__ void send(Team& team, int row, Source& source) const {
     const Plan& plan = args.plan;
-    team.each(plan.vectors, [&](int column) {
+    team.each(plan.vectors, [&](uint32_t column) {
       const uint4 vector = without_negative_zero<T>(source.load(row, column));
-      const int peer = in_switch() ? args.channel.rank : owner(column);
-      const int slot =
-          in_switch() ? column : round.inbox_slot(column - peer * plan.slice, args.channel.rank);
-      round.send(peer, row * plan.pitch + slot, vector);
+      uint32_t peer = slice_of(plan, column);
+      uint32_t offset = round.inbox_offset(column - peer * plan.slice, args.channel.rank);
+      if (in_switch<Team>()) peer = args.channel.rank, offset = column * kVectorBytes;
+      round.send(peer, round.row_slot(row) + offset, vector);
     });
-    if (in_switch()) release_row(team, row);
+    if (in_switch<Team>()) release_row(row);
   }
 
-  // Run by the reducer threads of the row's blocks; `index` numbers them.
-  __device__ __forceinline__ void reduce(int row, int index) const {
-    const Plan& plan = args.plan;
-    const int begin = args.channel.rank * plan.slice;
-    const int count = min(plan.slice, plan.vectors - begin);
+  // Reducer `index` of `count` on this row.
+  template <class Team>
+  __device__ __forceinline__ void reduce(int row, int index, int count) const {
+    const int begin = args.channel.rank * args.plan.slice;
+    const int columns = min(args.plan.slice, args.plan.vectors - begin);
 #pragma unroll 1
-    for (int i = index; i < count; i += plan.blocks_per_row * plan.reducer_threads) {
-      if (!in_switch()) {
-        const int64_t inbox = row * plan.pitch + round.inbox_slot(i, 0);
-        round.broadcast(sum_slot(row, begin + i), round.sum_inbox<T>(inbox));
+    for (int i = index; i < columns; i += count) {
+      if (!in_switch<Team>()) {
+        const int64_t inbox = round.row_slot(row) + round.inbox_offset(i, 0);
+        round.broadcast(sum_slot(row, begin + i), round.sum_inbox<T, Round::kMaxBatch>(inbox));
         round.clear_inbox(inbox);
       } else if (acquire_row(row)) {
-        const uint4 sum = round.sum_in_switch<T>(row * plan.pitch + begin + i);
+        const uint4 sum = round.sum_in_switch<T>(round.row_slot(row) + (begin + i) * kVectorBytes);
         round.broadcast(sum_slot(row, begin + i), sum);
       }
     }
   }
 
-  __device__ __forceinline__ uint4 receive(int row, int column) const {
-    const uint4 sum = round.take(owner(column), kSum, sum_slot(row, column));
-    if (in_switch()) round.clear(row * args.plan.pitch + column);
+  template <class Team>
+  __device__ __forceinline__ uint4 receive(Team&, int row, uint32_t column) const {
+    const auto owner = [&] { return slice_of(args.plan, column); };
+    const uint4 sum = round.take(owner, kSum, sum_slot(row, column));
+    if (in_switch<Team>()) round.clear(round.row_slot(row) + column * kVectorBytes);
     return sum;
   }
 
+  // In-switch rounds are never spread.
+  template <class Team>
   __device__ __forceinline__ bool in_switch() const {
-    return args.plan.transport == Transport::kInSwitch;
+    return !Team::kIsSpread && args.plan.transport == Transport::kInSwitch;
   }
 
-  __device__ __forceinline__ int owner(uint32_t column) const {
-    return column / static_cast<uint32_t>(args.plan.slice);
-  }
-
-  __device__ __forceinline__ int64_t sum_slot(int row, int column) const {
-    return row * args.plan.pitch + (args.channel.ranks * args.plan.slice + column);
+  __device__ __forceinline__ int64_t sum_slot(int row, uint32_t column) const {
+    return round.row_slot(row) + (args.channel.ranks * args.plan.slice + column) * kVectorBytes;
   }
 
   // One for each block and sender: the round's number, and one more than the last row sent.
-  // In-switch rounds give a row one block.
   __device__ __forceinline__ uint64_t* flag(int receiver, int sender) const {
     return round.peers().at<uint64_t>(receiver, args.channel.flags) +
            blockIdx.x * args.channel.ranks + sender;
   }
 
-  __device__ __forceinline__ void release_row(RowTeam& team, int row) const {
+  __device__ __forceinline__ void release_row(int row) const {
     // After this barrier, the release covers the stores of every row thread.
-    if (team.sync_any(round.failed())) return;
+    if (any_row_thread(args.plan, round.failed())) return;
 #pragma unroll 1
-    for (int peer = threadIdx.x; peer < args.channel.ranks; peer += team.size()) {
+    for (int peer = threadIdx.x; peer < args.channel.ranks; peer += args.plan.row_threads) {
       ptx::st_release_sys(flag(peer, args.channel.rank), round.number() << kRowBits | (row + 1));
     }
   }
