@@ -78,7 +78,7 @@ class Workload:
         # A graph must outlast the host's launch loop.
         size = self.tokens * self.shape.hidden // 7168
         self.output.fill_(torch.nan)
-        repeats = 300 if size <= 8 else 120 if size <= 32 else 24 if size <= 128 else 6
+        repeats = 800 if size <= 8 else 300 if size <= 32 else 80 if size <= 128 else 20 if size <= 512 else 6
         return time_step(self.context, step, repeats if size <= 2048 else 1)
 
     def check_output(self, shares: Tensor | None = None) -> None:

@@ -278,7 +278,7 @@ def test_cft_that_fails_its_known_answer_round_is_not_used(monkeypatch):
     prepare(monkeypatch, "cft", "cuda", first_endpoint=FAILING_ENDPOINT)
 
     def on_rank(context):
-        with create(context, "cft", PARAMS) as backend:
+        with create(context, "cft", PARAMS, sync_protocol="fence") as backend:
             return backend.cft_enabled, play(context, backend, [ROUND])
 
     assert run_ranks(on_rank, 2, device="cuda") == [(False, [("fence", "fence")])] * 2

@@ -223,7 +223,7 @@ def test_bad_calls_are_refused_and_the_backend_stays_usable(variant, device):
             for message, partials, options in bad_combines * context.rank:
                 with pytest.raises((ValueError, TypeError), match=message):
                     backend.combine(partials, **options)
-            with pytest.raises(ValueError, match="params.hidden_size|combine row"):
+            with pytest.raises(ValueError, match="a combine row"):
                 backend.get_combine_input_buffer(torch.float32, hidden_size=4096)
             round.combine()
             context.synchronize()

@@ -6,8 +6,9 @@ import torch
 import moe_a2a
 from mnnvl_memory import PeerGroup, PeerMemory, PeerTimeoutError, formats
 from mnnvl_memory.local import run_ranks
-from moe_a2a.exchange import Exchange, Options, usable_sms
+from moe_a2a.exchange import Exchange, usable_sms
 from moe_a2a.layout import WorkspaceLayout
+from moe_a2a.protocols import Options
 from moe_a2a.shapes import CombineShape, DispatchShape
 
 BF16 = torch.bfloat16

@@ -107,7 +107,7 @@ def test_combine_protocols_stay_within_their_inboxes(rows, shape, expected):
 
 
 def test_the_default_sentinel_limit_grows_with_the_sms():
-    limits = [sentinel_limit(LAYOUT, Thresholds(), sms) for sms in (1, 16, 132)]
+    limits = [sentinel_limit(LAYOUT, Thresholds(), sms, "dispatch") for sms in (1, 16, 132)]
     assert limits == sorted(set(limits))
     assert limits[0] == 1
 
@@ -119,6 +119,6 @@ def test_the_default_sentinel_limit_grows_with_the_sms():
     st.integers(1, 160),
 )
 def test_a_fence_grid_fits_its_sms_and_ignores_the_own_token_count(row_bytes, rows, sms):
-    cuts = [_tiling.fence_dispatch(row_bytes, tokens, rows, 8, sms, False) for tokens in (0, rows)]
+    cuts = [_tiling.fence_dispatch(row_bytes, tokens, rows, 8, sms) for tokens in (0, rows)]
     assert cuts[0][0].blocks == cuts[1][0].blocks <= sms
     assert all(64 <= grid.threads <= 1024 for grid, _ in cuts)

@@ -11,10 +11,11 @@ from torch.compiler import is_dynamo_compiling
 from mnnvl_memory import CommBackend, PeerGroup, nvtx
 from mnnvl_memory.votes import gather, require_same_layout, vote
 from moe_a2a import Counters, SfLayout, Thresholds
-from moe_a2a.exchange import CombinePlan, Options, usable_sms
+from moe_a2a.exchange import CombinePlan, usable_sms
 from moe_a2a.grouping import GroupedRows
 from moe_a2a.layout import LAYOUT_VERSION
 from moe_a2a.masks import check_same_mask, mask_bits, mask_tensor
+from moe_a2a.protocols import Options
 from moe_a2a.quantization import GlobalScale, check_global_scale, output_quantization
 from moe_a2a.shapes import CombineShape
 from moe_a2a.tensors import check_output, int32_ids
@@ -56,7 +57,10 @@ class OneSidedBase(MoEEpCommunication):
         self._latest: tuple[Any, Any] = (None, None)
         self._pdl = config.enable_pdl is not False
         try:
-            self._options = self._choose_kernels(comm, Options(sms, self._pdl, Thresholds(0, 0, 0)))
+            fence_only = Options(
+                sms, self._pdl, Thresholds(0, 0, 0), bulk=config.num_sms is not None
+            )
+            self._options = self._choose_kernels(comm, fence_only)
             vote(comm, "loading torch's kernels", self._load_torch_kernels)
         except BaseException:
             self.destroy()

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import torch
 
 from moe_a2a import SfLayout
-from moe_a2a.exchange import DispatchPlan, Exchange, Options
+from moe_a2a.exchange import DispatchPlan, Exchange
+from moe_a2a.protocols import Options
 from moe_a2a.quantization import Format, Quantization
 from moe_a2a.shapes import DispatchShape
 from moe_a2a.tensors import check_stats

@@ -20,8 +20,9 @@ from mnnvl_memory import (
 from mnnvl_memory.endpoints import create_endpoints
 from mnnvl_memory.votes import vote
 from moe_a2a import Thresholds
-from moe_a2a.exchange import Exchange, Options
+from moe_a2a.exchange import Exchange
 from moe_a2a.layout import WorkspaceLayout
+from moe_a2a.protocols import Options
 from moe_a2a.shapes import CombineShape, DispatchShape
 
 from ._sharing import close_unless_busy

@@ -6,9 +6,8 @@ import dataclasses
 
 from mnnvl_memory import CommBackend
 from mnnvl_memory.votes import vote
-from moe_a2a.exchange import Options
 from moe_a2a.kernels import Geometry
-from moe_a2a.protocols import sentinel_limit
+from moe_a2a.protocols import Options, sentinel_limit
 
 from ._one_sided_base import OneSidedBase
 from .configs import CakeAlltoAllConfig, NVLinkOneSidedConfig, layout_for, thresholds_for
@@ -36,10 +35,12 @@ class NVLinkOneSidedAlltoAll(OneSidedBase):
 
     @property
     def sentinel_max_tokens(self) -> int:
-        """Up to how many tokens a rank the sentinel protocol is chosen; 0 on the CPU."""
+        """Up to how many tokens a rank a phase may use the sentinel protocol; 0 on the CPU."""
         if self.device.type != "cuda":
             return 0
-        return sentinel_limit(self._exchange.layout, self._options.thresholds, self._options.sms)
+        return sentinel_limit(
+            self._exchange.layout, self._options.thresholds, self._options.sms, "combine"
+        )
 
     @property
     def sentinel_enabled(self) -> bool:

@@ -51,6 +51,7 @@ class Control(Structure):
         ("active", c_uint32 * (MAX_RANKS // 32)),
         ("most_tokens", c_int32),
         ("counted_blocks", c_uint32),
+        ("tickets", c_uint32),
         ("counted_bytes", c_uint64 * MAX_RANKS * 2),
         ("steps", c_uint64 * len(PROTOCOLS) * 2),
         ("rows_sent", c_uint64 * MAX_RANKS),
@@ -69,6 +70,7 @@ class Step(Structure):
         ("pick_count", c_int32),
         ("rows", Divisor),
         ("pieces", Divisor),
+        ("workers", c_int32),
         ("signature", c_uint32),
         ("groups", c_int32),
         ("flags_offset", c_int32),
@@ -79,7 +81,6 @@ class Step(Structure):
         ("counters_offset", c_int32),
         ("sends", c_bool),
         ("waits", c_bool),
-        ("hints", c_uint64 * 4),
     )
 
 
@@ -123,6 +124,7 @@ class DispatchArgs(Structure):
         ("stats_count", c_int32),
         ("stats_offset", c_int32),
         ("payload_count", c_int32),
+        ("draws_tickets", c_bool),
         ("first_packed", c_int32),
         ("record_vectors", c_int32),
         ("record_stride", c_int32),

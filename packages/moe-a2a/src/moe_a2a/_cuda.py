@@ -12,12 +12,12 @@ from ._bytes import ceil_div, widest_unit
 from ._site import Halves, Site
 from .kernels import GENERAL, BoundKernel, Geometry, LoadedKernels
 from .layout import sentinel_record_stride
-from .protocols import Protocol, record_vectors
+from .protocols import Options, Protocol, record_vectors
 from .quantization import GlobalScale
 from .shapes import CombineShape, DispatchShape, signature
 
 _MAX_TASKS = 1 << 30
-_MAX_WAVES = (1 << 20) - 2
+_MAX_WAVES = (1 << 20) - 3
 
 
 def _dtype_name(dtype: torch.dtype) -> str:
@@ -91,11 +91,10 @@ class CudaDispatch:
         shape: DispatchShape,
         offsets: Sequence[int],
         protocol: Protocol,
-        sms: int,
-        pdl: bool,
-        geometry: Geometry | None,
+        options: Options,
     ) -> None:
-        layout, quantization = rank.site.layout, shape.quantization
+        layout, quantization, geometry = rank.site.layout, shape.quantization, options.geometry
+        sms, self._bulk = options.sms, options.bulk
         each, extra = divmod(shape.num_experts, layout.world_size)
         self._args = args = _abi.DispatchArgs(
             experts=shape.num_experts,
@@ -128,13 +127,15 @@ class CudaDispatch:
         _check_task_count(layout.world_size * shape.rows * pieces)
         args.step = rank.step(shape, pieces, f"{protocol}_dispatch")
         args.step.signature = signature(shape.rows, shape.shared, protocol, sms)
-        args.step.hints[:] = _tiling.HINTS["dispatch"]
+        args.step.workers = grid.workers
 
         kernels = rank.kernels_for(protocol)
         actual = (shape.top_k, widths[0])
         if geometry and protocol == "fence" and actual == geometry[1:3]:
             kernels = rank.exact[geometry]
-        self._launch = kernels.bind(kernel, args, grid.blocks, grid.threads, grid.shared_bytes, pdl)
+        self._launch = kernels.bind(
+            kernel, args, grid.blocks, grid.threads, grid.shared_bytes, options.pdl
+        )
         self.name = self._launch.name
         self._step = args.step
         self._quantizer = args.quantizer if quantization else None
@@ -166,8 +167,15 @@ class CudaDispatch:
     ) -> tuple[str, _tiling.Grid, int]:
         quantization = shape.quantization
         grid, piece_bytes = _tiling.fence_dispatch(
-            widths, shape.tokens, shape.rows, ranks, sms, quantization is not None
+            widths,
+            shape.tokens,
+            shape.rows,
+            ranks,
+            sms,
+            quantizes=quantization is not None,
+            bulk=self._bulk,
         )
+        self._args.draws_tickets = _tiling.is_long(shape.tokens, widths[0], sms)
         if quantization is not None:
             kernel = f"fence_dispatch_quantizing_{_dtype_name(quantization.dtype)}"
         else:
@@ -227,10 +235,9 @@ class CudaCombine:
         dispatched: DispatchShape,
         shape: CombineShape,
         protocol: Protocol,
-        sms: int,
-        pdl: bool,
-        geometry: Geometry | None,
+        options: Options,
     ) -> None:
+        sms, pdl, geometry = options.sms, options.pdl, options.geometry
         layout, rows, row_bytes = rank.site.layout, dispatched.rows, shape.row_bytes
         is_wide = row_bytes % _abi.VECTOR_BYTES == 0
         pieces = ceil_div(row_bytes // _abi.VECTOR_BYTES if is_wide else shape.hidden, 32)
@@ -242,7 +249,7 @@ class CudaCombine:
         elif protocol == "cft":
             grid = _tiling.cft(rows * pieces, sms)
         else:
-            grid = _tiling.fence_combine(pieces, rows, sms)
+            grid = _tiling.fence_combine(pieces, rows, sms, in_place=False)
             _check_task_count(rows * pieces, _MAX_WAVES * grid.blocks * grid.workers)
             variant = "fp8_" if shape.low_precision else "" if is_wide else "narrow_"
         self._args = args = _abi.CombineArgs(
@@ -255,7 +262,6 @@ class CudaCombine:
             picks_per_row=_abi.divisor(dispatched.top_k),
         )
         args.step.signature = signature(rows, shape.shared, protocol, sms)
-        args.step.hints[:] = _tiling.HINTS["combine"]
         if shape.quantization is not None:
             args.quantizer = shape.quantization.mirror(dispatched.tokens)
 
@@ -264,15 +270,17 @@ class CudaCombine:
         if geometry and protocol == "fence" and actual == geometry[1::2]:
             kernels = rank.exact[geometry]
 
-        def bind(variant: str) -> BoundKernel:
+        def bind(variant: str, grid: _tiling.Grid) -> tuple[BoundKernel, int]:
             kernel = f"{protocol}_combine_{variant}{_dtype_name(shape.dtype)}"
-            return kernels.bind(kernel, args, grid.blocks, grid.threads, grid.shared_bytes, pdl)
+            launch = kernels.bind(kernel, args, grid.blocks, grid.threads, grid.shared_bytes, pdl)
+            return launch, grid.workers
 
         self._converts = bool(shape.low_precision) or shape.grouped
-        self._launch = bind(variant)
-        plain_fence = protocol == "fence" and not variant and not shape.grouped
-        self._launch_in_place = bind("in_place_") if plain_fence else self._launch
-        self.name = self._launch.name
+        self._staging = self._in_place = bind(variant, grid)
+        if protocol == "fence" and not variant and not shape.grouped:
+            grid = _tiling.fence_combine(pieces, rows, sms, in_place=True)
+            self._in_place = bind("in_place_", grid)
+        self.name = self._staging[0].name
         self._step = args.step
         self._quantizer = args.quantizer if shape.quantization else None
         self._misalignment = _abi.VECTOR_BYTES - 1 if is_wide else 0
@@ -312,7 +320,8 @@ class CudaCombine:
         if self._quantizer is not None and output_scales is not None:
             args.output_scales = output_scales.data_ptr()
             _set_global_scale(self._quantizer, global_scale)
-        (self._launch if args.stages else self._launch_in_place)()
+        launch, step.workers = self._staging if args.stages else self._in_place
+        launch()
         # The waiting half reads this rank's own rows from the source, which may be a copy.
         self._source = None if halves[1] else partials
         if aligned is not output and halves[1]:

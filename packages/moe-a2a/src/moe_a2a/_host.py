@@ -98,7 +98,7 @@ class HostDispatch:
     def _stats(self) -> torch.Tensor:
         count = self._shape.stats_count
         used = self._site.region("stats")[:, : self._ranks * count * 4]
-        return used.view(torch.int32).unflatten(1, (self._ranks, count))
+        return torch.unflatten(used.view(torch.int32), 1, (self._ranks, count))
 
     def _send(
         self,

@@ -16,39 +16,35 @@ PIECE_BYTES = _abi.WARP_SIZE * _abi.VECTOR_BYTES
 
 # With this many workers, the next kernel's block fits on the SM beside this one's.
 _SMALL_WORKERS = 15
-_SMALL_SENTINEL_COMBINE_WORKERS = 11
 _MOST_WORKERS = 31
-_MOST_COMBINE_WORKERS = 23
+_MOST_STAGING_WORKERS = 22
+_MOST_PULLING_WORKERS = 27
 _MOST_UNITS_IN_FLIGHT = 4
-_TASKS_PER_BLOCK = 2
-_BULK_BYTES_PER_BLOCK = 256 * 1024
+_LONG_STEP_BYTES_PER_BLOCK = 256 * 1024
 _BULK_ROW_BYTES = 2048
-_BULK_WORKERS = 31
-HINTS = {"dispatch": [0x1000000000000000] * 4, "combine": [0x1000000000000000] * 4}
+_MOST_PUSHES_IN_FLIGHT = 8
 
 
 class Grid(NamedTuple):
     blocks: int
     workers: int
     staged: bool = False
+    gated: bool = False
 
     @property
     def threads(self) -> int:
-        return (self.workers + 1) * _abi.WARP_SIZE
+        return (self.workers + 1 + self.gated) * _abi.WARP_SIZE
 
     @property
     def shared_bytes(self) -> int:
         return self.workers * _abi.STAGE_BYTES * self.staged
 
 
-def _blocks(tasks: int, sms: int) -> int:
-    return min(ceil_div(tasks, _TASKS_PER_BLOCK), sms)
-
-
-def _workers(tasks: int, blocks: int, most: int) -> int:
-    """The fewest workers that need no more turns than `most` would."""
-    each = max(ceil_div(tasks, blocks), 1)
-    return ceil_div(each, ceil_div(each, most))
+def _workers(tasks: int, blocks: int, most: int, gated: bool = False) -> int:
+    """Few enough to share an SM with the other phase's block, or else too many to share it with
+    another of this grid. In between, the first SM that fell free would take two blocks."""
+    small = _SMALL_WORKERS - gated
+    return small if tasks <= blocks * small else most
 
 
 def even_piece(row_bytes: int, most: int, multiple: int = PIECE_BYTES) -> int:
@@ -60,8 +56,20 @@ def count_pieces(row_bytes: Sequence[int], piece_bytes: Sequence[int]) -> list[i
     return [ceil_div(row, piece) for row, piece in zip(row_bytes, piece_bytes, strict=True)]
 
 
+def is_long(tokens: int, row_bytes: int, sms: int) -> bool:
+    """Whether throughput decides a dispatch's time, rather than latency."""
+    return tokens * row_bytes >= sms * _LONG_STEP_BYTES_PER_BLOCK
+
+
 def fence_dispatch(
-    row_bytes: Sequence[int], tokens: int, rows: int, ranks: int, sms: int, quantizes: bool
+    row_bytes: Sequence[int],
+    tokens: int,
+    rows: int,
+    ranks: int,
+    sms: int,
+    *,
+    quantizes: bool = False,
+    bulk: bool = False,
 ) -> tuple[Grid, list[int]]:
     """The grid and each payload's piece size. The widest payload comes first."""
 
@@ -73,46 +81,51 @@ def fence_dispatch(
         ]
         return [PIECE_BYTES, *sizes[1:]] if quantizes else sizes
 
-    blocks = _blocks(rows * sum(count_pieces(row_bytes, pieces_of(1))), sms)
-    for units_in_flight in range(1, _MOST_UNITS_IN_FLIGHT + 1):
-        piece_bytes = pieces_of(units_in_flight)
-        tasks = tokens * sum(count_pieces(row_bytes, piece_bytes))
-        if tasks <= blocks * _SMALL_WORKERS:
-            break
+    blocks = min(rows * sum(count_pieces(row_bytes, pieces_of(1))), sms)
+    choices = [pieces_of(units) for units in range(1, _MOST_UNITS_IN_FLIGHT + 1)]
+    counted = [(tokens * sum(count_pieces(row_bytes, sizes)), sizes) for sizes in choices]
+    # The smallest pieces that a small block, or else a full one, handles in one turn.
+    in_one_turn = (
+        choice
+        for workers in (_SMALL_WORKERS, _MOST_WORKERS)
+        for choice in counted
+        if choice[0] <= blocks * workers
+    )
+    tasks, piece_bytes = next(in_one_turn, counted[-1])
     widest = row_bytes[0]
-    is_large = tokens * widest >= blocks * _BULK_BYTES_PER_BLOCK and widest >= _BULK_ROW_BYTES
-    if is_large and widest % _abi.VECTOR_BYTES == 0 and not quantizes:
+    suits_bulk = widest >= _BULK_ROW_BYTES and widest % _abi.VECTOR_BYTES == 0 and not quantizes
+    if bulk and suits_bulk and is_long(tokens, widest, sms):
         piece_bytes[0] = even_piece(widest, _abi.STAGE_BYTES, 128)
-        return Grid(blocks, _BULK_WORKERS, staged=True), piece_bytes
+        return Grid(blocks, _MOST_WORKERS, staged=True), piece_bytes
     # One worker announces the routes while others receive them.
     routing_tasks = ceil_div(rows, _abi.GROUP_TOKENS) * ranks + blocks
     return Grid(blocks, _workers(max(tasks, routing_tasks), blocks, _MOST_WORKERS)), piece_bytes
 
 
-def fence_combine(pieces: int, rows: int, sms: int) -> Grid:
-    """Workers are equal on all ranks too: a block stages what its counterparts pull."""
-    blocks = _blocks(rows * pieces, sms)
-    return Grid(blocks, _workers(rows * pieces, blocks, _MOST_COMBINE_WORKERS))
+def fence_combine(pieces: int, rows: int, sms: int, *, in_place: bool) -> Grid:
+    """Staging ranks have equal workers too: a block stages what its counterparts pull."""
+    blocks = min(rows * pieces, sms)
+    most = _MOST_PULLING_WORKERS if in_place else _MOST_STAGING_WORKERS
+    return Grid(blocks, _workers(rows * pieces, blocks, most, not in_place), gated=not in_place)
 
 
 def sentinel_dispatch(lines: int, rows: int, ranks: int, sms: int) -> Grid:
     tasks = ranks * rows * lines
-    blocks = _blocks(tasks, sms)
-    return Grid(blocks, _workers(tasks, blocks, _MOST_WORKERS))
+    blocks = min(tasks, sms)
+    return Grid(blocks, _workers(tasks, blocks, _MOST_WORKERS - 1, True), gated=True)
 
 
 def sentinel_combine(row_bytes: int, rows: int, ranks: int, sms: int) -> tuple[Grid, int]:
     """The grid, and the bytes that a warp pushes at once."""
     sums = rows * ceil_div(row_bytes, PIECE_BYTES)
-    blocks = _blocks(ranks * sums, sms)
-    for pieces in range(1, _MOST_UNITS_IN_FLIGHT + 1):
+    blocks = min(ranks * sums, sms)
+    for pieces in range(1, _MOST_PUSHES_IN_FLIGHT + 1):
         chunk_bytes = even_piece(row_bytes, pieces * PIECE_BYTES)
         tasks = sums + (ranks - 1) * rows * ceil_div(row_bytes, chunk_bytes)
-        if tasks <= blocks * _SMALL_SENTINEL_COMBINE_WORKERS:
-            return Grid(blocks, ceil_div(tasks, blocks)), chunk_bytes
-    return Grid(blocks, _SMALL_WORKERS), chunk_bytes
+        if tasks <= blocks * (_SMALL_WORKERS - 1):
+            break
+    return Grid(blocks, _SMALL_WORKERS - 1, gated=True), chunk_bytes
 
 
 def cft(tasks: int, sms: int) -> Grid:
-    blocks = _blocks(tasks, sms)
-    return Grid(blocks, _workers(tasks, blocks, _SMALL_WORKERS), staged=True)
+    return Grid(min(tasks, sms), _SMALL_WORKERS - 1, staged=True, gated=True)

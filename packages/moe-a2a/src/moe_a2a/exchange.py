@@ -9,7 +9,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 
@@ -24,7 +23,7 @@ from ._site import BOTH, SEND, WAIT, CombineStep, DispatchStep, Site
 from .counters import CounterReader, Counters
 from .kernels import Geometry, LoadedKernels
 from .layout import WorkspaceLayout
-from .protocols import Thresholds, combine_protocol, dispatch_protocol
+from .protocols import Options, combine_protocol, dispatch_protocol
 from .quantization import GlobalScale
 from .shapes import ALL_RANKS, CombineShape, DispatchShape
 
@@ -44,15 +43,6 @@ def usable_sms(device: torch.device, num_sms: int | None) -> int:
         raise ValueError(f"num_sms must be a positive int or None, not {num_sms!r}")
     most = min(available_sms(device), _abi.MAX_BLOCKS) if device.type == "cuda" else 1
     return min(most, num_sms or most)
-
-
-class Options(NamedTuple):
-    """How plans run. `sms` and `thresholds` must be equal on all ranks."""
-
-    sms: int
-    pdl: bool = True
-    thresholds: Thresholds = Thresholds()
-    geometry: Geometry | None = None
 
 
 @dataclass(eq=False)
@@ -189,9 +179,7 @@ class Exchange:
             protocol, step = "host", HostDispatch(end, shape, offsets)
         else:
             protocol = chosen = dispatch_protocol(shape, layout, options.thresholds, options.sms)
-            step = CudaDispatch(
-                end, shape, offsets, chosen, options.sms, options.pdl, options.geometry
-            )
+            step = CudaDispatch(end, shape, offsets, chosen, options)
         with torch.inference_mode(False):
             payloads = [
                 site.rows_at(self.rank, offset, rows, row_bytes).view(dtype)
@@ -215,15 +203,17 @@ class Exchange:
         if plan := dispatch.combines.get((shape, pdl)):
             return plan
         self._check_combine_width(dispatch.shape.rows, shape.row_bytes)
-        end, (sms, _, thresholds, geometry) = self._end, dispatch.options
+        end, options = self._end, dispatch.options._replace(pdl=pdl)
         step: CombineStep
         if isinstance(end, HostRank):
             protocol, step = "host", HostCombine(end, dispatch.shape, shape)
         else:
-            chosen = combine_protocol(shape, dispatch.shape.rows, self.layout, thresholds, sms)
+            chosen = combine_protocol(
+                shape, dispatch.shape.rows, self.layout, options.thresholds, options.sms
+            )
             protocol, step = (
                 chosen,
-                CudaCombine(end, dispatch.shape, shape, chosen, sms, pdl, geometry),
+                CudaCombine(end, dispatch.shape, shape, chosen, options),
             )
         columns, dtype = shape.hidden, shape.dtype
         if shape.quantization is not None:

@@ -12,10 +12,11 @@ import torch
 from mnnvl_memory.deprecation import Deprecation
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC
 
-from .exchange import DispatchPlan, Exchange, Options, usable_sms
+from .exchange import DispatchPlan, Exchange, usable_sms
 from .kernels import Geometry
 from .layout import LAYOUT_VERSION, WorkspaceLayout
 from .masks import check_same_mask, mask_bits, mask_tensor
+from .protocols import Options
 from .quantization import GlobalScale, SfLayout, check_global_scale, output_quantization
 from .shapes import CombineShape, DispatchShape, LowPrecision
 from .tensors import check_output, check_rows, check_stats, int32_ids
@@ -100,7 +101,7 @@ def moe_a2a_initialize(
         raise ValueError("geometry needs backend='cake'")
     size = workspace.shape[-1] * workspace.itemsize
     layout = WorkspaceLayout.filling(size, ep_size, max_num_tokens, eplb_stats_num_experts)
-    options = Options(usable_sms(workspace.device, num_sms))
+    options = Options(usable_sms(workspace.device, num_sms), bulk=num_sms is not None)
     exchange = Exchange(workspace, layout, ep_rank, timeout_sec=timeout_sec)
     if geometry is not None and exchange.load_exact_kernels(exact := Geometry(ep_size, *geometry)):
         options = options._replace(geometry=exact)
@@ -151,7 +152,7 @@ def moe_a2a_dispatch(
         rank_mask=mask_bits(active_rank_mask, enable_rank_mask),
     )
     geometry = handle.options.geometry if _is_cake(backend) else None
-    options = Options(handle.options.sms, enable_pdl is not False, geometry=geometry)
+    options = handle.options._replace(pdl=enable_pdl is not False, geometry=geometry)
     plan = handle.plan(shape, options)
     ids = int32_ids(token_selected_experts, -1)
     stats = None if eplb_local_stats is None else eplb_local_stats.contiguous()

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 from . import _abi
 from ._bytes import ceil_div, round_up
+from .kernels import Geometry
 from .layout import CFT_RECORD_BYTES, WorkspaceLayout
 from .shapes import CombineShape, DispatchShape
 
 Protocol: TypeAlias = Literal["fence", "sentinel", "cft"]
 
-# The sentinel saves two link crossings a phase, and costs each SM a poll and a restore of its
-# share of the inbox. Up to here that is one task a warp, which takes less than the crossings.
-_SENTINEL_BYTES_PER_SM = 31 * 512
+# The sentinel saves two link crossings a phase, and costs each SM passes over its share of the
+# inbox: to poll it, to restore it, and in dispatch to copy it out. Up to these shares the passes
+# take no longer than the crossings.
+_SENTINEL_BYTES_PER_SM = {"dispatch": 14 * 1024, "combine": 56 * 1024}
 
 
 @dataclass(frozen=True)
@@ -29,12 +31,23 @@ class Thresholds:
     cft_max_tokens_for_combine: int = 128
 
 
-def sentinel_limit(layout: WorkspaceLayout, thresholds: Thresholds, sms: int) -> int:
-    """The most tokens a rank for which the sentinel protocol is chosen."""
+class Options(NamedTuple):
+    """How steps run. `sms` and `thresholds` must be equal on all ranks."""
+
+    sms: int
+    pdl: bool = True
+    thresholds: Thresholds = Thresholds()
+    geometry: Geometry | None = None
+    #: Whether long dispatches go through the copy engine.
+    bulk: bool = False
+
+
+def sentinel_limit(layout: WorkspaceLayout, thresholds: Thresholds, sms: int, phase: str) -> int:
+    """The most tokens a rank for which a phase uses the sentinel protocol."""
     limit = thresholds.sentinel_max_tokens
     if limit is None:
         inbox_bytes_per_token = max(layout.world_size - 1, 1) * max(layout.combine_row_bytes, 512)
-        limit = max(sms * _SENTINEL_BYTES_PER_SM // inbox_bytes_per_token, 1)
+        limit = max(sms * _SENTINEL_BYTES_PER_SM[phase] // inbox_bytes_per_token, 1)
     return min(limit, layout.sentinel_tokens)
 
 
@@ -55,7 +68,7 @@ def dispatch_protocol(
     if shape.rows <= cft_limit and padded <= CFT_RECORD_BYTES:
         return "cft"
     fits_inbox = sum(shape.row_bytes) <= layout.dispatch_row_bytes
-    small = shape.rows <= sentinel_limit(layout, thresholds, sms)
+    small = shape.rows <= sentinel_limit(layout, thresholds, sms, "dispatch")
     return "sentinel" if small and fits_inbox else "fence"
 
 
@@ -66,4 +79,4 @@ def combine_protocol(
         return "fence"
     if rows <= min(layout.cft_combine_tokens, thresholds.cft_max_tokens_for_combine):
         return "cft"
-    return "sentinel" if rows <= sentinel_limit(layout, thresholds, sms) else "fence"
+    return "sentinel" if rows <= sentinel_limit(layout, thresholds, sms, "combine") else "fence"

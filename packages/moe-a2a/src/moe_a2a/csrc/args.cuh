@@ -56,6 +56,7 @@ struct Control {
   uint32_t active[kMaxRanks / 32];
   int32_t most_tokens;  // On any rank, in the open round.
   uint32_t counted_blocks;
+  uint32_t tickets;  // Dispatch draws its tasks from this, and combine clears it.
   uint64_t counted_bytes[2][kMaxRanks];  // What the CFT counters showed after the last step.
   uint64_t steps[2][3];
   uint64_t rows_sent[kMaxRanks];
@@ -71,8 +72,9 @@ struct Step {
   int32_t rank_count;
   int32_t tokens;
   int32_t pick_count;
-  Divisor rows;    // For each source.
-  Divisor pieces;  // Warp-sized tasks in a row.
+  Divisor rows;     // For each source.
+  Divisor pieces;   // Warp-sized tasks in a row.
+  int32_t workers;  // In a block.
   uint32_t signature;
   int32_t groups;  // Presence words for each source, at capacity.
   int32_t flags_offset;
@@ -83,7 +85,6 @@ struct Step {
   int32_t counters_offset;
   bool sends;
   bool waits;
-  uint64_t hints[4];
 
   __device__ __forceinline__ int ranks() const { return fixed_or(MOE_A2A_RANKS, rank_count); }
   __device__ __forceinline__ int top_k() const { return fixed_or(MOE_A2A_TOP_K, pick_count); }
@@ -162,6 +163,7 @@ struct DispatchArgs {
   int32_t stats_count;
   int32_t stats_offset;
   int32_t payload_count;
+  bool draws_tickets;
   int32_t first_packed;  // Payloads from here on travel packed into one record a token.
   int32_t record_vectors;
   int32_t record_stride;

@@ -34,7 +34,7 @@ __device__ __forceinline__ int64_t counter_offset(const Step& step, Phase phase,
 class Outbox : public Stage {
  public:
   __device__ Outbox(const Step& step, Phase phase, uint64_t round)
-      : Stage(step), step_(step), phase_(phase), round_(round), puts_(step, barrier()) {
+      : step_(step), phase_(phase), round_(round), puts_(step, barrier()) {
     if (lane() != 0) return;
     puts_.open();
     fabric::fence_before_puts();
@@ -88,13 +88,12 @@ __device__ __forceinline__ bool has_counted(const Step& step, Phase phase, int s
 
 __device__ __forceinline__ void put_rows(const DispatchArgs& args) {
   const Step& step = args.step;
-  const Router router(args);
   Outbox outbox(step, kDispatch, round_with(args, step.rank));
-  const Share share = spread_share();
+  const Share share = worker_share(step);
   for (int task = share.first; task < step.tokens * step.pieces.value; task += share.stride) {
     const auto [token, piece] = step.pieces.divide(task);
     const int64_t row = step.row(step.rank, token);
-    const int pick = router.pick(token);
+    const Route route(args, token);
     if (args.record_vectors > 0 && piece == step.pieces.value - 1) {
       const bool live = lane() < args.record_vectors;
       const RecordVector part(args, lane());
@@ -103,7 +102,7 @@ __device__ __forceinline__ void put_rows(const DispatchArgs& args) {
       reinterpret_cast<uint4*>(outbox.buffer())[lane()] = data;
       ptx::fence_proxy_async_shared();
       __syncwarp();
-      router.for_each_destination(pick, [&](int rank) {
+      route.for_each_destination([&](int rank) {
         if (rank != step.rank) {
           outbox.put(rank, step.inbox_offset + row * args.record_stride, args.record_stride);
         } else if (live) {
@@ -116,7 +115,7 @@ __device__ __forceinline__ void put_rows(const DispatchArgs& args) {
       const int bytes = min(payload.piece_bytes, payload.row_bytes - start);
       const int64_t offset = payload.offset + row * payload.row_bytes + start;
       outbox.fill(payload.source + int64_t{token} * payload.row_bytes + start, bytes);
-      router.for_each_destination(pick, [&](int rank) {
+      route.for_each_destination([&](int rank) {
         rank == step.rank ? outbox.copy_to(step.local(offset), bytes)
                           : outbox.put(rank, offset, bytes);
       });
@@ -157,7 +156,7 @@ __global__ void __launch_bounds__(kCftThreads)
     cft_dispatch(const __grid_constant__ DispatchArgs args) {
   enter_grid(args);
   const Step& step = args.step;
-  if (is_control_warp()) {
+  if (is_control_warp() || is_gate_warp(step)) {
     shake_hands_beside_rows(args, kCft);
   } else if (step.sends) {
     put_rows(args);
@@ -173,7 +172,7 @@ __device__ __forceinline__ void put_partials(const CombineArgs& args) {
   const Step& step = args.step;
   if (__any_sync(kWholeWarp, failed_earlier(step))) return;
   Outbox outbox(step, kCombine, round_with(args, step.rank));
-  const Share share = spread_share();
+  const Share share = worker_share(step);
   const int tasks = step.ranks() * step.rows.value * args.chunks.value;
   for (int task = share.first; task < tasks; task += share.stride) {
     const auto [row, chunk] = args.chunks.divide(task);
@@ -208,8 +207,9 @@ __device__ __forceinline__ bool await_partials(const CombineArgs& args,
   bool arrived = handshake.await_headers();
   handshake.for_each_peer([&](int peer, uint64_t round) {
     const uint64_t total = total_of(peer);
-    arrived = arrived &&
-              handshake.wait(peer, round, [&] { return has_counted(step, kCombine, peer, total); });
+    arrived = arrived && step.watchdog.wait({peer, kCombine, round}, [&] {
+      return has_counted(step, kCombine, peer, total);
+    });
   });
   fabric::fence_after_counter();
   const bool last =
@@ -228,21 +228,19 @@ __global__ void __launch_bounds__(kCftThreads)
   __shared__ bool arrived;
   enter_grid(args);
   const Step& step = args.step;
+  if (is_gate_warp(step)) return keep_gate(args);
   if (is_control_warp()) {
     const CombineHandshake handshake(args);
     if (step.sends && is_first_block()) handshake.open(kCft);
-    if (step.sends && is_last_block()) handshake.release(0);
     if (!step.waits) return;
     const bool all_arrived = await_partials(args, handshake);
     if (lane() == 0) arrived = all_arrived;
-    __barrier_sync(0);
-    if (all_arrived && is_last_block()) handshake.acquire(0);
-    return;
+    return meet(step);
   }
   if (step.sends) put_partials(args);
   if (!step.waits) return;
-  __barrier_sync(0);
-  const Share share = spread_share();
+  meet(step);
+  const Share share = worker_share(step);
   for (int task = share.first; task < step.tokens * step.pieces.value; task += share.stride) {
     const Piece<uint4> piece(args, task);
     const int target = target_of(step, piece.token);

@@ -5,9 +5,16 @@
 
 namespace mnnvl::ptx {
 
-template <class T>
-__device__ __forceinline__ T ld_hinted(const T* address, uint64_t policy) {
-  if constexpr (sizeof(T) == 16) {
+// What L2 should do with rows that a kernel reads once.
+enum class Eviction { kNormal, kFirst };
+
+template <Eviction kEviction = Eviction::kNormal, class T>
+__device__ __forceinline__ T ld_once(const T* address) {
+  if constexpr (sizeof(T) != 16) {
+    return *address;
+  } else if constexpr (kEviction == Eviction::kFirst) {
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     uint4 value;
     asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
@@ -15,19 +22,26 @@ __device__ __forceinline__ T ld_hinted(const T* address, uint64_t policy) {
                  : "memory");
     return value;
   } else {
-    return *address;
+    uint4 value;
+    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "l"(address)
+                 : "memory");
+    return value;
   }
 }
 
-template <class T>
-__device__ __forceinline__ void st_hinted(T* address, T value, uint64_t policy) {
-  if constexpr (sizeof(T) == 16) {
-    asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(address),
-                 "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy)
-                 : "memory");
-  } else {
-    *address = value;
+// Reads every line of the arguments into the constant cache. PTX has no prefetch for them, and
+// drops a load whose value is unused, so the value decides on a sleep of no length.
+template <class Args>
+__device__ __forceinline__ void prefetch_kernel_arguments(const Args& args) {
+  constexpr int kWordsPerLine = 16;
+  uint32_t mixed = 0;
+#pragma unroll
+  for (int word = 0; word < sizeof(Args) / 4; word += kWordsPerLine) {
+    mixed ^= reinterpret_cast<const uint32_t*>(&args)[word];
   }
+  if (mixed == 0) __nanosleep(0);
 }
 
 __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
@@ -61,21 +75,21 @@ __device__ __forceinline__ bool mbarrier_try_wait(uint64_t* barrier, uint32_t pa
 
 // The barrier's phase ends when the bytes are in shared memory.
 __device__ __forceinline__ void bulk_load(void* shared, const void* global, uint32_t bytes,
-                                          uint64_t* barrier, uint64_t policy) {
+                                          uint64_t* barrier) {
   asm volatile(
       "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;"
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], "
-      "[%1], %2, [%3], %4;" ::"r"(shared_address(shared)),
-      "l"(global), "r"(bytes), "r"(shared_address(barrier)), "l"(policy)
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      :
+      : "r"(shared_address(shared)), "l"(global), "r"(bytes), "r"(shared_address(barrier))
       : "memory");
 }
 
-__device__ __forceinline__ void bulk_store(void* global, const void* shared, uint32_t bytes,
-                                           uint64_t policy) {
+__device__ __forceinline__ void bulk_store(void* global, const void* shared, uint32_t bytes) {
   asm volatile(
-      "cp.async.bulk.global.shared::cta.bulk_group.L2::cache_hint [%0], [%1], %2, %3;"
-      "cp.async.bulk.commit_group;" ::"l"(global),
-      "r"(shared_address(shared)), "r"(bytes), "l"(policy)
+      "cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;"
+      "cp.async.bulk.commit_group;"
+      :
+      : "l"(global), "r"(shared_address(shared)), "r"(bytes)
       : "memory");
 }
 
@@ -87,6 +101,25 @@ __device__ __forceinline__ void wait_for_bulk_reads() {
 // Returns once this thread's bulk stores are written.
 __device__ __forceinline__ void wait_for_bulk_writes() {
   asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+}
+
+__device__ __forceinline__ void st_release_cta(int* shared, int value) {
+  asm volatile("st.release.cta.shared.s32 [%0], %1;" ::"r"(shared_address(shared)), "r"(value)
+               : "memory");
+}
+
+__device__ __forceinline__ int ld_acquire_cta(const int* shared) {
+  int value;
+  asm volatile("ld.acquire.cta.shared.s32 %0, [%1];"
+               : "=r"(value)
+               : "r"(shared_address(shared))
+               : "memory");
+  return value;
+}
+
+// A barrier for the first `warps` warps of the block, which may reach it from different code.
+__device__ __forceinline__ void sync_warps(int warps) {
+  asm volatile("barrier.sync 1, %0;" ::"r"(warps * 32) : "memory");
 }
 
 // Counts from 0 to `last` and round again; true for the caller that finds `last`.

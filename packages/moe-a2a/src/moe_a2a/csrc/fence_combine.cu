@@ -6,7 +6,7 @@
 //
 // A block stages exactly the pieces that its matching blocks pull. It works in waves of one piece
 // a worker, so that a wave is pulled while it is still in L2 and the next is being staged.
-// The region is free again once the next dispatch has acquired the peers' flags. No kernel ends
+// The region is free again once the next dispatch has acquired the peers' flags. No grid ends
 // before every peer has staged everything, so the rows may come from the receive region.
 #include "registry.cuh"
 #include "sums.cuh"
@@ -15,6 +15,7 @@ namespace moe_a2a {
 namespace {
 
 constexpr int kPicksInFlight = 4;
+constexpr int kWavesAhead = 2;  // Enough to hide a release; more would not stay in L2.
 
 // A rank's own tokens can be summed straight from the experts' output.
 template <class Wire>
@@ -22,14 +23,22 @@ __device__ __forceinline__ bool own_rows_skip_staging(const CombineArgs& args) {
   return Wire::kExact && args.picks == nullptr;
 }
 
+// For lane i, whether source `base + i` has sent this token here.
+__device__ __forceinline__ uint32_t presence_word(const Step& step, int base, int token) {
+  const bool exists = base + lane() < step.ranks() && token < step.rows.value;
+  return exists ? *step.present(base + lane(), static_cast<uint32_t>(token) / kGroupTokens) : 0;
+}
+
+// `first_word` is presence_word(step, 0, piece.token), loaded ahead.
 template <class Wire>
 __device__ __forceinline__ void stage_rows(const CombineArgs& args,
-                                           const Piece<typename Wire::Bits>& piece) {
+                                           const Piece<typename Wire::Bits>& piece,
+                                           uint32_t first_word) {
   const Step& step = args.step;
   for (int base = 0; base < step.ranks(); base += kWarpSize) {
-    const int source = base + lane();
-    const bool wanted = source < step.ranks() && step.is_present(source, piece.token) &&
-                        !(source == step.rank && own_rows_skip_staging<Wire>(args));
+    const uint32_t word = base == 0 ? first_word : presence_word(step, base, piece.token);
+    const bool wanted = (word >> static_cast<uint32_t>(piece.token) % kGroupTokens & 1) &&
+                        !(base + lane() == step.rank && own_rows_skip_staging<Wire>(args));
     const uint32_t source_stride = step.rows.value;
     const int64_t first = piece.offset(args, base);
     const auto offset = [&](uint32_t bit) {
@@ -37,7 +46,7 @@ __device__ __forceinline__ void stage_rows(const CombineArgs& args,
     };
     load_then_use<kRowsInFlight>(
         __ballot_sync(kWholeWarp, wanted),
-        [&](int bit) { return piece.load(args.source + offset(bit), step.hints[0]); },
+        [&](int bit) { return piece.load(args.source + offset(bit)); },
         [&](int bit, auto bits) {
           Wire::store(args, piece, step.local(args.region_offset) + offset(bit), bits);
         });
@@ -70,7 +79,7 @@ __device__ __forceinline__ void stage_weighted_sums(const CombineArgs& args,
         __ballot_sync(kWholeWarp, pick.slot >= 0),
         [&](int holder) {
           const int64_t slot = __shfl_sync(kWholeWarp, pick.slot, holder);
-          return piece.load(args.source + slot * args.row_bytes() + piece.start, step.hints[0]);
+          return piece.load(args.source + slot * args.row_bytes() + piece.start);
         },
         [&](int holder, auto bits) {
           const int source = __shfl_sync(kWholeWarp, place.quotient, holder);
@@ -114,9 +123,9 @@ struct Pull {
 // A worker's tasks among this rank's tokens. It loads their targets one task ahead.
 class PullQueue {
  public:
-  __device__ explicit PullQueue(const Step& step) : step_(step) { rewind(); }
-
-  __device__ __forceinline__ void rewind() { move_to(packed_share().first); }
+  __device__ explicit PullQueue(const Step& step) : step_(step) {
+    move_to(worker_share(step).first);
+  }
 
   __device__ __forceinline__ bool has_more() const {
     return step_.waits && task_ < step_.tokens * step_.pieces.value;
@@ -125,7 +134,7 @@ class PullQueue {
   template <class Wire>
   __device__ __forceinline__ Pull<Wire> pop(const CombineArgs& args, bool staged) {
     const Pull<Wire> pull(args, task_, target_, staged);
-    move_to(task_ + packed_share().stride);
+    move_to(task_ + worker_share(step_).stride);
     return pull;
   }
 
@@ -140,100 +149,134 @@ class PullQueue {
   int target_;
 };
 
-// The rows lie in the region already, so there is one wave. Peers that stage may have more.
-template <class Wire>
-__global__ void __launch_bounds__(kMaxThreads, 1)
-    fence_combine_in_place(const __grid_constant__ CombineArgs args) {
-  __shared__ bool ready;
+// Waits until every row can be pulled. This kernel may cut the rows differently from a peer that
+// stages, so for such a peer the matching block is not enough.
+__device__ __forceinline__ bool await_all_rows(const CombineHandshake& handshake) {
+  int least = handshake.acquire(blockIdx.x);
+#pragma unroll 1
+  for (int slot = 0; least == kAllDone && slot < gridDim.x; ++slot) {
+    least = min(least, handshake.acquire(slot));
+  }
+  return least != kFailed;
+}
+
+// The rows lie in the region already, so there is one wave.
+template <class T>
+__global__ void __maxnreg__(72) fence_combine_in_place(const __grid_constant__ CombineArgs args) {
+  using Wire = ExactWire<T, true, Eviction::kNormal>;
+  __shared__ bool acquired, agreed;
   enter_grid(args);
   const Step& step = args.step;
   if (is_control_warp()) {
     const CombineHandshake handshake(args);
+    if (step.sends) handshake.release(blockIdx.x, kNeverStaged);
+    const bool arrived = step.waits && await_all_rows(handshake);
+    if (lane() == 0) acquired = arrived;
+    return meet(step);
+  }
+  if (worker() == 0) {  // It has time for the headers while the release is under way.
+    const CombineHandshake handshake(args);
     if (step.sends && is_first_block()) handshake.open(kFence);
-    if (step.sends) handshake.release(blockIdx.x);
-    const bool acquired =
-        step.waits && handshake.await_headers() && handshake.acquire(blockIdx.x) != kFailed;
-    if (lane() == 0) ready = acquired;
-    __barrier_sync(0);
-    return;
+    const bool headers_agree = step.waits && handshake.await_headers();
+    if (lane() == 0) agreed = headers_agree;
   }
   PullQueue queue(step);
-  const bool has_pull = queue.has_more();
-  Pull<Wire> pull = queue.pop<Wire>(args, false);
-  __barrier_sync(0);
-  for (const bool failed = !ready; has_pull; pull = queue.pop<Wire>(args, false)) {
-    pull.run(args, failed);
-    if (!queue.has_more()) break;
+  for (bool first = true;; first = false) {
+    const bool has_pull = queue.has_more();
+    const Pull<Wire> pull = queue.pop<Wire>(args, false);
+    if (first) meet(step);
+    if (has_pull) pull.run(args, !(acquired & agreed));
+    if (!queue.has_more()) return;
   }
 }
 
-// The wave after `wave`, or kAllDone if no rank has a token in this block's part of it.
-__device__ __forceinline__ int next_wave(const Step& step, int wave, int most_tokens) {
-  const int block_start = blockIdx.x * workers();
-  const int64_t first_task = int64_t{wave + 1} * packed_share().stride + block_start;
-  return wave == kAllDone || first_task >= most_tokens * step.pieces.value ? kAllDone : wave + 1;
+// How a block's warps tell each other how far they are, in waves.
+struct Progress {
+  int staged[kWarpSize];  // By each worker.
+  int ready;              // By the matching block of every rank.
+};
+
+// The gate warp releases the waves that every worker has staged.
+__device__ __forceinline__ void release_waves(const CombineArgs& args, const Progress& progress) {
+  const CombineHandshake handshake(args);
+  for (int released = 0; released != kAllDone;) {
+    const int staged = __reduce_min_sync(kWholeWarp, ptx::ld_acquire_cta(&progress.staged[lane()]));
+    if (staged == kFailed) return;
+    if (staged > released) handshake.release(blockIdx.x, released = staged);
+  }
 }
 
-// In each turn the workers stage one wave and pull those that are ready, while the control warp
-// releases the wave of the turn before and acquires it from the peers.
+// The control warp acquires them from the peers.
+__device__ __forceinline__ void acquire_waves(const CombineArgs& args, Progress& progress) {
+  const CombineHandshake handshake(args);
+  if (args.step.sends && is_first_block()) handshake.open(kFence);
+  if (!args.step.waits) return;
+  for (int ready = handshake.await_headers() ? 0 : kFailed;;) {
+    if (ready != kFailed) ready = handshake.acquire(blockIdx.x, ready + 1);
+    __syncwarp();
+    if (lane() == 0) ptx::st_release_cta(&progress.ready, ready);
+    if (ready == kFailed || ready >= kAllDone) return;
+  }
+}
+
+// A worker stages a piece of each wave, and pulls a piece of the wave a few before.
+template <class Wire>
+__device__ __forceinline__ void stage_and_pull(const CombineArgs& args, Progress& progress) {
+  const Step& step = args.step;
+  const Share share = worker_share(step);
+  PullQueue queue(step);
+  uint32_t presence = presence_word(step, 0, step.pieces.divide(share.first).quotient);
+  const int tasks = step.control->most_tokens * step.pieces.value;
+  int staged = step.sends && args.stages ? 0 : kAllDone;
+  // After a failure the region stays as it is: a late peer may still be pulling an earlier round.
+  if (__any_sync(kWholeWarp, failed_earlier(step))) staged = kFailed;
+  for (int pulled = 0;;) {
+    if (staged != kAllDone && staged != kFailed) {
+      const int task = share.first + staged * share.stride;
+      const uint32_t upcoming =
+          presence_word(step, 0, step.pieces.divide(task + share.stride).quotient);
+      if (task < tasks) {
+        const Piece<typename Wire::Bits> piece(args, task);
+        args.picks == nullptr ? stage_rows<Wire>(args, piece, presence)
+                              : stage_weighted_sums<Wire>(args, piece);
+      }
+      presence = upcoming;
+      staged = task + share.stride < tasks ? staged + 1 : kAllDone;
+    }
+    __syncwarp();
+    if (lane() == 0) ptx::st_release_cta(&progress.staged[worker()], staged);
+    const bool is_staging = staged != kAllDone && staged != kFailed;
+    if (!is_staging && !queue.has_more()) return;
+    if (is_staging && (!queue.has_more() || staged - pulled <= kWavesAhead)) continue;
+    const Pull<Wire> pull = queue.pop<Wire>(args, true);
+    int ready;
+    do {
+      ready = ptx::ld_acquire_cta(&progress.ready);
+    } while (ready != kFailed && ready <= pulled);
+    pull.run(args, __any_sync(kWholeWarp, ready == kFailed));
+    ++pulled;
+  }
+}
+
 template <class Wire>
 __global__ void __maxnreg__(80) fence_combine(const __grid_constant__ CombineArgs args) {
-  __shared__ int verdicts[2];
-  enter_grid(args);
+  __shared__ Progress progress;
   const Step& step = args.step;
-  const bool stages = step.sends && args.stages;
-  // After a failure a late peer may still be pulling an earlier round.
-  const int most_tokens = stages && !failed_earlier(step) ? step.control->most_tokens : 0;
-  int staged = stages ? 0 : kAllDone;
-  int ready = 0;  // The waves that every peer has staged.
-
   if (is_control_warp()) {
-    const CombineHandshake handshake(args);
-    if (step.sends && is_first_block()) handshake.open(kFence);
-    int released = step.sends ? 0 : kAllDone;
-    for (int turn = 0; ready != kAllDone && ready != kFailed; ++turn) {
-      if (staged > released && (step.waits || staged == kAllDone)) {
-        handshake.release(blockIdx.x, released = staged);
-      }
-      if (!step.waits) {
-        ready = staged == kAllDone ? kAllDone : 0;
-      } else if (turn == 0 && !handshake.await_headers()) {
-        ready = kFailed;
-      } else if (staged > 0) {
-        ready = handshake.acquire(blockIdx.x, min(staged, ready + 1));
-      }
-      if (lane() == 0) verdicts[turn % 2] = ready;
-      __barrier_sync(0);
-      staged = next_wave(step, staged, most_tokens);
-    }
-    return;
+    progress.staged[lane()] = lane() < step.workers ? 0 : kAllDone;
+    if (lane() == 0) progress.ready = 0;
   }
-
-  const Share share = packed_share();
-  PullQueue queue(step);
-  for (int turn = 0, pulled = 0;; ++turn) {
-    const int task = staged == kAllDone ? INT_MAX : share.first + staged * share.stride;
-    if (task < most_tokens * step.pieces.value) {
-      const Piece<typename Wire::Bits> piece(args, task);
-      args.picks == nullptr ? stage_rows<Wire>(args, piece)
-                            : stage_weighted_sums<Wire>(args, piece);
-    }
-    const bool failed = ready == kFailed;
-    if (failed) queue.rewind();  // Every row of a failed round is NaN.
-    for (; (pulled < ready || failed) && queue.has_more(); ++pulled) {
-      queue.pop<Wire>(args, true).run(args, failed);
-    }
-    if (ready == kAllDone || failed) return;
-    __barrier_sync(0);
-    ready = verdicts[turn % 2];
-    staged = next_wave(step, staged, most_tokens);
-  }
+  __syncthreads();
+  enter_grid(args);
+  if (is_control_warp()) return acquire_waves(args, progress);
+  if (!is_gate_warp(step)) return stage_and_pull<Wire>(args, progress);
+  if (step.sends) release_waves(args, progress);
 }
 
 const Registered registered[] = {
-    {"fence_combine_in_place_bfloat16", fence_combine_in_place<ExactWire<__nv_bfloat16>>},
-    {"fence_combine_in_place_float16", fence_combine_in_place<ExactWire<__half>>},
-    {"fence_combine_in_place_float32", fence_combine_in_place<ExactWire<float>>},
+    {"fence_combine_in_place_bfloat16", fence_combine_in_place<__nv_bfloat16>},
+    {"fence_combine_in_place_float16", fence_combine_in_place<__half>},
+    {"fence_combine_in_place_float32", fence_combine_in_place<float>},
     {"fence_combine_bfloat16", fence_combine<ExactWire<__nv_bfloat16>>},
     {"fence_combine_float16", fence_combine<ExactWire<__half>>},
     {"fence_combine_float32", fence_combine<ExactWire<float>>},

@@ -16,47 +16,73 @@ namespace {
 
 constexpr int kUnitsInFlight = 4;
 
+// A warp's part of one payload of one token.
+struct Piece {
+  int token;
+  int index;  // Among the pieces of all the token's payloads.
+  int bytes;
+  int unit;
+  const char* source;
+  int64_t offset;
+
+  __device__ Piece(const DispatchArgs& args, int task) {
+    const Divided place = args.step.pieces.divide(task);
+    token = place.quotient, index = place.remainder;
+    if (is_of_widest_payload(args)) {
+      const Payload& payload = args.payloads[0];
+      locate(args.step, payload, fixed_or(MOE_A2A_DISPATCH_ROW_BYTES, payload.row_bytes));
+    } else {
+      const Payload& payload = payload_holding(args, index, 1, args.payload_count);
+      locate(args.step, payload, payload.row_bytes);
+    }
+  }
+
+  // The slot after the last payload begins where the row ends, so payloads[1] always exists.
+  __device__ bool is_of_widest_payload(const DispatchArgs& args) const {
+    return index < args.payloads[1].first;
+  }
+
+  __device__ __forceinline__ void locate(const Step& step, const Payload& payload, int row_bytes) {
+    const int start = (index - payload.first) * payload.piece_bytes;
+    bytes = min(payload.piece_bytes, row_bytes - start);
+    unit = payload.unit;
+    source = payload.source + int64_t{token} * row_bytes + start;
+    offset = payload.offset + step.row(step.rank, token) * row_bytes + start;
+  }
+};
+
 template <class Unit>
-__device__ __forceinline__ void copy_piece(const DispatchArgs& args, const Router& router,
-                                           const Payload& payload, int row_bytes, int token,
-                                           int piece) {
-  const Step& step = args.step;
-  const int start = piece * payload.piece_bytes;
-  const int units =
-      static_cast<uint32_t>(min(payload.piece_bytes, row_bytes - start)) / sizeof(Unit);
-  const int pick = router.pick(token);
-  const auto* source =
-      reinterpret_cast<const Unit*>(payload.source + int64_t{token} * row_bytes + start) + lane();
+__device__ __forceinline__ void copy_units(const DispatchArgs& args, const Piece& piece) {
+  const int units_from_lane = static_cast<uint32_t>(piece.bytes) / sizeof(Unit) - lane();
+  const Route route(args, piece.token);
+  const Unit* source = reinterpret_cast<const Unit*>(piece.source) + lane();
   Unit data[kUnitsInFlight] = {};
 #pragma unroll
   for (int i = 0; i < kUnitsInFlight; ++i) {
-    if (i * kWarpSize + lane() < units)
-      data[i] = ptx::ld_hinted(source + i * kWarpSize, step.hints[0]);
+    if (i * kWarpSize < units_from_lane) data[i] = ptx::ld_once(source + i * kWarpSize);
   }
-  const int64_t offset =
-      payload.offset + step.row(step.rank, token) * row_bytes + start + lane() * sizeof(Unit);
-  router.for_each_destination(pick, [&](int rank) {
-    Unit* target = step.peers.at<Unit>(rank, offset);
+  const int64_t offset = piece.offset + lane() * sizeof(Unit);
+  route.for_each_destination([&](int rank) {
+    Unit* target = args.step.peers.at<Unit>(rank, offset);
 #pragma unroll
     for (int i = 0; i < kUnitsInFlight; ++i) {
-      if (i * kWarpSize + lane() < units)
-        ptx::st_hinted(target + i * kWarpSize, data[i], step.hints[1]);
+      if (i * kWarpSize < units_from_lane) target[i * kWarpSize] = data[i];
     }
   });
 }
 
-// The three ways to send a piece of the widest payload.
+__device__ __forceinline__ void copy(const DispatchArgs& args, const Piece& piece) {
+  if (piece.unit == kVectorBytes) return copy_units<uint4>(args, piece);
+  piece.unit == 4 ? copy_units<uint32_t>(args, piece) : copy_units<uint8_t>(args, piece);
+}
+
+// The three ways to send. They differ in what they do with the widest payload.
 
 struct ThroughRegisters {
   // Few enough that the next kernel can move in beside a small step.
-  static constexpr int kRegisters = 56;
+  static constexpr int kRegisters = 48;
 
-  __device__ explicit ThroughRegisters(const Step&) {}
-  __device__ void send(const DispatchArgs& args, const Router& router, int token, int piece) {
-    const Payload& payload = args.payloads[0];
-    const int row_bytes = fixed_or(MOE_A2A_DISPATCH_ROW_BYTES, payload.row_bytes);
-    copy_piece<uint4>(args, router, payload, row_bytes, token, piece);
-  }
+  __device__ void send(const DispatchArgs& args, const Piece& piece) { copy(args, piece); }
   __device__ void finish() {}
 };
 
@@ -65,18 +91,12 @@ struct ThroughCopyEngine {
   static constexpr int kRegisters = 64;
   Stage stage;
 
-  __device__ explicit ThroughCopyEngine(const Step& step) : stage(step) {}
-  __device__ void send(const DispatchArgs& args, const Router& router, int token, int piece) {
-    const Step& step = args.step;
-    const Payload& payload = args.payloads[0];
-    const int row_bytes = fixed_or(MOE_A2A_DISPATCH_ROW_BYTES, payload.row_bytes);
-    const int start = piece * payload.piece_bytes;
-    const int bytes = min(payload.piece_bytes, row_bytes - start);
-    const int pick = router.pick(token);
-    stage.fill(payload.source + int64_t{token} * row_bytes + start, bytes);
-    const int64_t offset = payload.offset + step.row(step.rank, token) * row_bytes + start;
-    router.for_each_destination(
-        pick, [&](int rank) { stage.copy_to(step.peers.at(rank, offset), bytes); });
+  __device__ void send(const DispatchArgs& args, const Piece& piece) {
+    if (!piece.is_of_widest_payload(args)) return copy(args, piece);
+    const Route route(args, piece.token);
+    stage.fill(piece.source, piece.bytes);
+    route.for_each_destination(
+        [&](int rank) { stage.copy_to(args.step.peers.at(rank, piece.offset), piece.bytes); });
   }
   __device__ void finish() { stage.await_written(); }
 };
@@ -87,25 +107,25 @@ struct Quantizing {
   static constexpr int kRegisters = 64;
   static constexpr int kRun = 16;
 
-  __device__ explicit Quantizing(const Step&) {}
-
-  __device__ void send(const DispatchArgs& args, const Router& router, int token, int piece) {
+  __device__ void send(const DispatchArgs& args, const Piece& piece) {
+    if (!piece.is_of_widest_payload(args)) return copy(args, piece);
+    const int token = piece.token;
     const Step& step = args.step;
     const Payload& payload = args.payloads[0];
     const Quantizer& quantizer = args.quantizer;
-    const int vectors = payload.row_bytes / kVectorBytes, vector = piece * kWarpSize + lane();
+    const int vectors = payload.row_bytes / kVectorBytes, vector = piece.index * kWarpSize + lane();
     const bool live = vector < vectors;
     const int64_t index = int64_t{token} * vectors + (live ? vector : 0);
-    const int pick = router.pick(token);
+    const Route route(args, token);
     const int64_t row = step.row(step.rank, token);
 
-    // `scale` speaks for kLanes lanes, and the first of them stores it.
+    // `scale` speaks for `lanes` lanes, and the first of them stores it.
     const auto send_with = [&](uint4 values, auto scale, int lanes) {
       using Scale = decltype(scale);
       const int64_t values_offset = payload.offset + (row * vectors + vector) * kVectorBytes;
       const int64_t scale_offset =
           args.scales_offset + quantizer.scales.offset(row, vector / lanes * sizeof(Scale));
-      router.for_each_destination(pick, [&](int rank) {
+      route.for_each_destination([&](int rank) {
         if (live) *step.peers.at<uint4>(rank, values_offset) = values;
         if (live && lane() % lanes == 0) *step.peers.at<Scale>(rank, scale_offset) = scale;
       });
@@ -145,59 +165,48 @@ struct Quantizing {
   }
 };
 
+// A worker's next task, in lane 0. In a long step tasks are drawn from a counter, so that SMs with
+// a freer path to memory take more of them.
+__device__ __forceinline__ int draw_task(const DispatchArgs& args, int next_in_share,
+                                         int first_drawn) {
+  if (!args.draws_tickets || lane() != 0) return next_in_share;
+  return first_drawn + atomicAdd(&args.step.control->tickets, 1);
+}
+
 template <class Sender>
-__device__ __forceinline__ void send_rows(const DispatchArgs& args) {
+__device__ __forceinline__ void work(const DispatchArgs& args) {
   const Step& step = args.step;
-  const Router router(args);
-  Sender sender(step);
-  const Share share = packed_share();
-  for (int task = share.first; task < step.tokens * step.pieces.value; task += share.stride) {
-    const auto [token, piece] = step.pieces.divide(task);
-    // The slot after the last payload begins where the row ends, so payloads[1] always exists.
-    if (piece < args.payloads[1].first && args.payloads[0].unit == kVectorBytes) {
-      sender.send(args, router, token, piece);
-      continue;
-    }
-    const Payload& payload = payload_holding(args, piece, 0, args.payload_count);
-    const int part = piece - payload.first;
-    if (payload.unit == kVectorBytes) {
-      copy_piece<uint4>(args, router, payload, payload.row_bytes, token, part);
-    } else if (payload.unit == 4) {
-      copy_piece<uint32_t>(args, router, payload, payload.row_bytes, token, part);
-    } else {
-      copy_piece<uint8_t>(args, router, payload, payload.row_bytes, token, part);
-    }
+  const int tasks = step.sends ? step.tokens * step.pieces.value : 0;
+  const Share share = worker_share(step);
+  Sender sender;
+  Piece piece(args, share.first);
+  enter_grid(args);
+  for (int task = share.first; task < tasks; piece = Piece(args, task)) {
+    const int drawn = draw_task(args, task + share.stride, share.stride);
+    sender.send(args, piece);
+    if ((task = __shfl_sync(kWholeWarp, drawn, 0)) >= tasks) break;
   }
   sender.finish();
+  meet(step);
+  const DispatchHandshake handshake(args);
+  if (step.sends) announce_routes(args, handshake, reversed(worker_share(step)));
+  if (!step.waits) return;
+  if (is_first_block() && worker() == step.workers - 1) handshake.await_headers();
+  receive_routes(args, worker_share(step));
 }
 
 template <class Sender>
 __global__ void __maxnreg__(Sender::kRegisters)
     fence_dispatch(const __grid_constant__ DispatchArgs args) {
+  if (!is_control_warp()) return work<Sender>(args);
   enter_grid(args);
   const Step& step = args.step;
   const DispatchHandshake handshake(args);
-  if (step.sends) {
-    if (is_control_warp()) {
-      if (is_first_block()) handshake.open(kFence);
-      if (is_last_block()) send_statistics(args, handshake);
-    } else {
-      send_rows<Sender>(args);
-    }
-    __syncthreads();  // The release below then covers the workers' stores.
-    if (is_control_warp()) {
-      handshake.release(blockIdx.x);
-    } else {
-      announce_routes(args, handshake, spread_share(workers() - 1 - worker()));
-    }
-  }
-  if (step.waits) {
-    if (!is_control_warp()) {
-      receive_routes(args, spread_share());
-    } else if (!is_first_block() || handshake.await_headers()) {
-      handshake.acquire(blockIdx.x);
-    }
-  }
+  if (step.sends && is_first_block()) handshake.open(kFence);
+  if (step.sends && is_last_block()) send_statistics(args);
+  meet(step);  // The release then covers the workers' stores.
+  if (step.sends) handshake.release(blockIdx.x);
+  if (step.waits) handshake.acquire(blockIdx.x);
 }
 
 const Registered registered[] = {

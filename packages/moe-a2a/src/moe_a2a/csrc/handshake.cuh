@@ -15,18 +15,37 @@
 namespace moe_a2a {
 
 constexpr int kProgressBits = 20;
-constexpr int kAllDone = (1 << kProgressBits) - 1;
+constexpr int kNeverStaged = (1 << kProgressBits) - 1;  // All done, without any work.
+constexpr int kAllDone = kNeverStaged - 1;
 constexpr int kFailed = -1;
 
-// The number of this round between this rank and `peer`, or zero if the peer takes no part.
-__device__ __forceinline__ uint64_t round_with(const DispatchArgs& args, int peer) {
-  const Control& control = *args.step.control;
-  const uint64_t next = control.finished_rounds[peer] + 1;
-  return (control.active[peer / 32] & args.mask[peer / 32]) >> peer % 32 & 1 ? next : 0;
+// The words that give the number of this round with a peer. Loading them and using them are apart,
+// so that other work can start while the loads are in flight.
+struct RoundWords {
+  uint64_t counter;
+  uint32_t active;
+};
+
+__device__ __forceinline__ RoundWords load_round(const DispatchArgs& args, int peer) {
+  return {args.step.control->finished_rounds[peer], args.step.control->active[peer / 32]};
 }
 
-__device__ __forceinline__ uint64_t round_with(const CombineArgs& args, int peer) {
-  return args.step.control->open_rounds[peer];
+__device__ __forceinline__ RoundWords load_round(const CombineArgs& args, int peer) {
+  return {args.step.control->open_rounds[peer]};
+}
+
+// The number of this round between this rank and `peer`, or zero if the peer takes no part.
+__device__ __forceinline__ uint64_t round_of(const DispatchArgs& args, int peer, RoundWords words) {
+  return (words.active & args.mask[peer / 32]) >> peer % 32 & 1 ? words.counter + 1 : 0;
+}
+
+__device__ __forceinline__ uint64_t round_of(const CombineArgs&, int, RoundWords words) {
+  return words.counter;
+}
+
+template <class Args>
+__device__ __forceinline__ uint64_t round_with(const Args& args, uint32_t peer) {
+  return round_of(args, peer, load_round(args, peer));
 }
 
 // Whether an earlier kernel has failed. A cached load will do, and spares L2 a crowd.
@@ -43,21 +62,23 @@ class Handshake {
   __device__ explicit Handshake(const Args& args)
       : args_(args),
         step_(args.step),
-        failed_(failed_earlier(args.step)),
-        first_round_(round_with(args, lane())) {}
+        tripped_(*args.step.watchdog.tripped),
+        first_words_(load_round(args, lane())) {}
 
-  __device__ __forceinline__ bool failed() const { return failed_; }
+  __device__ __forceinline__ bool failed() const { return tripped_ != 0; }
 
   // As round_with, but zero for all once the workspace has failed. `peer % 32` is the lane.
   __device__ __forceinline__ uint64_t round(int peer) const {
-    if (failed_ || peer >= step_.ranks()) return 0;
-    return peer < kWarpSize ? first_round_ : round_with(args_, peer);
+    if (failed() || peer >= step_.ranks()) return 0;
+    return peer < kWarpSize ? round_of(args_, lane(), first_words_) : round_with(args_, peer);
   }
 
   template <class Action>
   __device__ __forceinline__ void for_each_peer(Action action) const {
-    for (int peer = lane(); peer < step_.ranks(); peer += kWarpSize) {
-      if (const uint64_t number = round(peer)) action(peer, number);
+    if (const uint64_t number = round(lane())) action(lane(), number);
+#pragma unroll 1
+    for (int base = kWarpSize; base < step_.ranks(); base += kWarpSize) {
+      if (const uint64_t number = round(base + lane())) action(base + lane(), number);
     }
     __syncwarp();
   }
@@ -75,17 +96,19 @@ class Handshake {
         control.open_rounds[peer] = round(peer);
       }
     }
-    if (lane() == 0) count(&control.steps[kPhase][protocol], 1);
+    if (lane() != 0) return;
+    if (kPhase == kCombine) control.tickets = 0;
+    count(&control.steps[kPhase][protocol], 1);
   }
 
   // False if a peer is missing or disagrees.
   __device__ __forceinline__ bool await_headers() const {
-    bool agreed = !failed_;
+    bool agreed = !failed();
     int most_tokens = 0;
     for_each_peer([&](int peer, uint64_t round) {
       uint64_t header;
       // Headers are rewritten every round, so the round's lowest byte tells new from old.
-      agreed &= wait(peer, round, [&] {
+      agreed &= timed_wait(peer, round, [&] {
         header = ptx::ld_relaxed_sys(&step_.control->headers[kPhase][peer]);
         return header >> 56 == (round & 0xff);
       });
@@ -114,13 +137,13 @@ class Handshake {
 
   // Waits until every peer has released `progress`. Returns the least they have, or kFailed.
   __device__ __forceinline__ int acquire(int slot, int progress = kAllDone) const {
-    int least = failed_ ? kFailed : kAllDone;
+    int least = failed() ? kFailed : kNeverStaged;
     for_each_peer([&](int peer, uint64_t round) {
-      uint64_t reached;  // Above kAllDone if the flag is of another round.
-      const bool arrived = wait(peer, round, [&] {
+      uint64_t reached;  // Above kNeverStaged if the flag is of another round.
+      const bool arrived = step_.watchdog.wait({peer, kPhase, round}, [&] {
         const uint64_t flag = ptx::ld_relaxed_sys(step_.local<uint64_t>(flag_offset(slot, peer)));
         reached = flag - (round << kProgressBits);
-        return reached >= progress && reached <= kAllDone;
+        return reached >= progress && reached <= kNeverStaged;
       });
       least = min(least, arrived ? static_cast<int>(reached) : kFailed);
     });
@@ -128,9 +151,14 @@ class Handshake {
     return __reduce_min_sync(kWholeWarp, least);
   }
 
+  __device__ __forceinline__ static void count(uint64_t* counter, uint64_t amount) {
+    atomicAdd(reinterpret_cast<unsigned long long*>(counter), amount);
+  }
+
+ private:
   // A bounded wait. The first block charges the time to the peer, to show up a straggler.
   template <class Ready>
-  __device__ __forceinline__ bool wait(int peer, uint64_t round, Ready ready) const {
+  __device__ __forceinline__ bool timed_wait(int peer, uint64_t round, Ready ready) const {
     uint64_t started = 0;
     return step_.watchdog.wait({peer, kPhase, round}, [&] {
       const bool arrived = ready();
@@ -144,19 +172,24 @@ class Handshake {
     });
   }
 
-  __device__ __forceinline__ static void count(uint64_t* counter, uint64_t amount) {
-    atomicAdd(reinterpret_cast<unsigned long long*>(counter), amount);
-  }
-
- private:
   __device__ __forceinline__ int flag_offset(int slot, int source) const {
     return step_.flags_offset + ((kPhase * kMaxBlocks + slot) * step_.ranks() + source) * 8;
   }
 
   const Args& args_;
   const Step& step_;
-  const bool failed_;
-  const uint64_t first_round_;
+  const uint32_t tripped_;
+  const RoundWords first_words_;
 };
+
+// Where rows announce their own arrival, one flag for the grid suffices. The last block's gate
+// warp exchanges it, since a release takes longer than a small step's rows.
+template <class Args>
+__device__ __forceinline__ void keep_gate(const Args& args) {
+  if (!is_last_block()) return;
+  const Handshake<Args> handshake(args);
+  if (args.step.sends) handshake.release(0);
+  if (args.step.waits) handshake.acquire(0);
+}
 
 }  // namespace moe_a2a

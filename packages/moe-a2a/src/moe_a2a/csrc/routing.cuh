@@ -20,38 +20,36 @@ __device__ __forceinline__ int owner_of(const DispatchArgs& args, int expert) {
   return static_cast<uint32_t>(expert) < static_cast<uint32_t>(args.experts) ? owner : -1;
 }
 
-// Routes a token with a whole warp: lane k holds its pick k.
-class Router {
+// Routes a token with a whole warp: lane k holds its pick k. Constructing it only starts the
+// loads, so do that before loading the row, and use it after.
+class Route {
  public:
-  __device__ explicit Router(const DispatchArgs& args) : args_(args) {
-    const int word = lane() % (kMaxRanks / 32);
-    const uint32_t active = args.step.control->active[word] & args.mask[word];
-    active_ = failed_earlier(args.step) ? 0 : active;
-  }
-
-  // Load this before the row, and use it after: the two loads then overlap.
-  __device__ __forceinline__ int pick(int token) const {
-    const int top_k = args_.step.top_k();
-    return lane() < top_k ? args_.ids[int64_t{token} * top_k + lane()] : -1;
-  }
+  __device__ Route(const DispatchArgs& args, int token)
+      : args_(args),
+        pick_(args.ids[int64_t{token} * args.step.top_k() + min(lane(), args.step.top_k() - 1)]),
+        active_(args.step.control->active[lane() % (kMaxRanks / 32)]),
+        tripped_(*args.step.watchdog.tripped) {}
 
   // Calls action(rank), with the whole warp, once for each active rank that the picks name.
   template <class Action>
-  __device__ __forceinline__ void for_each_destination(int pick, Action action) const {
-    const int owner = owner_of(args_, pick);
-    for (int word = 0; word * 32 < args_.step.ranks(); ++word) {
+  __device__ __forceinline__ void for_each_destination(Action action) const {
+    const int owner = tripped_ != 0 ? -1 : owner_of(args_, pick_);
+    int word = 0;
+    do {
       uint32_t ranks = __reduce_or_sync(kWholeWarp, owner >> 5 == word ? 1u << (owner & 31) : 0);
-      for (ranks &= __shfl_sync(kWholeWarp, active_, word); ranks != 0;) {
-        const int bit = 31 - __clz(ranks);
+      for (ranks &= __shfl_sync(kWholeWarp, active_, word) & args_.mask[word]; ranks != 0;) {
+        const uint32_t bit = 31 - __clz(ranks);
         ranks ^= 1u << bit;
         action(word * 32 + bit);
       }
-    }
+    } while (++word * 32 < args_.step.ranks());
   }
 
  private:
   const DispatchArgs& args_;
-  uint32_t active_;
+  const int pick_;
+  const uint32_t active_;
+  const uint32_t tripped_;
 };
 
 struct PresenceWord {
@@ -146,13 +144,12 @@ __device__ __forceinline__ void receive_routes(const DispatchArgs& args, Share s
 }
 
 // Load-balancing statistics go to every rank. The calling warp's release must follow.
-__device__ __forceinline__ void send_statistics(const DispatchArgs& args,
-                                                const DispatchHandshake& handshake) {
+__device__ __forceinline__ void send_statistics(const DispatchArgs& args) {
   const Step& step = args.step;
   for (int index = lane(); index < args.stats_count; index += kWarpSize) {
     const int32_t value = args.stats[index];
     for (int peer = 0; peer < step.ranks(); ++peer) {
-      if (!handshake.failed() && round_with(args, peer) != 0) {
+      if (!failed_earlier(step) && round_with(args, peer) != 0) {
         step.peers.at<int32_t>(peer, args.stats_offset)[step.rank * args.stats_count + index] =
             value;
       } else {
@@ -162,23 +159,23 @@ __device__ __forceinline__ void send_statistics(const DispatchArgs& args,
   }
 }
 
-// The control warp's whole part in a dispatch whose rows announce their own arrival. One flag for
-// the grid then suffices. The last block sends it, so that its fence delays no header.
+// The part of the control and gate warps in a dispatch whose rows announce their own arrival.
 __device__ __forceinline__ void shake_hands_beside_rows(const DispatchArgs& args,
                                                         Protocol protocol) {
+  if (!is_control_warp()) {
+    if (args.step.sends && is_last_block()) send_statistics(args);
+    return keep_gate(args);
+  }
   const DispatchHandshake handshake(args);
+  const Share share = control_share();
   if (args.step.sends) {
     if (is_first_block()) handshake.open(protocol);
-    announce_routes(args, handshake, control_share());
-    if (is_last_block()) {
-      send_statistics(args, handshake);
-      handshake.release(0);
-    }
+    announce_routes(args, handshake, reversed(share));
   }
   if (args.step.waits) {
-    const bool agreed = !is_first_block() || handshake.await_headers();
-    receive_routes(args, control_share());
-    if (is_last_block() && agreed) handshake.acquire(0);
+    if (is_first_block()) handshake.await_headers();
+    // The first block has enough to do, so it comes last.
+    receive_routes(args, {is_first_block() ? share.stride - 1 : share.first - 1, share.stride});
   }
 }
 

@@ -19,7 +19,7 @@ namespace {
 constexpr uint32_t kSentinelWord = 0xffffffffu;
 constexpr uint32_t kOtherNan = 0x7fff7fffu;
 constexpr int kLineVectors = kWarpSize - 1;
-constexpr int kPushesInFlight = 4;
+constexpr int kPushesInFlight = 8;
 constexpr int kEagerPolls = 32;  // Of all partials at once, before waiting for them one by one.
 
 template <class Map>
@@ -27,8 +27,12 @@ __device__ __forceinline__ uint4 map_words(uint4 vector, Map map) {
   return {map(vector.x), map(vector.y), map(vector.z), map(vector.w)};
 }
 
+__device__ __forceinline__ uint32_t largest_word(uint4 vector) {
+  return max(max(vector.x, vector.y), max(vector.z, vector.w));
+}
+
 __device__ __forceinline__ bool has_arrived(uint4 vector) {
-  return max(max(vector.x, vector.y), max(vector.z, vector.w)) != kSentinelWord;
+  return largest_word(vector) != kSentinelWord;
 }
 
 __device__ __forceinline__ void restore(uint4* slot) {
@@ -43,6 +47,10 @@ __device__ __forceinline__ uint32_t escape(uint32_t word) {
 
 __device__ __forceinline__ uint32_t unescape(uint32_t word) {
   return __shfl_sync(kWholeWarp, word, 0) >> lane() & 1 ? kSentinelWord : word;
+}
+
+__device__ __forceinline__ uint32_t canonical(uint32_t word) {
+  return word == kSentinelWord ? kOtherNan : word;
 }
 
 // A lane's place in a line of a record.
@@ -62,18 +70,17 @@ struct LineSlot {
 
 __device__ __forceinline__ void send_lines(const DispatchArgs& args) {
   const Step& step = args.step;
-  const Router router(args);
-  const Share share = spread_share();
+  const Share share = worker_share(step);
   for (int task = share.first; task < step.tokens * step.pieces.value; task += share.stride) {
     const auto [token, line] = step.pieces.divide(task);
     const int64_t row = step.row(step.rank, token);
-    const int pick = router.pick(token);
+    const Route route(args, token);
     const LineSlot slot(args, row, line);
     const RecordVector part(args, slot.index);
     const uint4 data = slot.holds_data ? part.load(token) : uint4{};
     const uint4 escaped = map_words(data, escape);
     bool stays_here = false;
-    router.for_each_destination(pick, [&](int rank) {
+    route.for_each_destination([&](int rank) {
       stays_here |= rank == step.rank;
       if (rank != step.rank && slot.travels) {
         ptx::st_relaxed_sys(step.peers.at<uint4>(rank, slot.offset), escaped);
@@ -85,7 +92,7 @@ __device__ __forceinline__ void send_lines(const DispatchArgs& args) {
 
 __device__ __forceinline__ void receive_lines(const DispatchArgs& args) {
   const Step& step = args.step;
-  const Share share = spread_share(workers() - 1 - worker());
+  const Share share = reversed(worker_share(step));
   const int tasks = (step.ranks() - 1) * step.rows.value * step.pieces.value;
   for (int task = share.first; task < tasks; task += share.stride) {
     const auto [remote_row, line] = step.pieces.divide(task);
@@ -95,7 +102,7 @@ __device__ __forceinline__ void receive_lines(const DispatchArgs& args) {
     const LineSlot slot(args, row, line);
     const RecordVector part(args, slot.index);
     const uint64_t round = round_with(args, source);
-    if (__any_sync(kWholeWarp, round == 0 || failed_earlier(step))) continue;
+    if (__any_sync(kWholeWarp, (round == 0) | failed_earlier(step))) continue;
     uint4* inbox = step.local<uint4>(slot.offset);
     uint4 escaped = {};
     step.watchdog.wait({source, kDispatch, round}, [&] {
@@ -114,119 +121,146 @@ __device__ __forceinline__ void receive_lines(const DispatchArgs& args) {
 __global__ void __launch_bounds__(kMaxThreads)
     sentinel_dispatch(const __grid_constant__ DispatchArgs args) {
   enter_grid(args);
-  if (is_control_warp()) return shake_hands_beside_rows(args, kSentinel);
+  if (is_control_warp() || is_gate_warp(args.step)) return shake_hands_beside_rows(args, kSentinel);
   if (args.step.sends) send_lines(args);
   if (args.step.waits) receive_lines(args);
 }
 
-// A task is a chunk of up to four pieces of another rank's row.
-__device__ __forceinline__ void push_partials(const CombineArgs& args) {
-  const Step& step = args.step;
-  const Share share = spread_share(workers() - 1 - worker());
-  const int tasks = (step.ranks() - 1) * step.rows.value * args.chunks.value;
-  for (int task = share.first; task < tasks; task += share.stride) {
+// A chunk of up to eight pieces of the row that answers another rank's token.
+class Push {
+ public:
+  __device__ Push(const CombineArgs& args, int task) {
+    const Step& step = args.step;
     const auto [remote_row, chunk] = args.chunks.divide(task);
     const Divided place = step.rows.divide(remote_row);
     const int owner = place.quotient + (place.quotient >= step.rank), token = place.remainder;
-    const bool wanted = step.is_present(owner, token) & !failed_earlier(step);
-    // A warp's first task decides the latency, so it loads the row before it knows that.
-    if (task != share.first && !wanted) continue;
     const int start = chunk * args.chunk_bytes + lane() * kVectorBytes;
-    const int end = min((chunk + 1) * args.chunk_bytes, args.row_bytes());
-    const char* source = args.source + step.row(owner, token) * args.row_bytes();
-    char* inbox =
-        step.peers.at(owner, step.inbox_offset + step.row(step.rank, token) * args.row_bytes());
+    bytes_from_lane_ = min((chunk + 1) * args.chunk_bytes, args.row_bytes()) - start;
+    source_ = args.source + step.row(owner, token) * args.row_bytes() + start;
+    inbox_ = step.peers.at(
+        owner, step.inbox_offset + step.row(step.rank, token) * args.row_bytes() + start);
+    presence_ = step.present(owner, token / kGroupTokens);
+    presence_bit_ = 1u << token % kGroupTokens;
+  }
+
+  // An eager push loads the row before it knows whether a token came for it.
+  __device__ __forceinline__ void run(const Step& step, bool eager) const {
+    const uint32_t presence = *presence_, tripped = *step.watchdog.tripped;
+    if (!eager && !(presence & presence_bit_)) return;
     uint4 data[kPushesInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kPushesInFlight; ++i) {
-      const int byte = start + i * kWarpSize * kVectorBytes;
-      if (byte < end)
-        data[i] = ptx::ld_hinted(reinterpret_cast<const uint4*>(source + byte), step.hints[0]);
+      if (i * kPieceBytes >= bytes_from_lane_) break;
+      data[i] = ptx::ld_once(reinterpret_cast<const uint4*>(source_ + i * kPieceBytes));
     }
+    if (!(presence & presence_bit_) || tripped != 0) return;
 #pragma unroll
     for (int i = 0; i < kPushesInFlight; ++i) {
-      const int byte = start + i * kWarpSize * kVectorBytes;
-      if (byte >= end || !wanted) break;
-      const auto canonical = [](uint32_t word) { return word == kSentinelWord ? kOtherNan : word; };
-      ptx::st_relaxed_sys(reinterpret_cast<uint4*>(inbox + byte), map_words(data[i], canonical));
+      if (i * kPieceBytes >= bytes_from_lane_) break;
+      ptx::st_relaxed_sys(reinterpret_cast<uint4*>(inbox_ + i * kPieceBytes),
+                          map_words(data[i], canonical));
     }
   }
+
+ private:
+  static constexpr int kPieceBytes = kWarpSize * kVectorBytes;
+
+  const char* source_;
+  char* inbox_;
+  const uint16_t* presence_;
+  uint32_t presence_bit_;
+  int bytes_from_lane_;
+};
+
+// The slow way to wait: for one partial after another, so that a timeout can name its rank.
+__device__ __forceinline__ bool await_each(const CombineArgs& args, const Partials& partials,
+                                           uint32_t awaited, int target, uint32_t lane_bytes) {
+  const uint64_t round = round_with(args, args.step.rank);
+  for (; awaited != 0; awaited &= awaited - 1) {
+    const int index = __ffs(awaited) - 1, peer = __shfl_sync(kWholeWarp, target, index);
+    const auto* slot = reinterpret_cast<const uint4*>(partials[index] + lane_bytes);
+    const bool arrived = args.step.watchdog.wait(
+        {peer, kCombine, round}, [&] { return has_arrived(ptx::ld_relaxed_sys(slot)); });
+    if (!__all_sync(kWholeWarp, arrived)) return false;
+  }
+  return true;
 }
 
-// False if a partial never came.
+// False if a partial never came. A vector beyond the count is +0, which changes no sum.
 template <class Wire>
 __device__ __forceinline__ bool poll_and_sum(const CombineArgs& args, const Piece<uint4>& piece,
                                              int target, typename Wire::Values& sum) {
   const Step& step = args.step;
-  const uint64_t round = round_with(args, step.rank);
   const char* rows = target == step.rank ? args.source : step.local(step.inbox_offset);
   const Partials partials(target, rows + piece.offset(args, target));
-  const uint32_t all =
-      __ballot_sync(kWholeWarp, lane() < partials.count() && !failed_earlier(step));
-  const uint32_t remote = all & __ballot_sync(kWholeWarp, target != step.rank);
   const uint32_t lane_bytes = piece.read_lane() * kVectorBytes;
   const auto slot = [&](int index) {
     return reinterpret_cast<uint4*>(partials[index] + lane_bytes);
   };
+  const uint32_t remote =
+      __ballot_sync(kWholeWarp, lane() < partials.count() && target != step.rank);
   for (int base = 0; base < partials.count(); base += kRowsInFlight) {
-    uint4 vectors[kRowsInFlight] = {};
-    uint32_t missing = all >> base & ((1u << kRowsInFlight) - 1);
-    for (int polls = 0; missing != 0; ++polls) {
+    const int count = partials.count() - base;
+    const uint32_t polled = remote >> base;
+    uint4 vectors[kRowsInFlight];
+    for (int polls = 0;; ++polls) {
+      uint32_t largest = 0;
 #pragma unroll
       for (int i = 0; i < kRowsInFlight; ++i) {
         const uint4* address = slot(base + i);
-        if (missing >> i & 1) vectors[i] = ptx::ld_relaxed_sys(address);
+        vectors[i] = i < count ? ptx::ld_relaxed_sys(address) : uint4{};
       }
-      missing = 0;
 #pragma unroll
-      for (int i = 0; i < kRowsInFlight; ++i) missing |= !has_arrived(vectors[i]) << i;
-      missing = __reduce_or_sync(kWholeWarp, missing) & remote >> base;
-      if (missing == 0 || polls < kEagerPolls) continue;
-      const int late = base + __ffs(missing) - 1;
-      const uint4* address = slot(late);
-      const Awaited awaited = {__shfl_sync(kWholeWarp, target, late), kCombine, round};
-      const bool arrived =
-          step.watchdog.wait(awaited, [&] { return has_arrived(ptx::ld_relaxed_sys(address)); });
-      if (!__all_sync(kWholeWarp, arrived)) return false;
+      for (int i = 0; i < kRowsInFlight; ++i) {
+        if (polled >> i & 1) largest = max(largest, largest_word(vectors[i]));
+      }
+      if (__all_sync(kWholeWarp, largest != kSentinelWord)) break;
+      if (polls < kEagerPolls) continue;
+      if (!await_each(args, partials, polled << base, target, lane_bytes)) return false;
     }
-    // A vector beyond the count is +0, which changes no sum that began at +0.
 #pragma unroll
     for (int i = 0; i < kRowsInFlight; ++i) {
-      add<Wire>(vectors[i], sum);
       uint4* address = slot(base + i);
-      if (piece.live() && remote >> (base + i) & 1) restore(address);
+      if (piece.live() && (polled >> i & 1)) restore(address);
+      add<Wire>(vectors[i], sum);
     }
   }
   return true;
 }
 
 template <class T>
-__global__ void __maxnreg__(104) sentinel_combine(const __grid_constant__ CombineArgs args) {
+__global__ void __maxnreg__(80) sentinel_combine(const __grid_constant__ CombineArgs args) {
   using Wire = ExactWire<T>;
   __shared__ bool agreed;
-  enter_grid(args);
   const Step& step = args.step;
+  const Share pushes = reversed(worker_share(step));
+  Push push(args, pushes.first);
+  enter_grid(args);
+  if (is_gate_warp(step)) return keep_gate(args);
   if (is_control_warp()) {
     const CombineHandshake handshake(args);
     if (step.sends && is_first_block()) handshake.open(kSentinel);
-    if (step.sends && is_last_block()) handshake.release(0);
     if (!step.waits) return;
     const bool headers_agree = handshake.await_headers();
     if (lane() == 0) agreed = headers_agree;
-    __barrier_sync(0);
-    if (headers_agree && is_last_block()) handshake.acquire(0);
-    return;
+    return meet(step);
   }
-  const Share share = spread_share();
+  const Share share = worker_share(step);
   int target = target_of(step, step.pieces.divide(share.first).quotient);
-  if (step.sends) push_partials(args);
+  const int push_count = step.sends ? (step.ranks() - 1) * step.rows.value * args.chunks.value : 0;
+  for (int task = pushes.first; task < push_count; push = Push(args, task)) {
+    push.run(step, task == pushes.first);  // The first decides the latency.
+    if ((task += pushes.stride) >= push_count) break;
+  }
+  __syncwarp();
   if (!step.waits) return;
   for (int task = share.first;; task += share.stride) {
     const Piece<uint4> piece(args, task);
     const int upcoming = target_of(step, step.pieces.divide(task + share.stride).quotient);
     typename Wire::Values sum = {};
-    const bool complete = piece.token < step.tokens && poll_and_sum<Wire>(args, piece, target, sum);
-    if (task == share.first) __barrier_sync(0);  // No sum is stored before the headers are seen.
+    const bool wanted = piece.token < step.tokens && (task == share.first || agreed);
+    const bool complete = wanted && poll_and_sum<Wire>(args, piece, target, sum);
+    if (task == share.first) meet(step);  // No sum is stored before the headers are seen.
     if (piece.token >= step.tokens) return;
     store_sum<Wire>(args, piece, sum, !(complete && agreed));
     target = upcoming;

@@ -11,7 +11,7 @@ constexpr int kStageBytes = 4096;
 // The whole warp calls each method, and lane 0 acts.
 class Stage {
  public:
-  __device__ Stage(const Step& step) : step_(step) {
+  __device__ Stage() {
     extern __shared__ __align__(128) char buffers[];
     __shared__ uint64_t barriers[kMaxThreads / kWarpSize];
     buffer_ = buffers + worker() * kStageBytes;
@@ -30,7 +30,7 @@ class Stage {
   __device__ __forceinline__ void fill(const char* source, int bytes) {
     await_drained();
     if (lane() == 0) {
-      ptx::bulk_load(buffer_, source, bytes, barrier_, step_.hints[0]);
+      ptx::bulk_load(buffer_, source, bytes, barrier_);
       while (!ptx::mbarrier_try_wait(barrier_, parity_)) continue;
     }
     parity_ ^= 1;
@@ -38,7 +38,7 @@ class Stage {
   }
 
   __device__ __forceinline__ void copy_to(char* target, int bytes) const {
-    if (lane() == 0) ptx::bulk_store(target, buffer_, bytes, step_.hints[1]);
+    if (lane() == 0) ptx::bulk_store(target, buffer_, bytes);
   }
 
   // A release after this covers the copies.
@@ -51,7 +51,6 @@ class Stage {
   }
 
  private:
-  const Step& step_;
   char* buffer_;
   uint64_t* barrier_;
   uint32_t parity_ = 0;

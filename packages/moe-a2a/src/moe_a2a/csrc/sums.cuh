@@ -9,6 +9,7 @@
 
 namespace moe_a2a {
 
+using ptx::Eviction;
 using CombineHandshake = Handshake<CombineArgs>;
 
 constexpr int kRowsInFlight = 8;
@@ -61,13 +62,14 @@ struct Piece {
   // An idle lane reads along with the last live one, which spares every load a branch.
   __device__ __forceinline__ uint32_t read_lane() const { return min(lane(), lanes - 1); }
 
-  __device__ __forceinline__ Bits load(const char* piece, uint64_t hint) const {
-    return ptx::ld_hinted(reinterpret_cast<const Bits*>(piece) + read_lane(), hint);
+  template <Eviction kEviction = Eviction::kFirst>
+  __device__ __forceinline__ Bits load(const char* piece) const {
+    return ptx::ld_once<kEviction>(reinterpret_cast<const Bits*>(piece) + read_lane());
   }
 };
 
-// Rows travel as they are.
-template <class T, bool kWide = true>
+// Rows travel as they are. Evicting what has been read keeps L2 for the rows being staged.
+template <class T, bool kWide = true, Eviction kEviction = Eviction::kFirst>
 struct ExactWire : Lanes<T, kWide> {
   using Bits = typename Lanes<T, kWide>::Bits;
   using Packet = Bits;
@@ -75,11 +77,10 @@ struct ExactWire : Lanes<T, kWide> {
 
   __device__ static void store(const CombineArgs& args, const Piece<Bits>& piece, char* at,
                                Bits bits) {
-    if (piece.live())
-      ptx::st_hinted(reinterpret_cast<Bits*>(at) + lane(), bits, args.step.hints[3]);
+    if (piece.live()) reinterpret_cast<Bits*>(at)[lane()] = bits;
   }
   __device__ static Packet load(const CombineArgs& args, const Piece<Bits>& piece, const char* at) {
-    return piece.load(at, args.step.hints[2]);
+    return piece.template load<kEviction>(at);
   }
   __device__ static void decode(Packet packet, typename Lanes<T, kWide>::Values& values) {
     Lanes<T, kWide>::unpack(packet, values);
@@ -211,9 +212,7 @@ __device__ __forceinline__ void store_sum(const CombineArgs& args,
       return store_quantized(args, piece, sum);
     }
   }
-  if (piece.live())
-    ptx::st_hinted(reinterpret_cast<Bits*>(args.output + piece.offset(args, 0)) + lane(), rounded,
-                   args.step.hints[1]);
+  if (piece.live()) reinterpret_cast<Bits*>(args.output + piece.offset(args, 0))[lane()] = rounded;
 }
 
 }  // namespace moe_a2a

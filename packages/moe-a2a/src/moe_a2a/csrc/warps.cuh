@@ -1,7 +1,9 @@
-// The roles of a block's warps: warp 0 talks to the peers, and the others move rows.
+// The roles of a block's warps. Warp 0, the control warp, talks to the peers, and the workers after
+// it move rows. Protocols whose rows announce themselves add one more warp, the gate.
 #pragma once
 
 #include "args.cuh"
+#include "copy_ptx.cuh"
 
 namespace moe_a2a {
 
@@ -17,34 +19,31 @@ struct Share {
 };
 
 __device__ __forceinline__ int worker() { return threadIdx.x / kWarpSize - 1; }
-__device__ __forceinline__ int workers() { return blockDim.x / kWarpSize - 1; }
+__device__ __forceinline__ bool is_gate_warp(const Step& step) { return worker() == step.workers; }
 
-// Neighbouring tasks go to one block, which suits DRAM.
-__device__ __forceinline__ Share packed_share() {
-  const int block = blockIdx.x, blocks = gridDim.x;
-  return {block * workers() + worker(), blocks * workers()};
-}
+// The control warp and the workers meet.
+__device__ __forceinline__ void meet(const Step& step) { ptx::sync_warps(step.workers + 1); }
 
 // Neighbouring tasks go to different blocks, so that even a few use many SMs.
-__device__ __forceinline__ Share spread_share(int warp = worker()) {
+__device__ __forceinline__ Share worker_share(const Step& step) {
   const int block = blockIdx.x, blocks = gridDim.x;
-  return {warp * blocks + block, blocks * workers()};
+  return {worker() * blocks + block, blocks * step.workers};
+}
+
+// Of two small jobs, the second runs beside the first if it is shared out from the other end.
+__device__ __forceinline__ Share reversed(Share share) {
+  return {share.stride - 1 - share.first, share.stride};
 }
 
 __device__ __forceinline__ Share control_share() {
   return {static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x)};
 }
 
-// Every kernel starts here: nothing may be read before it.
+// No memory may be touched before this. Whatever needs only the arguments is best done first,
+// while the kernel before is still running.
 template <class Args>
 __device__ __forceinline__ void enter_grid(const Args& args) {
-#ifdef MOE_A2A_WARM
-  uint32_t all = 0;
-#pragma unroll
-  for (int i = 0; i < sizeof(Args) / 4; i += 16) all ^= reinterpret_cast<const uint32_t*>(&args)[i];
-  if (all == 0x12345679 && threadIdx.x == 1025) __nanosleep(1);
-  if (all == 0x12345679) __nanosleep(1);
-#endif
+  ptx::prefetch_kernel_arguments(args);
   ptx::wait_for_prior_grids();
   ptx::launch_dependent_grids();
 }
