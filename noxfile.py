@@ -10,11 +10,13 @@ import os
 import re
 import shutil
 import sysconfig
+import tempfile
 import tomllib
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 from xml.etree import ElementTree
+from zipfile import ZipFile
 
 import nox
 
@@ -161,6 +163,43 @@ def granite(session: nox.Session) -> None:
     install(session, with_siblings("ep-backends"))
     session.env["MNNVL_TEST_DOWNLOADS"] = "1"
     pytest(session, "granite", "packages/ep-backends/tests/test_hf_granite.py")
+
+
+def build_wheels(session: nox.Session, folder: Path) -> dict[str, Path]:
+    """Build each package's sdist and, from that, its wheel. No source may get lost on the way."""
+    wheels = {}
+    for package in PROJECTS:
+        session.run("python", "-m", "build", "-o", folder, f"packages/{package}", silent=True)
+        (wheels[package],) = folder.glob(f"{package.replace('-', '_')}-*.whl")
+        with ZipFile(wheels[package]) as wheel:
+            held = {re.sub(r".*\.dist-info/", "", name) for name in wheel.namelist()}
+        listing = ("git", "-C", f"packages/{package}/src", "ls-files")
+        sources = str(session.run(*listing, external=True, silent=True)).split()
+        if missing := {*sources, "licenses/LICENSE"} - held:
+            session.error(f"{wheels[package].name} lacks {sorted(missing)}")
+    return wheels
+
+
+@nox.session(default=False)
+@nox.parametrize("source", ["wheels", "git"], ids=["wheels", "git"])
+def installs(session: nox.Session, source: str) -> None:
+    """Install as a user does, into an empty environment, and run the demos from another folder."""
+    session.env["PYTHONPATH"] = session.env["PYTHONDONTWRITEBYTECODE"] = None
+    pip = ("--no-compile", "-c", ROOT / "constraints.txt")
+    with tempfile.TemporaryDirectory() as folder:
+        if source == "wheels":
+            session.install(*pip, "build")
+            wheels = build_wheels(session, Path(folder, "dist"))
+        with session.chdir(folder):
+            if source == "wheels":
+                session.install(*pip, *(wheels[it] for it in with_siblings("allreduce-fusion")))
+                session.run("allreduce-fusion", "demo")  # Without the MoE packages.
+                session.install(*pip, *wheels.values())
+            else:
+                # A cached wheel of the meta-package would point into a clone that is gone.
+                session.install(*pip, "--no-cache-dir", f"git+{ROOT.as_uri()}")
+                session.run("allreduce-fusion", "demo")
+            session.run("ep-backends", "demo")
 
 
 @nox.session(venv_backend="none", allow_parallel=False)
