@@ -117,7 +117,7 @@ class HostTransport:
         routing.send_indices[: len(tokens)] = tokens
         routing.backward_indices[: len(tokens)] = tokens * routing.returns_per_token + lower_peers
         routing.fan_out.copy_(goes_to.sum(1))
-        torch.arange(len(routing.recv_indices), out=routing.recv_indices)
+        torch.arange(len(routing.recv_indices), out=routing.recv_indices, device="cpu")
 
         sent = goes_to.sum(0)
         counts = Field(sent[:, None], torch.empty_like(sent)[:, None], fill=0)
