@@ -49,7 +49,7 @@ def test_ranks_with_different_layouts_refuse_each_other():
             return -1 if name == "LAYOUT_VERSION" and is_rank_1() else getattr(_plan, name)
 
     def rank(context):
-        with pytest.raises(PeerMismatchError, match="layout version"):
+        with pytest.raises(PeerMismatchError, match=r"upgrade allreduce-fusion on ranks \[1\]"):
             create(context, 4, 64)
 
     with mock.patch.object(_workspace, "_plan", Versions()):

@@ -1,5 +1,4 @@
 import os
-import threading
 from dataclasses import dataclass
 
 import pytest
@@ -361,14 +360,15 @@ def test_equal_instances_share_a_workspace_unless_it_has_failed():
 
 
 def test_ranks_with_different_layout_versions_refuse_each_other(monkeypatch):
-    class VersionByThread:
-        def __repr__(self):
-            return threading.current_thread().name[-1]
-
-    monkeypatch.setattr(two_sided, "LAYOUT_VERSION", VersionByThread())
+    require = two_sided.require_same_layout
+    monkeypatch.setattr(
+        two_sided,
+        "require_same_layout",
+        lambda comm, package, version: require(comm, package, version + comm.Get_rank()),
+    )
 
     def rank_main(context):
-        with pytest.raises(PeerMismatchError, match="layout version is 0 on rank 0 and 1 on"):
+        with pytest.raises(PeerMismatchError, match=r"upgrade moe-a2a on ranks \[0\]"):
             create(context)
 
     run_ranks(rank_main, 2, device="cpu")

@@ -14,7 +14,7 @@ from mnnvl_memory.comm import resolve_comm
 from mnnvl_memory.devices import DeviceLike, resolve_device
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, check_timeout
 from mnnvl_memory.operators import new_handle
-from mnnvl_memory.votes import require_equal, vote
+from mnnvl_memory.votes import require_equal, require_same_layout, vote
 
 from . import _plan
 from ._channels import Channel, DistributedChannel
@@ -57,6 +57,7 @@ class Workspace:
         """`size_buffer(ranks)` checks the subclass's `settings` and gives a buffer's bytes."""
         comm = resolve_comm(world_size or 0, comm_backend, group)
         self.world_size, self.rank = comm.Get_size(), comm.Get_rank()
+        require_same_layout(comm, "allreduce-fusion", _plan.LAYOUT_VERSION)
 
         def check_arguments() -> Request:
             if world_size not in (None, self.world_size) or rank not in (None, self.rank):
@@ -79,7 +80,6 @@ class Workspace:
 
         request = vote(comm, "checking the arguments", check_arguments)
         common = {
-            "layout version": _plan.LAYOUT_VERSION,
             "kind": type(self).__name__,
             "backend": backend,
             "device type": request.device.type,

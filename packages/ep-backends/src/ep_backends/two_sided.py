@@ -21,7 +21,7 @@ from mnnvl_memory import (
     unmap_mnnvl_memory,
 )
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, check_timeout
-from mnnvl_memory.votes import require_equal, vote
+from mnnvl_memory.votes import require_same_layout, vote
 from moe_a2a import get_moe_commworkspace_size_per_rank
 from moe_a2a.shapes import SUMMABLE_DTYPES
 from moe_a2a.tensors import int32_ids
@@ -111,7 +111,7 @@ class NVLinkTwoSidedAlltoAll(MoEEpCommunication):
     ) -> None:
         config = config or NVLinkTwoSidedConfig()
         comm = meet(bootstrap, params, config)
-        require_equal(comm, "the two-sided workspace", {"layout version": LAYOUT_VERSION})
+        require_same_layout(comm, "moe-a2a", LAYOUT_VERSION)
         super().__init__(bootstrap, params, config)
         timeout_sec = getattr(config, "timeout_sec", DEFAULT_TIMEOUT_SEC)  # FlashInfer's has none.
         vote(comm, "creating the two-sided backend", lambda: self._check_setup(timeout_sec))
