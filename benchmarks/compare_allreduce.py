@@ -301,7 +301,7 @@ FUSIONS = {"dual_norm": time_dual_norm, "norm_quant": time_norm_quant, "finalize
 @app.command()
 def unfused(
     ranks: int = 8,
-    tokens: Annotated[list[int], typer.Option(min=1)] = [1, 8, 64, 512],  # noqa: B006
+    tokens: Annotated[list[int], typer.Option(min=1)] = [1, 32, 512],  # noqa: B006
     operation: Annotated[list[str], typer.Option(help=", ".join(FUSIONS))] = [*FUSIONS],  # noqa: B006
     json: JsonOption = False,
 ) -> None:

@@ -12,20 +12,18 @@ from mnnvl_memory import formats
 from mnnvl_memory.local import run_ranks
 
 HIDDEN_SIZES = (64, 2880, 7168, 16384)
-# With 8 SMs, rows of 7168 then get seven blocks, two, one, and a share of one.
-TOKENS = (1, 3, 6, 18)
+# With 4 SMs, a row of 7168 then gets four blocks, two, one, and a share of one.
+TOKENS = (1, 2, 5, 19)
 
 
-def check(cases, device, *, runs_as="trtllm", mode="threads", **options):
-    options = {"timeout_sec": 5 if device == "cuda" and mode == "threads" else 100, **options}
-    verdicts = run_ranks(_check, cases[0].ranks, cases, options, device=device, mode=mode)[0]
+def check(cases, device, *, runs_as="trtllm", **options):
+    options = {"timeout_sec": 5 if device == "cuda" else 100, **options}
+    verdicts = run_ranks(
+        lambda it: check_cases(it, cases, **options), cases[0].ranks, device=device
+    )[0]
     assert [(it.case, it.problem) for it in verdicts if it.problem] == []
     assert [it.backend for it in verdicts] == [runs_as] * len(cases)
     return [it.digests for it in verdicts]
-
-
-def _check(context, cases, options):
-    return check_cases(context, cases, **options)
 
 
 @pytest.mark.parametrize(
@@ -39,9 +37,9 @@ def test_every_operation_on_the_host(ranks, hidden_sizes):
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
 def test_every_operation_on_peer_memory_and_multicast_stand_ins(ranks):
     cases = every_operation(ranks, HIDDEN_SIZES, TOKENS)
-    by_peer_memory = check(cases, "cuda", backend="trtllm", max_sms=8)
+    by_peer_memory = check(cases, "cuda", backend="trtllm", max_sms=4)
     with multicast_stand_ins():
-        assert check(cases, "cuda", runs_as="mnnvl", max_sms=8) == by_peer_memory
+        assert check(cases, "cuda", runs_as="mnnvl", max_sms=4) == by_peer_memory
 
 
 @pytest.mark.gpu
@@ -49,7 +47,7 @@ def test_in_switch_reduction_on_stand_ins():
     cases = every_operation(4, HIDDEN_SIZES, TOKENS)
     patterns = [case for case in cases if isinstance(case.operation, int)]
     with multicast_stand_ins():
-        check(patterns, "cuda", runs_as="mnnvl", in_switch=True, max_sms=8)
+        check(patterns, "cuda", runs_as="mnnvl", in_switch=True, max_sms=4)
 
 
 @pytest.mark.gpu
@@ -58,14 +56,21 @@ def test_host_and_gpu_give_the_same_bits():
     assert check(cases, "cuda", backend="trtllm") == check(cases, "cpu")
 
 
-def test_torch_distributed_gives_the_same_bits(device):
-    cases = [*every_operation(2, [96], (3, 1)), Case(1, 2, 0, 96)]
-    options = {"backend": "torch_distributed", "runs_as": "torch_distributed"}
-    assert check(cases, device, mode="processes", **options) == check(cases, "cpu")
+def _check_two_backends(context, cases):
+    return [
+        [
+            (it.backend, it.problem, it.digests)
+            for it in check_cases(context, cases, backend=backend)
+        ]
+        for backend in ("trtllm", "torch_distributed")
+    ]
 
 
-def test_ranks_as_processes(device):
-    check([Case(1, 2, 3, 7168), Case(DUAL_NORM, 2, 2, 64)], device, mode="processes")
+def test_processes_give_the_same_bits_over_shared_memory_and_torch_distributed(device):
+    cases = [*every_operation(2, [96], (3, 1)), Case(1, 2, 0, 96), Case(1, 2, 3, 7168)]
+    shared, gathered = run_ranks(_check_two_backends, 2, cases, device=device, mode="processes")[0]
+    assert [it[:2] for it in shared] == [("trtllm", "")] * len(cases)
+    assert gathered == [("torch_distributed", "", digests) for *_, digests in shared]
 
 
 def test_no_tokens(device):

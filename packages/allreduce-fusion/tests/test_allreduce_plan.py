@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from allreduce_fusion import _kernels, _plan
 from allreduce_fusion._channels import HostChannel
-from allreduce_fusion._kernels import MAX_SPREAD_THREADS, MAX_THREADS, Transport
+from allreduce_fusion._kernels import BLOCK_WARPS, MAX_SPREAD_THREADS, Transport
 from allreduce_fusion._plan import Geometry, Layout
 
 ROOMY = 1 << 60
@@ -45,16 +45,20 @@ def test_every_plan_fits_its_memory_and_its_sms(ranks, rows, vectors, sms, trans
     plan = _plan.make_plan(geometry, transport, rows, 8 * vectors, torch.bfloat16)
     layout, threads = Layout.of(geometry), plan.row_threads + plan.reducer_threads
     assert plan.row_threads % 32 == plan.reducer_threads % 32 == 0
-    assert 1 <= plan.blocks <= min(layout.max_blocks, sms * (MAX_THREADS // threads))
-    assert (plan.reducer_threads > 0) == (transport != Transport.ONE_SHOT)
+    assert 1 <= plan.blocks <= layout.max_blocks
     if plan.blocks_per_row:
+        assert (plan.reducer_threads > 0) == (transport != Transport.ONE_SHOT)
         assert vectors <= plan.row_threads * plan.blocks_per_row
         assert vectors <= 1792
         assert plan.blocks == rows * plan.blocks_per_row <= sms
         assert threads + 32 <= MAX_SPREAD_THREADS
         assert rows * plan.tables * 64 * 4 <= layout.table_bytes
     else:
-        assert plan.row_threads == min(_plan.round_up(vectors, 32), 896)
+        assert plan.row_threads == min(_plan.round_up(vectors, 32), 32 * BLOCK_WARPS)
+        assert plan.reducer_threads == 0
+        assert plan.lookahead >= plan.group
+        assert plan.kept_rows == 0 or plan.kept_rows > plan.lookahead
+        assert plan.kept_rows * plan.slice * 16 <= _kernels.MAX_KEPT_BYTES
     inbox = ranks * _plan.round_up(plan.slice, 8)
     assert inbox + (0 if transport == Transport.ONE_SHOT else vectors) <= plan.pitch // 16
     assert ranks * plan.slice >= vectors

@@ -123,8 +123,8 @@ class KernelChannel(_MemoryChannel):
         if torch._C._cuda_getCurrentRawStream(self._device.index) != self._stream_handle:
             self._follow_current_stream()
         source_kind, source_operands = source.operands()
-        epilogue_kind, epilogue_operands, kept_bytes = epilogue.operands()
-        stash_bytes = plan.vectors * kept_bytes
+        epilogue_kind, epilogue_operands, stashed_bytes = epilogue.operands()
+        stash_bytes = plan.vectors * stashed_bytes
         if stash_bytes > MAX_STASH_BYTES:  # The row then waits in residual_out.
             stash_bytes = 0
             if isinstance(epilogue, Norm) and epilogue.residual_out is None:

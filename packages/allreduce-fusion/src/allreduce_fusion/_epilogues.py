@@ -1,6 +1,6 @@
 """What becomes of the rows: `apply` does it in torch, `operands` describes it to a kernel.
 
-`operands` also gives the bytes of each vector that the kernel keeps between its passes.
+`operands` also gives the bytes for each vector that the kernel stashes between its passes.
 """
 
 from __future__ import annotations

@@ -16,11 +16,12 @@ DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 PHASES = ("handshake", "contribution", "sum")
 VECTOR_BYTES = 16
 WARP_SIZE = 32
-MAX_THREADS = 1024
+BLOCK_WARPS = 14
 MAX_SPREAD_THREADS = 640
-TEAM_WARPS = 28
+HALF_TABLE = 28
 TABLE_WORDS = 64
 MAX_STASH_BYTES = 96 * 1024
+MAX_KEPT_BYTES = 32 * 1024
 MAX_NORMED_EXPERTS = 64
 
 
@@ -71,10 +72,9 @@ class Plan(Structure):
     _fields_ = (
         ("pitch", c_int64),
         *_fields(c_int32, "dtype transport rows vectors slice blocks blocks_per_row"),
-        *_fields(c_int32, "row_threads reducer_threads tables lookahead"),
+        *_fields(c_int32, "row_threads reducer_threads tables group lookahead kept_rows"),
         *_fields(c_uint32, "signature inverse_slice"),
         ("inverse_hidden", c_float),
-        *_fields(c_int32, "prefetch eager"),
     )
 
 

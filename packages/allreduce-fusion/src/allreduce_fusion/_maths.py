@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ._kernels import TEAM_WARPS, VECTOR_BYTES, WARP_SIZE
+from ._kernels import HALF_TABLE, VECTOR_BYTES, WARP_SIZE
 from ._plan import round_up
 
 
@@ -32,10 +32,10 @@ def inverse_rms(x: Tensor, dtype: torch.dtype, eps: float) -> Tensor:
     rows, hidden = x.shape
     width = VECTOR_BYTES // dtype.itemsize
     vectors = hidden // width
-    threads = 2 * TEAM_WARPS * WARP_SIZE
+    threads = 2 * HALF_TABLE * WARP_SIZE
     of_vectors = _sum_by_halves((x * x).view(rows, vectors, width))
     passes = pad(of_vectors, (0, round_up(vectors, threads) - vectors)).split(threads, dim=1)
-    of_warps = _sum_by_halves(sum_in_order(passes).view(rows, 2, TEAM_WARPS, WARP_SIZE))
-    squares = _sum_by_halves(pad(of_warps, (0, WARP_SIZE - TEAM_WARPS)).flatten(1))
+    of_warps = _sum_by_halves(sum_in_order(passes).view(rows, 2, HALF_TABLE, WARP_SIZE))
+    squares = _sum_by_halves(pad(of_warps, (0, WARP_SIZE - HALF_TABLE)).flatten(1))
     # Some of torch's FP32 square roots are not correctly rounded.
     return (squares * (1 / hidden) + eps).double().sqrt().float().reciprocal()[:, None]

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import torch
 
 from ._kernels import (
+    BLOCK_WARPS,
     DTYPES,
+    HALF_TABLE,
+    MAX_KEPT_BYTES,
     MAX_SPREAD_THREADS,
-    MAX_THREADS,
     TABLE_WORDS,
-    TEAM_WARPS,
     VECTOR_BYTES,
     WARP_SIZE,
     Plan,
@@ -30,9 +31,8 @@ _LINE_VECTORS = 8
 _MIN_SPREAD_WARPS = 4  # Row warps in a block: one for each scheduler of an SM.
 _MAX_SPREAD_WARPS = 14
 _MAX_BLOCKS_PER_SM = 2
+_MAX_GROUP = 8
 _LOOKAHEAD = 2
-_PREFETCH = 1
-_EAGER = 3
 # Up to here, receiving every peer's rows costs less than a second crossing.
 _ONE_SHOT_RECEIVED_BYTES = 512 << 10
 # Room for callers that ask for one-shot by thresholds of their own.
@@ -53,6 +53,7 @@ class Geometry(NamedTuple):
     ranks: int
     buffer_bytes: int
     sms: int = 1
+    multicast: bool = False
     in_switch: bool = False
     #: The most sums over a row that a round takes.
     tables: int = 2
@@ -149,11 +150,11 @@ def choose_transport(
 def _team(geometry: Geometry, transport: Transport, rows: int, vectors: int) -> tuple[int, int]:
     """The blocks that a row is spread over (0 to pipeline rows instead) and their row threads."""
     warps = ceil_div(vectors, WARP_SIZE)
-    if 0 < rows <= geometry.sms and warps <= 2 * TEAM_WARPS and transport != Transport.IN_SWITCH:
+    if 0 < rows <= geometry.sms and warps <= 2 * HALF_TABLE and transport != Transport.IN_SWITCH:
         in_a_block = min(max(ceil_div(warps, geometry.sms // rows), _MIN_SPREAD_WARPS), warps)
         if in_a_block <= _MAX_SPREAD_WARPS:
             return ceil_div(warps, in_a_block), in_a_block * WARP_SIZE
-    return 0, min(warps, TEAM_WARPS) * WARP_SIZE
+    return 0, min(warps, BLOCK_WARPS) * WARP_SIZE
 
 
 @functools.lru_cache(maxsize=4096)
@@ -167,27 +168,33 @@ def make_plan(
     vectors = row_vectors(hidden, dtype)
     columns, pitch = _slice_and_pitch(transport, geometry.ranks, vectors)
     blocks_per_row, row_threads = _team(geometry, transport, rows, vectors)
-    reducer_threads = 0
-    if transport in (Transport.TWO_SHOT, Transport.IN_SWITCH):
-        room = (MAX_SPREAD_THREADS - WARP_SIZE if blocks_per_row else MAX_THREADS) - row_threads
-        reducer_threads = min(round_up(ceil_div(columns, blocks_per_row or 1), WARP_SIZE), room)
-    blocks_per_sm = min(MAX_THREADS // (row_threads + reducer_threads), _MAX_BLOCKS_PER_SM)
+    blocks = rows * blocks_per_row or min(max(rows, 1), geometry.sms * _MAX_BLOCKS_PER_SM)
+    reducer_threads, group, kept_rows = 0, 1, 0
+    if transport in (Transport.TWO_SHOT, Transport.IN_SWITCH) and blocks_per_row:
+        wanted = round_up(ceil_div(columns, blocks_per_row), WARP_SIZE)
+        reducer_threads = min(wanted, MAX_SPREAD_THREADS - WARP_SIZE - row_threads)
+    elif transport in (Transport.TWO_SHOT, Transport.IN_SWITCH):
+        group = max(min(row_threads // columns, ceil_div(rows, blocks), _MAX_GROUP), 1)
+    lookahead = _LOOKAHEAD + group - 1
+    if transport == Transport.TWO_SHOT and not blocks_per_row and not geometry.multicast:
+        ring = 1 << lookahead.bit_length()
+        kept_rows = ring if ring * columns * VECTOR_BYTES <= MAX_KEPT_BYTES else 0
     shape = (DTYPES.index(dtype), int(transport), rows, vectors)
     return Plan(
         pitch * VECTOR_BYTES,
         *shape,
         slice=columns,
-        blocks=rows * blocks_per_row or min(max(rows, 1), geometry.sms * blocks_per_sm),
+        blocks=blocks,
         blocks_per_row=blocks_per_row,
         row_threads=row_threads,
         reducer_threads=reducer_threads,
         tables=geometry.tables,
-        lookahead=_LOOKAHEAD,
+        group=group,
+        lookahead=lookahead,
+        kept_rows=kept_rows,
         signature=zlib.crc32(repr(shape).encode()) | 1,
         inverse_slice=0xFFFFFFFF // columns,
         inverse_hidden=1 / hidden,
-        prefetch=_PREFETCH,
-        eager=_EAGER,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from contextlib import ExitStack
 from typing import NamedTuple
@@ -108,7 +109,9 @@ def _open_kernels(request: Request, peers: PeerGroup, *, multicast: bool) -> Cha
         raise SetupError("CPU ranks have no multicast")
     sms = min(gather(comm, "counting SMs", lambda: available_sms(device)))
     geometry = request.geometry._replace(
-        sms=min(sms, request.max_sms or sms), in_switch=multicast and request.geometry.in_switch
+        sms=min(sms, request.max_sms or sms),
+        multicast=multicast,
+        in_switch=multicast and request.geometry.in_switch,
     )
     with ExitStack() as cleanup:
         memory = (MulticastMemory if multicast else PeerMemory)(peers, Layout.of(geometry).size)
@@ -142,17 +145,16 @@ def _prove_multicast(channel: KernelChannel, device: torch.device) -> None:
 
     own, output = vote(comm, "preparing to try multicast", allocate)
 
-    def attempt() -> None:
-        for transport, expected in trials.items():
-            hidden = expected.numel()
-            if bytes_needed(transport, ranks, 1, hidden // 8) <= geometry.buffer_bytes:
-                plan = make_plan(geometry, transport, 1, hidden, dtype)
-                channel.run(plan, Rows(own), Store(output), False, True)
-                torch.cuda.current_stream(device).synchronize()
-                channel.monitor.check()
-                if not torch.equal(output.cpu()[:hidden], expected):
-                    raise RuntimeError(f"a {transport.name} round gave a wrong result")
+    def attempt(transport: Transport, expected: torch.Tensor) -> None:
+        plan = make_plan(geometry, transport, 1, expected.numel(), dtype)
+        channel.run(plan, Rows(own), Store(output), False, True)
+        torch.cuda.current_stream(device).synchronize()
+        channel.monitor.check()
+        if not torch.equal(output.cpu()[: expected.numel()], expected):
+            raise RuntimeError(f"a {transport.name} round gave a wrong result")
 
     channel.arguments.watchdog.timeout_ns = int(_PROOF_TIMEOUT_SEC * 1e9)
-    vote(comm, "trying multicast", attempt)
+    for transport, expected in trials.items():
+        if bytes_needed(transport, ranks, 1, expected.numel() // 8) <= geometry.buffer_bytes:
+            vote(comm, "trying multicast", functools.partial(attempt, transport, expected))
     channel.arguments.watchdog = channel.monitor.watchdog

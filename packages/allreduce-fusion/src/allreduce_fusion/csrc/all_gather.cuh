@@ -18,16 +18,21 @@ struct AllGather {
 
   template <class Team, class Source>
   __device__ __forceinline__ void send(Team& team, int row, Source& source) const {
-    team.each(args.plan.slice, [&](uint32_t column) {
+    // Without multicast every thread takes one column to one peer, so that none is idle and polls.
+    const Plan& plan = args.plan;
+    const bool multicast = args.channel.multicast;
+    team.each(multicast ? plan.slice : plan.vectors, [&](uint32_t item) {
+      const uint32_t peer = slice_of(plan, item), column = item - peer * plan.slice;
       const uint4 vector = without_negative_zero<T>(source.load(row, column));
-      round.broadcast(slot(row, args.channel.rank * args.plan.slice + column), vector);
+      const int64_t target = slot(row, args.channel.rank * plan.slice + column);
+      multicast ? round.broadcast(target, vector) : round.send(peer, target, vector);
     });
   }
 
   template <class Team>
   __device__ __forceinline__ uint4 receive(Team&, int row, uint32_t column) const {
     const auto sender = [&] { return slice_of(args.plan, column); };
-    return round.take(sender, kContribution, slot(row, column));
+    return round.take<Team>(sender, kContribution, slot(row, column));
   }
 
   __device__ __forceinline__ int64_t slot(int row, uint32_t column) const {

@@ -16,11 +16,12 @@ enum class EpilogueKind : int32_t { kStore, kNorm, kDualNorm, kCount };
 enum class Quantizer : int32_t { kNone, kStaticFp8, kRowFp8, kGroupFp8, kNvfp4, kMxfp8 };
 
 constexpr uint32_t kVectorBytes = sizeof(uint4);
-constexpr int kMaxThreads = 1024;
+constexpr int kBlockWarps = 14;  // At most, in a pipelined round. Two such blocks share an SM.
 constexpr int kMaxSpreadThreads = 640;
-constexpr int kTeamWarps = 28;  // At most, where a team is one block.
+constexpr int kHalfTable = 28;  // A row's warps leave up to twice this many sums in a table.
 constexpr int kTableWords = 64;
 constexpr int kMaxStashBytes = 96 * 1024;
+constexpr int kMaxKeptBytes = 32 * 1024;
 constexpr int kMaxNormedExperts = 64;
 
 // A workspace's memory. Offsets are bytes from the start of a rank's part.
@@ -53,14 +54,14 @@ struct Plan {
   int32_t blocks;
   int32_t blocks_per_row;   // Of a spread round, and 0 for a pipelined one.
   int32_t row_threads;      // In a block.
-  int32_t reducer_threads;  // Likewise.
+  int32_t reducer_threads;  // Likewise, in a spread round.
   int32_t tables;           // Sums over a row that its blocks may exchange.
-  int32_t lookahead;        // How many of its rows a block sends before it finishes the first.
+  int32_t group;            // How many of its rows a pipelined block reduces at once.
+  int32_t lookahead;        // How many it sends before it finishes the first.
+  int32_t kept_rows;        // In its ring of own slices (see two_shot.cuh): a power of two, or 0.
   uint32_t signature;       // Never zero, and equal on ranks that agree on the round.
   uint32_t inverse_slice;   // Floor((2^32 - 1) / slice).
   float inverse_hidden;
-  int32_t prefetch;
-  int32_t eager;
 };
 
 struct SourceOperands {

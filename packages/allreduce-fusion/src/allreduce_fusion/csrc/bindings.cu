@@ -28,7 +28,7 @@ void preload_kernels(ffi::Tensor anchor) {
         for_each<EpilogueKind>([&](EpilogueKind epilogue) {
           for (const bool spread : {false, true}) {
             const Kernel kernel = find_kernel(dtype, {transport, source, epilogue, spread});
-            if (kernel) ffi::check(preload(kernel, kMaxStashBytes));
+            if (kernel) ffi::check(preload(kernel, kMaxKeptBytes + kMaxStashBytes));
           }
         });
       });
@@ -53,7 +53,8 @@ void run_round(ffi::Tensor anchor, int64_t channel, int64_t plan, int source_kin
   TVM_FFI_CHECK(kernel, ValueError) << "no kernel was built for this operation";
   const ffi::DeviceScope scope(anchor);
   const int threads = args.plan.row_threads + args.plan.reducer_threads + (spread ? kWarpSize : 0);
-  const int shared_bytes = spread ? 0 : stash_bytes;
+  const int kept_bytes = args.plan.kept_rows * args.plan.slice * kVectorBytes;
+  const int shared_bytes = spread ? 0 : kept_bytes + stash_bytes;
   ffi::check(launch(kernel, {args.plan.blocks, threads, scope.stream(), pdl, shared_bytes}, args));
 }
 

@@ -2,7 +2,6 @@
 //
 // A thread reads its vector of every input before it writes that vector of any output, so outputs
 // may alias inputs. Between passes it keeps its vectors in a stash that no other thread touches.
-// inputs(row, visit) names the memory worth prefetching, as in sources.cuh.
 #pragma once
 
 #include "quantizers.cuh"
@@ -13,9 +12,6 @@ namespace allreduce {
 template <class T>
 struct Store {
   const Args& args;
-
-  template <class Visit>
-  __device__ __forceinline__ void inputs(int, Visit) const {}
 
   template <class Team, class Receive>
   __device__ __forceinline__ void finish(Team& team, int row, Receive receive) const {
@@ -30,12 +26,6 @@ struct Norm {
   static constexpr int N = formats::kVectorValues<T>;
 
   const Args& args;
-
-  template <class Visit>
-  __device__ __forceinline__ void inputs(int row, Visit visit) const {
-    const int vectors = args.plan.vectors;
-    if (args.norm.residual) visit(args.norm.residual + int64_t{row} * vectors, vectors);
-  }
 
   template <class Team, class Receive>
   __device__ __forceinline__ void finish(Team& team, int row, Receive receive) const {
@@ -104,12 +94,6 @@ struct DualNorm {
   static constexpr int N = formats::kVectorValues<T>;
 
   const Args& args;
-
-  template <class Visit>
-  __device__ __forceinline__ void inputs(int row, Visit visit) const {
-    const int vectors = args.plan.vectors * (N / 4);
-    visit(args.dual_norm.residual + int64_t{row} * vectors, vectors);
-  }
 
   template <class Team, class Receive>
   __device__ __forceinline__ void finish(Team& team, int row, Receive receive) const {

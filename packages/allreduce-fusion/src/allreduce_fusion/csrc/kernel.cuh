@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kMaxSpreadThreads) spread(const __grid_constan
   const Plan& plan = args.plan;
   const uint32_t row = blockIdx.x / static_cast<uint32_t>(plan.blocks_per_row);
   const uint32_t part = blockIdx.x - row * plan.blocks_per_row;
-  // The bookkeeper advances the round's state, but not before every thread has used it.
+  // The bookkeeper advances the round's state, but not before every thread has read it.
   const auto done_with_state = [] {
     asm volatile("barrier.arrive 2, %0;" ::"r"(blockDim.x) : "memory");
   };
@@ -27,9 +27,9 @@ __global__ void __launch_bounds__(kMaxSpreadThreads) spread(const __grid_constan
   if (!args.trigger_at_end) ptx::launch_dependent_grids();
   Round round(args);
   const Transport transport{args, round};
+  SpreadTeam team(args, round, row, part * plan.row_threads + threadIdx.x);
 
   if (threadIdx.x < plan.row_threads) {
-    SpreadTeam team(args, round, row, part * plan.row_threads + threadIdx.x);
     const Source source{args};
     source.prepare(team, row);
     transport.send(team, row, source);
@@ -44,59 +44,62 @@ __global__ void __launch_bounds__(kMaxSpreadThreads) spread(const __grid_constan
     asm volatile("barrier.sync 2, %0;" ::"r"(blockDim.x) : "memory");
     round.announce();
   } else if constexpr (Transport::kHasReducers) {
-    const int index = part * plan.reducer_threads + threadIdx.x - plan.row_threads;
-    transport.template reduce<SpreadTeam>(row, index, plan.blocks_per_row * plan.reducer_threads);
+#pragma unroll 1
+    for (int index = part * plan.reducer_threads + threadIdx.x - plan.row_threads;
+         index < plan.slice; index += plan.blocks_per_row * plan.reducer_threads) {
+      transport.reduce(team, row, index);
+    }
     done_with_state();
   }
 }
 
-__device__ __forceinline__ void prefetch_to_l2(const uint4* start, uint32_t vectors) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(start), "r"(vectors * 16));
-}
-
-// For many rows: a block sends `lookahead` rows ahead of the one it finishes. That hides the links'
-// latency, and keeps what is in flight small enough for L2.
+// For many rows. In each turn a block sends one of its rows and finishes the one it sent
+// `lookahead` turns before. Between the two it reduces them, a group at a time, so that every
+// thread has a column. That hides the links' latency and keeps what is in flight within L2.
 template <class Transport, class Source, class Epilogue>
-__global__ void __launch_bounds__(kMaxThreads) pipelined(const __grid_constant__ Args args) {
+__global__ void __launch_bounds__(kBlockThreads, 2) pipelined(const __grid_constant__ Args args) {
   const Plan& plan = args.plan;
-  const int first = blockIdx.x, step = gridDim.x;
+  const auto row_of = [](int turn) -> int { return blockIdx.x + turn * gridDim.x; };
+  const auto exists = [&](uint32_t row) { return row < plan.rows; };  // Nor does a negative one.
   ptx::wait_for_prior_grids();
   if (!args.trigger_at_end) ptx::launch_dependent_grids();
   Round round(args);
   const Transport transport{args, round};
-  __syncthreads();  // All have read the round's state. No later barrier is block-wide.
-
-  if constexpr (Transport::kHasReducers) {
-    if (threadIdx.x >= plan.row_threads) {
-#pragma unroll 1
-      for (int row = first; row < plan.rows; row += step) {
-        transport.template reduce<BlockTeam>(row, threadIdx.x - plan.row_threads,
-                                             plan.reducer_threads);
-      }
-      return;
-    }
-  }
-  BlockTeam team(args);
   const Source source{args};
   const Epilogue epilogue{args};
-  if (threadIdx.x < kWarpSize && first == 0) round.send_headers();
+  BlockTeam team(args);
+  __syncthreads();  // All have read the round's state.
+  if (threadIdx.x < kWarpSize && blockIdx.x == 0) round.send_headers();
+
+  int reduced = 0;
 #pragma unroll 1
-  for (int ahead = first;; ahead += step) {
-    const int row = ahead - plan.lookahead * step;
-    if (ahead < plan.rows) {
-      source.prepare(team, ahead);
-      transport.send(team, ahead, source);
+  for (int turn = 0;; ++turn) {
+    const int sent = row_of(turn), row = row_of(turn - plan.lookahead);
+    if (exists(sent)) {
+      team.turn = turn;
+      source.prepare(team, sent);
+      transport.send(team, sent, source);
     }
-    if (threadIdx.x < kWarpSize) {
-      if (ahead == first) round.announce();
-      if (ahead == 0) round.await_headers();
-      if (threadIdx.x == 0 && plan.prefetch) {
-        if (ahead + step < plan.rows) source.inputs(ahead + step, prefetch_to_l2);
-        if (row + step >= 0 && row + step < plan.rows) epilogue.inputs(row + step, prefetch_to_l2);
+    if (turn == 0 && threadIdx.x < kWarpSize) {
+      round.announce();
+      if (blockIdx.x == 0) round.await_headers();
+    }
+    if constexpr (Transport::kHasReducers) {
+      if (turn == reduced + plan.group) {
+        __syncthreads();  // These two pass our own slices between the threads.
+        team.each(plan.group * plan.slice, [&](uint32_t item) {
+          const uint32_t member = slice_of(plan, item);
+          team.turn = reduced + member;
+          if (!exists(row_of(team.turn))) return;
+          transport.reduce(team, row_of(team.turn), item - member * plan.slice);
+        });
+        __syncthreads();
+        reduced += plan.group;
       }
     }
-    const bool is_last = row + step >= plan.rows;
-    if (row >= 0 && row < plan.rows) {
+    const bool is_last = row + static_cast<int>(gridDim.x) >= plan.rows;
+    if (exists(row)) {
+      team.turn = turn - plan.lookahead;
       epilogue.finish(team, row, [&](uint32_t column) {
         const uint4 vector = transport.receive(team, row, column);
         if (is_last && team.is_last(column)) ptx::launch_dependent_grids();
@@ -116,8 +119,9 @@ Kernel kernel(const Variant& variant) {
 template <class T, template <class> class Source, template <class> class Epilogue>
 Kernel all_reduce_kernel(const Variant& variant) {
   if (variant.transport == Transport::kAllGather) return nullptr;
-  if (variant.transport == Transport::kOneShot)
+  if (variant.transport == Transport::kOneShot) {
     return kernel<OneShot<T>, Source<T>, Epilogue<T>>(variant);
+  }
   return kernel<TwoShot<T>, Source<T>, Epilogue<T>>(variant);
 }
 

@@ -26,10 +26,8 @@ struct OneShot {
 
   template <class Team>
   __device__ __forceinline__ uint4 receive(Team&, int row, uint32_t column) const {
-    // A whole block's threads have too few registers for a full batch.
-    constexpr int kBatch = Team::kIsSpread ? Round::kMaxBatch : Round::kMaxBatch / 2;
     const int64_t inbox = round.row_slot(row) + round.inbox_offset(column, 0);
-    const uint4 sum = round.sum_inbox<T, kBatch>(inbox);
+    const uint4 sum = round.sum_inbox<T, Team>(inbox);
     round.clear_inbox(inbox);
     return sum;
   }

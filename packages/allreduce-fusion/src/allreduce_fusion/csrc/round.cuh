@@ -21,6 +21,7 @@ namespace allreduce {
 
 enum Phase { kHandshake, kContribution, kSum };
 
+constexpr int kNobody = -1;
 constexpr uint32_t kEmptyWord = 0x80000000u;
 constexpr uint32_t kNanWord = 0x7fffffffu;  // In every dtype.
 
@@ -153,29 +154,35 @@ class Round {
     if (!failed_) ptx::st_relaxed_sys(peers().at<uint4>(peer, slot), vector);
   }
 
-  // To every rank, this one included.
-  __device__ __forceinline__ void broadcast(int64_t slot, uint4 vector) const {
+  // To every rank but `skipped`, this one included. A multicast store skips none.
+  __device__ __forceinline__ void broadcast(int64_t slot, uint4 vector,
+                                            int skipped = kNobody) const {
     if (failed_) return;
     if (channel_.multicast) return multicast().st_relaxed_sys(slot, vector);
     char* address = channel_.base + slot;
-    int left = channel_.ranks;
+    int first = 0;
 #pragma unroll 1
     do {
 #pragma unroll
-      for (int i = 0; i < kMaxBatch; ++i, address = computed_once(address + channel_.stride)) {
-        if (i < left) ptx::st_relaxed_sys(reinterpret_cast<uint4*>(address), vector);
+      for (int i = 0; i < kUnrolled; ++i, address = computed_once(address + channel_.stride)) {
+        if (takes_part(first, i, skipped)) {
+          ptx::st_relaxed_sys(reinterpret_cast<uint4*>(address), vector);
+        }
       }
-    } while ((left -= kMaxBatch) > 0);
+    } while ((first += kUnrolled) < channel_.ranks);
   }
 
   // The vector that peer() sent, or NaN. Empties its slot.
-  template <class Peer>
+  template <class Team, class Peer>
   __device__ __forceinline__ uint4 take(Peer peer, Phase phase, int64_t slot) {
     uint4* address = computed_once(own(slot));
-    uint4 vector = ptx::ld_relaxed_sys(address);
-    if (!has_arrived(vector)) vector = await_vector(peer(), phase, address);
+    uint4 vector;
+#pragma unroll 1
+    for (int polls = 1; !has_arrived(vector = ptx::ld_relaxed_sys(address)) && !failed_; ++polls) {
+      if (polls >= Team::kEagerPolls) doze(peer(), phase, address);
+    }
     if (failed_) return splat(kNanWord);
-    empty(address);
+    ptx::st_relaxed_sys(address, splat(kEmptyWord));
     return vector;
   }
 
@@ -185,21 +192,23 @@ class Round {
     return ((column / kLine * channel_.ranks + sender) * kLine + column % kLine) * kVectorBytes;
   }
 
-  // The FP32 sum in rank order of a column of an inbox, or NaN. It is never -0.0. `kBatch` loads
-  // are in flight at once.
-  template <class T, int kBatch>
-  __device__ __forceinline__ uint4 sum_inbox(int64_t first_slot) {
+  // The FP32 sum in rank order of a column of an inbox, or NaN. It is never -0.0. Rank `skipped`
+  // has sent nothing, and `in_its_place` is added for it.
+  template <class T, class Team>
+  __device__ __forceinline__ uint4 sum_inbox(int64_t first_slot, int skipped = kNobody,
+                                             uint4 in_its_place = {}) {
+    constexpr int kBatch = Team::kBatch;
     float sums[formats::kVectorValues<T>] = {};
     int first = 0;
 #pragma unroll 1
     do {
       uint4 vectors[kBatch];
-      receive_batch(first, computed_once(own(first_slot) + first * kLine), vectors);
+      receive_batch<Team>(first, skipped, computed_once(own(first_slot) + first * kLine), vectors);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
         if (i == 4 && first + i >= channel_.ranks) break;
         float values[formats::kVectorValues<T>];
-        formats::unpack<T>(vectors[i], values);
+        formats::unpack<T>(is_skipped(first, i, skipped) ? in_its_place : vectors[i], values);
 #pragma unroll
         for (int j = 0; j < formats::kVectorValues<T>; ++j) sums[j] += values[j];
       }
@@ -214,18 +223,20 @@ class Round {
 
   // After a failure the buffers stay as they are: a late peer may yet read them through the switch.
   __device__ __forceinline__ void clear(int64_t slot) const {
-    if (!failed_) empty(own(slot));
+    if (!failed_) ptx::st_relaxed_sys(own(slot), splat(kEmptyWord));
   }
 
-  __device__ __forceinline__ void clear_inbox(int64_t first_slot) const {
+  __device__ __forceinline__ void clear_inbox(int64_t first_slot, int skipped = kNobody) const {
+    if (failed_) return;
     uint4* slots = computed_once(own(first_slot));
+    int first = 0;
 #pragma unroll 1
-    for (int left = failed_ ? 0 : channel_.ranks; left > 0; left -= kMaxBatch) {
+    do {
 #pragma unroll
-      for (int i = 0; i < kMaxBatch; ++i, slots += kLine) {
-        if (i < left) empty(slots);
+      for (int i = 0; i < kUnrolled; ++i, slots += kLine) {
+        if (takes_part(first, i, skipped)) ptx::st_relaxed_sys(slots, splat(kEmptyWord));
       }
-    }
+    } while ((first += kUnrolled) < channel_.ranks);
   }
 
   // Empty words through which this rank's blocks pass sums to each other.
@@ -234,50 +245,55 @@ class Round {
   __device__ __forceinline__ bool failed() const { return failed_; }
   __device__ __forceinline__ Peers peers() const { return {channel_.base, channel_.stride}; }
 
-  static constexpr int kMaxBatch = 8;
-
  private:
   static constexpr int kLine = 8;  // Vectors in a cache line.
+  static constexpr int kUnrolled = 8;
   static constexpr uint32_t kPollsPerAliasFence = 1024;
 
-  // No peer writes here again before this kernel has ended, so a weak store will do.
-  __device__ __forceinline__ static void empty(uint4* slot) {
-    asm volatile("st.global.v4.u32 [%0], {%1, %1, %1, %1};" ::"l"(slot), "r"(kEmptyWord)
-                 : "memory");
+  // Of rank first + i, where i is a constant.
+  __device__ __forceinline__ static bool is_skipped(int first, int i, int skipped) {
+    return skipped != kNobody && i == skipped - first;
+  }
+  __device__ __forceinline__ bool takes_part(int first, int i, int skipped) const {
+    return i < channel_.ranks - first && !is_skipped(first, i, skipped);
   }
 
-  // A multicast store reaches a slot by another address. Without a proxy fence a poll could keep
-  // finding the slot empty, but never wrong.
-  __device__ __forceinline__ uint4 await_vector(int peer, Phase phase, const uint4* slot) {
-    uint4 vector;
-    uint32_t polls = 0;
-    await(peer, phase, [&] {
-      if (++polls % kPollsPerAliasFence == 0 && channel_.multicast) fence_proxy_alias();
-      return has_arrived(vector = ptx::ld_relaxed_sys(slot));
-    });
-    return vector;
+  // Of the lanes that call together, one waits for its slot; then all should look again. If they
+  // all polled, they would hold up the very stores that they wait for.
+  __device__ __forceinline__ void doze(int peer, Phase phase, const uint4* slot) {
+    const uint32_t lanes = __activemask();
+    if (lanes >> lane() == 1) {
+      uint32_t polls = 0;
+      await(peer, phase, [&] {
+        // A multicast store reaches a slot by another address. Without a proxy fence a poll could
+        // keep finding the slot empty, but never wrong.
+        if (++polls % kPollsPerAliasFence == 0 && channel_.multicast) fence_proxy_alias();
+        return has_arrived(ptx::ld_relaxed_sys(slot));
+      });
+    }
+    failed_ = __any_sync(lanes, failed_);
   }
 
-  // Zeros stand for ranks past the last. A long wait watches one slot, to leave L2 to others.
-  template <int kBatch>
-  __device__ __forceinline__ void receive_batch(int first_peer, const uint4* slots,
-                                                uint4 (&vectors)[kBatch]) {
-    const int count = channel_.ranks - first_peer;
+  // Zeros stand for ranks that take no part.
+  template <class Team>
+  __device__ __forceinline__ void receive_batch(int first, int skipped, const uint4* slots,
+                                                uint4 (&vectors)[Team::kBatch]) {
 #pragma unroll 1
-    for (int sweeps = 1;; ++sweeps) {
+    for (int polls = 1;; ++polls) {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        vectors[i] = i < count ? ptx::ld_relaxed_sys(slots + i * kLine) : uint4{};
+      for (int i = 0; i < Team::kBatch; ++i) {
+        vectors[i] =
+            takes_part(first, i, skipped) ? ptx::ld_relaxed_sys(slots + i * kLine) : uint4{};
       }
       int smallest = 0;
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) smallest = min(smallest, smallest_word(vectors[i]));
+      for (const uint4& vector : vectors) smallest = min(smallest, smallest_word(vector));
       if (smallest != static_cast<int>(kEmptyWord) || failed_) return;
-      if (sweeps < plan_.eager) continue;
+      if (polls < Team::kEagerPolls) continue;
       int late = 0;
 #pragma unroll
-      for (int i = 1; i < kBatch; ++i) late = has_arrived(vectors[i]) ? late : i;
-      await_vector(first_peer + late, kContribution, slots + late * kLine);
+      for (int i = 1; i < Team::kBatch; ++i) late = has_arrived(vectors[i]) ? late : i;
+      doze(first + late, kContribution, slots + late * kLine);
     }
   }
 

@@ -10,7 +10,7 @@
 
 namespace allreduce {
 
-constexpr int kTeamThreads = kTeamWarps * kWarpSize;
+constexpr int kBlockThreads = kBlockWarps * kWarpSize;
 
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
@@ -91,21 +91,33 @@ __device__ __forceinline__ bool any_row_thread(const Plan& plan, bool condition)
   return any;
 }
 
-// Where a row's warps leave one value each. Values are never negative.
-using Table = float[2 * kTeamWarps];
+// The ring of own slices, then the stash.
+__device__ __forceinline__ uint4* dynamic_shared() {
+  extern __shared__ uint4 vectors[];
+  return vectors;
+}
 
-// One block: thread t has vectors t, t + 896, and so on.
+// Where a row's warps leave one value each. Values are never negative.
+using Table = float[2 * kHalfTable];
+
+// One block: thread t has vectors t, t + kBlockThreads, and so on.
 class BlockTeam {
  public:
   static constexpr bool kIsSpread = false;
+  static constexpr int kBatch = 4;  // Vectors that a thread has the registers to await at once.
+  static constexpr int kEagerPolls = 1;
 
+  int turn = 0;  // Which of the block's rows is being worked on.
+
+  // A thread stands for several of the 1792 that the order of the sum speaks of.
   struct Squares {
-    float even_passes = 0.0f, odd_passes = 0.0f;
+    static constexpr int kParts = 2 * kHalfTable / kBlockWarps;
+    float parts[kParts] = {};
 
     __device__ __forceinline__ void add(uint32_t column, float value) {
-      const bool is_odd = column / kTeamThreads % 2;
-      even_passes += is_odd ? 0.0f : value;
-      odd_passes += is_odd ? value : 0.0f;
+      const uint32_t part = column / kBlockThreads % kParts;
+#pragma unroll
+      for (int i = 0; i < kParts; ++i) parts[i] += part == i ? value : 0.0f;
     }
   };
 
@@ -115,8 +127,8 @@ class BlockTeam {
     Value* values;
 
     __device__ __forceinline__ Stash(const Args& args, void* row_in_memory) {
-      extern __shared__ uint4 shared_stash[];
-      values = static_cast<Value*>(args.stash_is_shared ? shared_stash : row_in_memory);
+      uint4* in_shared = dynamic_shared() + args.plan.kept_rows * args.plan.slice;
+      values = static_cast<Value*>(args.stash_is_shared ? in_shared : row_in_memory);
     }
     __device__ __forceinline__ Value& operator[](uint32_t column) { return values[column]; }
   };
@@ -127,37 +139,40 @@ class BlockTeam {
   template <class Visit>
   __device__ __forceinline__ void each(uint32_t columns, Visit visit) const {
 #pragma unroll 1
-    for (uint32_t column = threadIdx.x; column < columns; column += kTeamThreads) visit(column);
+    for (uint32_t column = threadIdx.x; column < columns; column += kBlockThreads) visit(column);
   }
 
   __device__ __forceinline__ bool is_last(uint32_t column) const {
-    return column + kTeamThreads >= plan_.vectors;
+    return column + kBlockThreads >= plan_.vectors;
   }
 
   __device__ __forceinline__ void post(Table* tables, int table, Squares squares) const {
-    post(tables[table], warp_sum(squares.even_passes));
-    if (plan_.vectors > kTeamThreads)
-      post(tables[table] + kTeamWarps, warp_sum(squares.odd_passes));
+#pragma unroll
+    for (int i = 0; i < Squares::kParts; ++i) {
+      if (i * kBlockThreads >= plan_.vectors) break;
+      post(tables[table] + i * kBlockWarps, warp_sum(squares.parts[i]));
+    }
   }
 
   __device__ __forceinline__ void await_posts() const { sync_row_threads(plan_); }
 
   __device__ __forceinline__ float collect(Table* tables, int table) const {
-    float sum = entry(tables[table]);
-    if (plan_.vectors > kTeamThreads) sum += entry(tables[table] + kTeamWarps);
-    return warp_sum(sum);
+    const auto entry = [&](int index) {
+      return lane() < kHalfTable && index * kWarpSize < plan_.vectors ? tables[table][index] : 0.0f;
+    };
+    return warp_sum(entry(lane()) + entry(lane() + kHalfTable));
   }
 
   __device__ __forceinline__ float sum(Squares squares) {
     post(next_table(), 0, squares);
     await_posts();
-    return collect(two_tables(), turn_);
+    return collect(two_tables(), table_);
   }
 
   __device__ __forceinline__ float max(float value) {
     post(*next_table(), warp_max(value));
     await_posts();
-    return warp_max(entry(two_tables()[turn_]));
+    return warp_max(lane() * kWarpSize < plan_.row_threads ? two_tables()[table_][lane()] : 0.0f);
   }
 
  private:
@@ -166,17 +181,14 @@ class BlockTeam {
     __shared__ Table tables[2];
     return tables;
   }
-  __device__ __forceinline__ Table* next_table() { return two_tables() + (turn_ ^= 1); }
+  __device__ __forceinline__ Table* next_table() { return two_tables() + (table_ ^= 1); }
 
   __device__ __forceinline__ static void post(float* entries, float value) {
     if (lane() == 0) entries[threadIdx.x / kWarpSize] = value;
   }
-  __device__ __forceinline__ float entry(const float* entries) const {
-    return lane() * kWarpSize < plan_.row_threads ? entries[lane()] : 0.0f;
-  }
 
   const Plan& plan_;
-  int turn_ = 0;
+  int table_ = 0;
 };
 
 // Several blocks, for one row only: a thread has one vector. Their tables lie in this rank's
@@ -184,6 +196,8 @@ class BlockTeam {
 class SpreadTeam {
  public:
   static constexpr bool kIsSpread = true;
+  static constexpr int kBatch = 8;
+  static constexpr int kEagerPolls = 16;
 
   struct Squares {
     float value = 0.0f;
@@ -220,13 +234,13 @@ class SpreadTeam {
 
   // A row may take two of these reductions.
   __device__ __forceinline__ float sum(Squares squares) {
-    post(nullptr, turn_, squares);
-    return collect(nullptr, turn_++);
+    post(nullptr, table_, squares);
+    return collect(nullptr, table_++);
   }
 
   __device__ __forceinline__ float max(float value) {
-    post(turn_, warp_max(value));
-    const float2 pair = await_entries(turn_++);
+    post(table_, warp_max(value));
+    const float2 pair = await_entries(table_++);
     return warp_max(__uint_as_float(::max(__float_as_uint(pair.x), __float_as_uint(pair.y))));
   }
 
@@ -243,13 +257,13 @@ class SpreadTeam {
   // Those of warp `lane` and of the warp 28 further on, or 0 for a warp that the row lacks.
   __device__ __forceinline__ float2 await_entries(int table) const {
     const uint32_t* entry = computed_once(entries(table) + lane());
-    const int first_column = lane() < kTeamWarps ? lane() * kWarpSize : args_.plan.vectors;
+    const int first_column = lane() < kHalfTable ? lane() * kWarpSize : args_.plan.vectors;
     const bool has_low = first_column < args_.plan.vectors;
-    const bool has_high = first_column + kTeamThreads < args_.plan.vectors;
+    const bool has_high = first_column + kHalfTable * kWarpSize < args_.plan.vectors;
     uint32_t low = 0, high = 0;
     const bool arrived = round_.await(args_.channel.rank, kSum, [&] {
       if (has_low) low = ptx::ld_relaxed_sys(entry);
-      if (has_high) high = ptx::ld_relaxed_sys(entry + kTeamWarps);
+      if (has_high) high = ptx::ld_relaxed_sys(entry + kHalfTable);
       return low != kEmptyWord && high != kEmptyWord;
     });
     return {__uint_as_float(arrived ? low : kNanWord), __uint_as_float(high)};
@@ -259,7 +273,7 @@ class SpreadTeam {
   Round& round_;
   const int row_;
   const uint32_t column_;
-  int turn_ = 0;
+  int table_ = 0;
 };
 
 }  // namespace allreduce

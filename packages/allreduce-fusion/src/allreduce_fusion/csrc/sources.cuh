@@ -1,5 +1,4 @@
 // What a rank contributes. The whole team calls prepare(row), and then load(row, column).
-// inputs(row, visit) calls visit(start, vectors) for each stretch of memory that the row needs.
 #pragma once
 
 #include "row_team.cuh"
@@ -9,11 +8,6 @@ namespace allreduce {
 template <class T>
 struct Rows {
   const Args& args;
-
-  template <class Visit>
-  __device__ __forceinline__ void inputs(int row, Visit visit) const {
-    visit(args.source.rows + row * args.source.row_pitch, args.source.row_pitch);
-  }
 
   template <class Team>
   __device__ __forceinline__ void prepare(Team&, int) const {}
@@ -30,16 +24,6 @@ struct Experts {
   static constexpr int kBatch = 4;  // Loads in flight.
 
   const Args& args;
-
-  template <class Visit>
-  __device__ __forceinline__ void inputs(int row, Visit visit) const {
-    const int vectors = args.plan.vectors;
-    if (args.source.shared) visit(args.source.shared + int64_t{row} * vectors, vectors);
-#pragma unroll 1
-    for (int expert = 0; expert < args.source.experts; ++expert) {
-      if (const uint4* start = expert_row(row, expert)) visit(start, vectors);
-    }
-  }
 
   template <class Team>
   __device__ __forceinline__ void prepare(Team&, int) const {}

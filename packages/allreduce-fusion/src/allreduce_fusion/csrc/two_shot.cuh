@@ -1,9 +1,11 @@
 // Two-shot all-reduce: rank i sums slice i of every row and sends that sum to all. Two crossings.
 //
 // Slicing by column keeps all ranks busy with any number of rows. A row of the buffer is an inbox
-// for each column of our slice, then the whole row's sums. Row threads scatter and later take the
-// sums; meanwhile the block's reducer threads add and forward. The thread that reads a slot empties
-// it, which is all that reuse needs (see round.cuh).
+// for each column of our slice, then the whole row's sums. The thread that reads a slot empties it,
+// which is all that reuse needs (see round.cuh).
+//
+// A pipelined block may keep its own slice, and then its sum, in a ring in shared memory. The ring
+// is longer than the lookahead, and the thread that takes a sum is the next to write its place.
 //
 // With in-switch reduction a rank keeps its row in its own buffer and releases a flag to all; the
 // reducers acquire every rank's flag and let the switch add. A sum's arrival proves that the switch
@@ -30,37 +32,61 @@ struct TwoShot {
     team.each(plan.vectors, [&](uint32_t column) {
       const uint4 vector = without_negative_zero<T>(source.load(row, column));
       uint32_t peer = slice_of(plan, column);
-      uint32_t offset = round.inbox_offset(column - peer * plan.slice, args.channel.rank);
+      const uint32_t index = column - peer * plan.slice;
+      if constexpr (!Team::kIsSpread) {
+        if (peer == keeper()) {
+          kept(team, index) = vector;
+          return;
+        }
+      }
+      uint32_t offset = round.inbox_offset(index, args.channel.rank);
       if (in_switch<Team>()) peer = args.channel.rank, offset = column * kVectorBytes;
       round.send(peer, round.row_slot(row) + offset, vector);
     });
     if (in_switch<Team>()) release_row(row);
   }
 
-  // Reducer `index` of `count` on this row.
+  // Sums column `index` of our slice, if there is one, and sends that to all.
   template <class Team>
-  __device__ __forceinline__ void reduce(int row, int index, int count) const {
-    const int begin = args.channel.rank * args.plan.slice;
-    const int columns = min(args.plan.slice, args.plan.vectors - begin);
-#pragma unroll 1
-    for (int i = index; i < columns; i += count) {
-      if (!in_switch<Team>()) {
-        const int64_t inbox = round.row_slot(row) + round.inbox_offset(i, 0);
-        round.broadcast(sum_slot(row, begin + i), round.sum_inbox<T, Round::kMaxBatch>(inbox));
-        round.clear_inbox(inbox);
-      } else if (acquire_row(row)) {
-        const uint4 sum = round.sum_in_switch<T>(round.row_slot(row) + (begin + i) * kVectorBytes);
-        round.broadcast(sum_slot(row, begin + i), sum);
-      }
+  __device__ __forceinline__ void reduce(Team& team, int row, uint32_t index) const {
+    const uint32_t column = args.channel.rank * args.plan.slice + index;
+    if (column >= args.plan.vectors) return;
+    const int64_t inbox = round.row_slot(row) + round.inbox_offset(index, 0);
+    if constexpr (Team::kIsSpread) {
+      round.broadcast(sum_slot(row, column), round.sum_inbox<T, Team>(inbox));
+      round.clear_inbox(inbox);
+    } else if (!in_switch<Team>()) {
+      const bool keeps = keeper() != kNobody;
+      const uint4 sum =
+          round.sum_inbox<T, Team>(inbox, keeper(), keeps ? kept(team, index) : uint4{});
+      round.broadcast(sum_slot(row, column), sum, keeper());
+      round.clear_inbox(inbox, keeper());
+      if (keeps) kept(team, index) = sum;
+    } else if (acquire_row(row)) {
+      const uint4 sum = round.sum_in_switch<T>(round.row_slot(row) + column * kVectorBytes);
+      round.broadcast(sum_slot(row, column), sum);
     }
   }
 
   template <class Team>
-  __device__ __forceinline__ uint4 receive(Team&, int row, uint32_t column) const {
+  __device__ __forceinline__ uint4 receive(Team& team, int row, uint32_t column) const {
+    if constexpr (!Team::kIsSpread) {
+      const uint32_t index = column - args.channel.rank * args.plan.slice;
+      if (keeper() != kNobody && index < args.plan.slice) return kept(team, index);
+    }
     const auto owner = [&] { return slice_of(args.plan, column); };
-    const uint4 sum = round.take(owner, kSum, sum_slot(row, column));
+    const uint4 sum = round.take<Team>(owner, kSum, sum_slot(row, column));
     if (in_switch<Team>()) round.clear(round.row_slot(row) + column * kVectorBytes);
     return sum;
+  }
+
+  // This rank, if it keeps its own slice out of the buffer.
+  __device__ __forceinline__ int keeper() const {
+    return args.plan.kept_rows > 0 ? args.channel.rank : kNobody;
+  }
+
+  __device__ __forceinline__ uint4& kept(const BlockTeam& team, uint32_t index) const {
+    return dynamic_shared()[(team.turn & (args.plan.kept_rows - 1)) * args.plan.slice + index];
   }
 
   // In-switch rounds are never spread.
