@@ -1,0 +1,150 @@
+"""Makes `flashinfer.comm` create and run our workspaces, so that vLLM and SGLang use them unedited.
+
+A call with a workspace that is not ours goes to FlashInfer's function.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType
+from typing import Any
+
+from mnnvl_memory.overlay import Overlay, is_switched_on, misfits
+
+from . import _all_gather, _moe_finalize
+from ._fusion import allreduce_fusion
+from ._patterns import AllReduceFusionPattern, QuantizationSFLayout
+from ._setup import BACKENDS
+from ._workspace import Workspace, create_allreduce_fusion_workspace
+
+__all__ = ["install", "register"]
+
+Function = Callable[..., Any]
+
+_CREATE = "create_allreduce_fusion_workspace"
+
+
+def install() -> None:
+    """Import `flashinfer.comm` and replace its all-reduce fusions, in this process. Repeatable.
+
+    Raises `IncompatibleFlashInferError` for the first module whose signatures do not fit, and
+    leaves that module alone.
+    """
+    for overlay in _OVERLAYS:
+        overlay.apply()
+
+
+def register() -> None:
+    """The engines' entry point. With `MNNVL_ENGINE_PLUGIN=1`, install once FlashInfer is loaded."""
+    if is_switched_on():
+        for overlay in _OVERLAYS:
+            overlay.apply_on_import()
+
+
+def _by_workspace(ours: Function, theirs: Function | None) -> Function:
+    if theirs is None:
+        return ours
+    place = list(inspect.signature(ours).parameters).index("workspace")
+
+    @functools.wraps(ours)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        workspace = args[place] if len(args) > place else kwargs.get("workspace")
+        return (ours if isinstance(workspace, Workspace) else theirs)(*args, **kwargs)
+
+    return call
+
+
+def _their_options(create: Function) -> set[str]:
+    """The keywords of backends that only FlashInfer has."""
+    ours = inspect.signature(create_allreduce_fusion_workspace).parameters
+    theirs = inspect.signature(create).parameters.values()
+    return {it.name for it in theirs if it.kind is it.KEYWORD_ONLY and it.name not in ours}
+
+
+def _by_backend(theirs: Function) -> Function:
+    their_options = _their_options(theirs)
+    signature = inspect.signature(create_allreduce_fusion_workspace)
+
+    @functools.wraps(create_allreduce_fusion_workspace)
+    def create(*args: Any, **kwargs: Any) -> Any:
+        shared = {name: kwargs[name] for name in kwargs.keys() - their_options}
+        arguments = signature.bind(*args, **shared).arguments
+        backend = arguments.get("backend", "auto")
+        if backend not in BACKENDS or any(kwargs.get(it) is not None for it in their_options):
+            return theirs(*args, **kwargs)
+        if backend == "trtllm":  # FlashInfer's takes use_oneshot=True at any size; vLLM passes it.
+            arguments["force_oneshot_support"] = True
+        return create_allreduce_fusion_workspace(**arguments)
+
+    return create
+
+
+def _check_comm(theirs: ModuleType) -> Iterator[str]:
+    create = getattr(theirs, _CREATE)
+    yield from misfits(_CREATE, create, create_allreduce_fusion_workspace, _their_options(create))
+    yield from misfits("allreduce_fusion", theirs.allreduce_fusion, allreduce_fusion)
+    for constants in (AllReduceFusionPattern, QuantizationSFLayout):
+        for name, value in vars(getattr(theirs, constants.__name__)).items():
+            if isinstance(value, int) and name[0] != "_":
+                ours = getattr(constants, name, value)  # A new one is refused when it is used.
+                if ours != value:
+                    yield f"{constants.__name__}.{name} is {value}, and ours is {ours}"
+
+
+def _replace_comm(theirs: ModuleType) -> dict[str, Any]:
+    return {
+        _CREATE: _by_backend(getattr(theirs, _CREATE)),
+        "allreduce_fusion": _by_workspace(allreduce_fusion, theirs.allreduce_fusion),
+    }
+
+
+def _supplied(
+    module: str, classes: Mapping[str, type], functions: list[Function], **others: Function
+) -> Overlay:
+    """An overlay for a module that some versions of FlashInfer lack."""
+    by_name = {function.__name__: function for function in functions}
+
+    def check(theirs: ModuleType) -> Iterator[str]:
+        for name, ours in {**classes, **by_name}.items():
+            if original := getattr(theirs, name, None):
+                yield from misfits(name, original, ours)
+                if hasattr(ours, "compile"):
+                    yield from misfits(f"{name}.compile", original.compile, ours.compile)
+
+    def replacements(theirs: ModuleType) -> dict[str, Any]:
+        routed = {
+            name: _by_workspace(ours, getattr(theirs, name, None)) for name, ours in by_name.items()
+        }
+        return {**classes, **routed, **others}
+
+    return Overlay(module, check, replacements, supply=True)
+
+
+_OVERLAYS = (
+    Overlay("flashinfer.comm", _check_comm, _replace_comm),
+    _supplied(
+        "flashinfer.comm.mnnvl_cutedsl_ag",
+        {
+            "LLAllGatherDualNormTuning": _all_gather.LLAllGatherDualNormTuning,
+            "MNNVLCuteDSLAllGatherDualNormWorkspace": _all_gather.AllGatherDualNormWorkspace,
+            "MNNVLCuteDSLAllGatherNormQuantWorkspace": _all_gather.AllGatherNormQuantWorkspace,
+        },
+        [
+            _all_gather.all_gather_gated_residual_next_rmsnorm,
+            _all_gather.all_gather_rmsnorm_fp4_quantize,
+            _all_gather.supports_all_gather_gated_residual_next_rmsnorm,
+            _all_gather.supports_all_gather_rmsnorm_fp4_quantize,
+        ],
+        supports_push_plane=lambda *args, **kwargs: False,
+    ),
+    _supplied(
+        "flashinfer.comm.mnnvl_cutedsl_moe_finalize",
+        {"MNNVLCuteDSLMoEFinalizeAllReduceWorkspace": _moe_finalize.MoEFinalizeAllReduceWorkspace},
+        [
+            _moe_finalize.moe_finalize_rmsnorm_allreduce,
+            _moe_finalize.supports_moe_finalize_rmsnorm_allreduce,
+        ],
+    ),
+)

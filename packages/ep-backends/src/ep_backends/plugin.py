@@ -1,0 +1,108 @@
+"""Makes `flashinfer.moe_ep` create our backends, so that vLLM and SGLang use them unedited.
+
+FlashInfer keeps its bootstrap, params and config classes, which its other layers need. They are
+converted when a backend is created.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any, TypeVar
+
+from mnnvl_memory.overlay import Overlay, is_switched_on, misfits
+
+from . import one_sided, registry, two_sided
+from .configs import CakeAlltoAllConfig, NVLinkOneSidedConfig
+from .params import MoEEpCommParams, MoEEpDispatchResult
+from .two_sided import NVLinkTwoSidedConfig
+
+__all__ = ["install", "register"]
+
+T = TypeVar("T")
+
+_METHODS = ("__init__", "dispatch", "combine", "get_combine_input_buffer", "destroy")
+
+
+def install() -> None:
+    """Import `flashinfer.moe_ep` and replace its NVLink backends, in this process. Repeatable.
+
+    Raises `IncompatibleFlashInferError`, and replaces nothing, if its signatures do not fit.
+    """
+    _OVERLAY.apply()
+
+
+def register() -> None:
+    """The engines' entry point. With `MNNVL_ENGINE_PLUGIN=1`, install once FlashInfer is loaded."""
+    if is_switched_on():
+        _OVERLAY.apply_on_import()
+
+
+def _field_names(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def _convert(given: Any, kind: type[T]) -> T:
+    if given is None or isinstance(given, kind):
+        return given  # type: ignore[no-any-return]
+    return kind(**{name: getattr(given, name) for name in _field_names(given)})
+
+
+class _NVLinkOneSidedAlltoAll(one_sided.NVLinkOneSidedAlltoAll):
+    def __init__(self, bootstrap: Any, params: Any, config: Any = None) -> None:
+        config = _convert(config, NVLinkOneSidedConfig)
+        super().__init__(bootstrap, _convert(params, MoEEpCommParams), config)
+
+
+class _NVLinkTwoSidedAlltoAll(two_sided.NVLinkTwoSidedAlltoAll):
+    def __init__(self, bootstrap: Any, params: Any, config: Any = None) -> None:
+        config = _convert(config, NVLinkTwoSidedConfig)
+        super().__init__(bootstrap, _convert(params, MoEEpCommParams), config)
+
+
+class _CakeAlltoAll(one_sided.CakeAlltoAll):
+    def __init__(self, bootstrap: Any, params: Any, config: Any = None) -> None:
+        config = _convert(config, CakeAlltoAllConfig)
+        super().__init__(bootstrap, _convert(params, MoEEpCommParams), config)
+
+
+_BACKENDS: dict[str, Any] = {
+    "NVLinkOneSidedAlltoAll": _NVLinkOneSidedAlltoAll,
+    "NVLinkTwoSidedAlltoAll": _NVLinkTwoSidedAlltoAll,
+    "CakeAlltoAll": _CakeAlltoAll,
+}
+
+
+def _check(theirs: ModuleType) -> Iterator[str]:
+    yield from misfits(
+        "create_communication", theirs.create_communication, registry.create_communication
+    )
+    for name, ours in _BACKENDS.items():
+        for method in _METHODS:
+            original = getattr(getattr(theirs, name), method)
+            yield from misfits(f"{name}.{method}", original, getattr(ours, method))
+    records = (NVLinkOneSidedConfig, NVLinkTwoSidedConfig, CakeAlltoAllConfig)
+    for kind in (*records, MoEEpCommParams, MoEEpDispatchResult):
+        for field in _field_names(getattr(theirs, kind.__name__)):
+            if field not in _field_names(kind):
+                yield f"{kind.__name__} has {field}, and ours does not"
+
+
+def _replacements(theirs: ModuleType) -> dict[str, Any]:
+    create_theirs = theirs.create_communication
+    by_name = {backend.backend_name: backend for backend in _BACKENDS.values()}
+
+    def create_communication(bootstrap: Any, params: Any, backend: Any, **options: Any) -> Any:
+        """Create our backend of that name. Any other name is FlashInfer's to create."""
+        ours = by_name.get(registry.communication_backend_name(backend))
+        if ours is None:
+            return create_theirs(bootstrap, params, backend, **options)
+        if not isinstance(backend, str):
+            options["config"] = backend
+        return ours(bootstrap, params, **options)
+
+    return {**_BACKENDS, "create_communication": create_communication}
+
+
+_OVERLAY = Overlay("flashinfer.moe_ep", _check, _replacements)
