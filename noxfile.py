@@ -165,6 +165,18 @@ def granite(session: nox.Session) -> None:
     pytest(session, "granite", "packages/ep-backends/tests/test_hf_granite.py")
 
 
+@nox.session(requires=["libraries"], default=False)
+def engines(session: nox.Session) -> None:
+    """Drive vLLM's and SGLang's own classes through the plugins, on two CPU ranks."""
+    install(session, PROJECTS)
+    session.install("--no-deps", "--no-compile", "-r", "tests-engines/requirements.txt")
+    # Each engine runs on the FlashInfer that it pins.
+    for version, engine in ("0.7.6.post1", "vllm"), ("0.7.7", "sglang"), ("0.7.8", None):
+        session.install("--no-deps", "--no-compile", f"flashinfer-python=={version}")
+        files = [f"tests-engines/test_{it}.py" for it in ("flashinfer", engine) if it]
+        pytest(session, f"engines-{version}", "--timeout=900", *files)
+
+
 def build_wheels(session: nox.Session, folder: Path) -> dict[str, Path]:
     """Build each package's sdist and, from that, its wheel. No source may get lost on the way."""
     wheels = {}
