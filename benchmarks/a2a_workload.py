@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,8 @@ _QUANTIZERS = {
     "NVFP4": lambda rows: formats.quantize_nvfp4(rows, 1.0),
 }
 _PEER_FORMATS = {"BF16": "BF16", "DeepSeekFp8": "FP8_BLOCK128", "NVFP4": "NVFP4"}
-_PEER_SENTINEL_TOKENS = 256
+_PEER_SENTINEL_TOKENS = 128
+_GRAPH_US = 4000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,12 +76,13 @@ class Workload:
             shape.experts, shape.top_k, capacity or self.tokens, shape.hidden, dispatch_format=wire
         )
 
-    def time(self, step: Callable[[], object]) -> float:
-        # A graph must outlast the host's launch loop.
-        size = self.tokens * self.shape.hidden // 7168
+    def time(self, step: Callable[[], object], least_us: float = 7) -> float:
+        """`least_us` is a rough guess at the shortest round. It sizes the graph, which must
+        outlast the host's launch loop."""
+        shape = self.shape
+        guess_us = least_us + self.tokens * shape.hidden * shape.ranks * shape.top_k / 1.2e6
         self.output.fill_(torch.nan)
-        repeats = 800 if size <= 8 else 300 if size <= 32 else 80 if size <= 128 else 20 if size <= 512 else 6
-        return time_step(self.context, step, repeats if size <= 2048 else 1)
+        return time_step(self.context, step, math.ceil(_GRAPH_US / guess_us))
 
     def check_output(self, shares: Tensor | None = None) -> None:
         expected = (self.goes_to if shares is None else shares) @ self.vectors.float()
@@ -241,7 +244,7 @@ class Peer:
         self.buffer().copy_(work.vectors[self.rank])
         if not in_place:
             self.buffer().fill_(torch.nan)
-        microseconds = work.time(step)
+        microseconds = work.time(step, 9 if self.sentinel else 15)
         work.check_output()
         if not self.sentinel:  # Its sentinel combine clears the received rows.
             work.check_received(seen[0], seen[-2])

@@ -5,27 +5,18 @@
 
 namespace mnnvl::ptx {
 
-// What L2 should do with rows that a kernel reads once.
-enum class Eviction { kNormal, kFirst };
-
-template <Eviction kEviction = Eviction::kNormal, class T>
-__device__ __forceinline__ T ld_once(const T* address) {
+// For a row that is read once, while L2 is needed for others.
+template <class T>
+__device__ __forceinline__ T ld_evict_first(const T* address) {
   if constexpr (sizeof(T) != 16) {
     return *address;
-  } else if constexpr (kEviction == Eviction::kFirst) {
+  } else {
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
     uint4 value;
     asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0, %1, %2, %3}, [%4], %5;"
                  : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
                  : "l"(address), "l"(policy)
-                 : "memory");
-    return value;
-  } else {
-    uint4 value;
-    asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
-                 : "l"(address)
                  : "memory");
     return value;
   }

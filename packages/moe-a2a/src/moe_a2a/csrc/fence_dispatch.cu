@@ -59,7 +59,7 @@ __device__ __forceinline__ void copy_units(const DispatchArgs& args, const Piece
   Unit data[kUnitsInFlight] = {};
 #pragma unroll
   for (int i = 0; i < kUnitsInFlight; ++i) {
-    if (i * kWarpSize < units_from_lane) data[i] = ptx::ld_once(source + i * kWarpSize);
+    if (i * kWarpSize < units_from_lane) data[i] = source[i * kWarpSize];
   }
   const int64_t offset = piece.offset + lane() * sizeof(Unit);
   route.for_each_destination([&](int rank) {

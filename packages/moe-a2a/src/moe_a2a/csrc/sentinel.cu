@@ -151,7 +151,7 @@ class Push {
 #pragma unroll
     for (int i = 0; i < kPushesInFlight; ++i) {
       if (i * kPieceBytes >= bytes_from_lane_) break;
-      data[i] = ptx::ld_once(reinterpret_cast<const uint4*>(source_ + i * kPieceBytes));
+      data[i] = *reinterpret_cast<const uint4*>(source_ + i * kPieceBytes);
     }
     if (!(presence & presence_bit_) || tripped != 0) return;
 #pragma unroll

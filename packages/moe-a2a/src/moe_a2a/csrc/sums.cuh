@@ -9,10 +9,11 @@
 
 namespace moe_a2a {
 
-using ptx::Eviction;
 using CombineHandshake = Handshake<CombineArgs>;
 
 constexpr int kRowsInFlight = 8;
+
+enum class Eviction { kNormal, kFirst };
 
 // What one lane holds of a row of T: a 16-byte vector, or one value if the width allows no more.
 template <class T, bool kWide = true>
@@ -64,7 +65,8 @@ struct Piece {
 
   template <Eviction kEviction = Eviction::kFirst>
   __device__ __forceinline__ Bits load(const char* piece) const {
-    return ptx::ld_once<kEviction>(reinterpret_cast<const Bits*>(piece) + read_lane());
+    const Bits* address = reinterpret_cast<const Bits*>(piece) + read_lane();
+    return kEviction == Eviction::kFirst ? ptx::ld_evict_first(address) : *address;
   }
 };
 
