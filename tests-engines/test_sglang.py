@@ -93,6 +93,7 @@ def moe_round(dispatcher, rank, counts):
 def drive_dispatcher(group):
     from sglang.srt.environ import envs
     from sglang.srt.layers.moe.token_dispatcher.flashinfer import FlashinferDispatcher
+    from sglang.srt.runtime_context import get_parallel
 
     def create():
         with envs.SGLANG_FLASHINFER_NUM_MAX_DISPATCH_TOKENS_PER_RANK.override(16):
@@ -110,7 +111,11 @@ def drive_dispatcher(group):
     layers = [create() for _ in range(3)]
     layers[1].payload_in_workspace = True
     assert isinstance(layers[0].moe_a2a, ep_backends.NVLinkOneSidedAlltoAll)
-    with torch.inference_mode():
+    # Data-parallel attention, where ranks have different numbers of tokens.
+    parallel = get_parallel()
+    attention = {"attn_tp_size": 1, "attn_tp_rank": 0, "attn_tp_group": parallel.pp_group}
+    attention.update(attn_dp_size=RANKS, attn_dp_rank=group.rank_in_group)
+    with torch.inference_mode(), parallel.override(**attention):
         for counts in [3, 7], [0, 16]:
             for layer in layers:
                 moe_round(layer, group.rank_in_group, counts)
