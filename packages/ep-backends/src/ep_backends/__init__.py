@@ -1,6 +1,9 @@
 """Expert-parallel dispatch and combine: what an MoE layer calls."""
 
+from typing import TYPE_CHECKING
+
 from moe_a2a import SfLayout
+from moe_a2a.removed import missing_name_error
 
 from .base import MoEEpCommunication
 from .configs import CakeAlltoAllConfig, NVLinkOneSidedConfig
@@ -45,3 +48,8 @@ __all__ = [
     "is_communication_backend",
     "register_communication",
 ]
+
+if not TYPE_CHECKING:  # With it, type checkers would accept any name.
+
+    def __getattr__(name: str) -> object:
+        raise missing_name_error(__name__, name)

@@ -1,5 +1,7 @@
 """MoE all-to-all kernels as functions over a workspace."""
 
+from typing import TYPE_CHECKING
+
 from .counters import Counters
 from .ops import (
     moe_a2a_active_rank_mask,
@@ -14,6 +16,7 @@ from .ops import (
 from .placement import ExpertPlacement
 from .protocols import Thresholds
 from .quantization import SfLayout
+from .removed import missing_name_error
 from .two_sided import (
     get_moe_commworkspace_size_per_rank,
     get_moe_prepare_workspace_size_per_rank,
@@ -41,3 +44,8 @@ __all__ = [
     "moe_initialize_workspace",
     "moe_prepare",
 ]
+
+if not TYPE_CHECKING:  # With it, type checkers would accept any name.
+
+    def __getattr__(name: str) -> object:
+        raise missing_name_error(__name__, name)

@@ -1,0 +1,92 @@
+"""Deprecated names work and warn once, removed ones name their successor, and the page is true."""
+
+import importlib
+import pkgutil
+import re
+import warnings
+from pathlib import Path
+
+import pytest
+
+import ep_backends
+import moe_a2a
+from ep_backends import NVLinkOneSidedConfig
+from mnnvl_memory.deprecation import Deprecation
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGE = (ROOT / "docs/migration.md").read_text()
+
+
+def workspace_size(**options):
+    return moe_a2a.moe_a2a_get_workspace_size_per_rank(2, 4, 64, 64, **options)
+
+
+# For each old spelling: a use of it, and the same with its replacement.
+USES = {
+    'backend="trtllm"': (lambda: workspace_size(backend="trtllm"), workspace_size),
+    "NVLinkOneSidedConfig.lamport": (
+        lambda: NVLinkOneSidedConfig(lamport=False).sync_protocol,
+        lambda: NVLinkOneSidedConfig(sync_protocol="fence").sync_protocol,
+    ),
+    "NVLinkOneSidedConfig.lamport_max_tokens": (
+        lambda: NVLinkOneSidedConfig(lamport_max_tokens=7).sentinel_max_tokens,
+        lambda: NVLinkOneSidedConfig(sentinel_max_tokens=7).sentinel_max_tokens,
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def declared():
+    for folder in ROOT.glob("packages/*/src/*"):
+        path = importlib.import_module(folder.name).__path__
+        for module in pkgutil.walk_packages(path, f"{folder.name}."):
+            source = Path(module.module_finder.find_spec(module.name).origin).read_text()
+            if "Deprecation(" in source:
+                importlib.import_module(module.name)
+    return {it.old: it for it in Deprecation.declared}
+
+
+def test_the_page_and_these_tests_have_exactly_the_declared_deprecations(declared):
+    section = PAGE.split("## Deprecated names")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| `(.+?)` \| (.+?) \| `(.+?)` \|", section, re.MULTILINE)
+    assert sorted(rows) == sorted((it.old, it.since, it.replacement) for it in declared.values())
+    assert USES.keys() == declared.keys()
+
+
+@pytest.mark.parametrize("name", USES)
+def test_an_old_spelling_works_and_warns_its_caller_once(declared, name, monkeypatch):
+    (old, new), deprecation = USES[name], declared[name]
+    monkeypatch.setattr(deprecation, "warned", False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        expected = new()
+        assert not caught
+        assert old() == old() == expected
+    (warning,) = caught
+    assert (warning.category, warning.filename) == (DeprecationWarning, __file__)
+    assert re.fullmatch(r"[\w-]+ \d+\.\d+\.\d+", deprecation.since)
+    assert all(
+        it in str(warning.message) for it in (name, deprecation.since, deprecation.replacement)
+    )
+
+
+@pytest.mark.parametrize("module", ["moe_a2a", "ep_backends"])
+@pytest.mark.parametrize(
+    ("name", "replacement"),
+    [
+        ("MoeAlltoAll", "NVLinkOneSidedAlltoAll"),
+        ("MnnvlMoe", "NVLinkTwoSidedAlltoAll"),
+        ("MoEAlltoallInfo", "moe_prepare"),
+    ],
+)
+def test_a_removed_class_names_its_replacement(module, name, replacement):
+    with pytest.raises(ImportError, match=f"{module} has no {name}.*{replacement}") as caught:
+        exec(f"from {module} import {name}", {})
+    for suggested in re.findall(r"(?:ep_backends|moe_a2a)\.\w+", str(caught.value)):
+        assert callable(pkgutil.resolve_name(suggested))
+    assert re.search(rf"^## .*`{name}`", PAGE, re.MULTILINE)
+
+
+@pytest.mark.parametrize("module", [moe_a2a, ep_backends])
+def test_other_missing_names_are_attribute_errors(module):
+    assert not hasattr(module, "misspelt")
