@@ -6,6 +6,7 @@ them through a path file, and holds only the packages of ours that it is meant t
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
@@ -35,6 +36,12 @@ ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a")
 COMPILERS = {
     "13.0": {"nvcc": "13.0.88", "nvvm": "13.0.88", "runtime": "13.0.96", "cccl": "13.0.85"},
     "13.5": {"nvcc": "13.5.37", "nvvm": "13.5.79", "runtime": "13.5.76", "cccl": "13.3.5.0.6"},
+}
+# What `oldest` runs, so that `./run test` stays within its time. `oldest_in_full` runs everything.
+QUICK_TESTS = {
+    "allreduce-fusion": ["test_allreduce_arguments.py"],
+    "ep-backends": ["test_lifecycle.py", "test_two_sided_backend.py"],
+    "moe-a2a": ["test_one_sided_ops.py"],
 }
 
 
@@ -67,12 +74,16 @@ def cuda_home(version: str) -> Path:
     return ROOT / f".nox/nvcc-{version}/nvidia/cu13"
 
 
-def install(session: nox.Session, packages: Iterable[str]) -> None:
-    """Install `packages` as wheels, so that files missing from a wheel are missed here too."""
+def install(session: nox.Session, packages: Iterable[str], released: Iterable[Path] = ()) -> None:
+    """Install `packages` as wheels, so that files missing from a wheel are missed here too.
+
+    A folder in `released` takes the place of the package of its name.
+    """
     environment = session.virtualenv.location
     (site_packages(environment) / "libraries.pth").write_text(f"{site_packages(LIBRARIES)}\n")
-    folders = [f"./packages/{package}" for package in sorted(packages)]
-    session.install("--no-index", "--no-build-isolation", "--no-compile", *folders)
+    folders = {package: ROOT / "packages" / package for package in sorted(packages)}
+    folders.update((folder.name, folder) for folder in released)
+    session.install("--no-index", "--no-build-isolation", "--no-compile", *folders.values())
     # A build takes the first nvcc that is new enough, and looks in CUDA_HOME before PATH.
     path = [Path(environment, "bin"), cuda_home("13.5") / "bin", LIBRARIES / "bin"]
     session.env["PATH"] = os.pathsep.join([*map(str, path), os.environ["PATH"]])
@@ -140,6 +151,15 @@ def types(session: nox.Session) -> None:
     """Check the packages' sources with strict mypy."""
     session.env["MYPYPATH"] = os.pathsep.join(f"packages/{name}/src" for name in PROJECTS)
     run_tool(session, "mypy", *(f"--package={name.replace('-', '_')}" for name in PROJECTS))
+    run_tool(session, "mypy", *sorted(Path("tools").glob("*.py")))
+
+
+@nox.session(venv_backend="none", requires=["libraries"])
+def versions(session: nox.Session) -> None:
+    """Check the APIs against their last releases, imports of siblings, and the gates themselves."""
+    run_tool(session, "python", "-m", "tools", "check")
+    report = f"--junitxml={REPORTS}/versions.xml"
+    run_tool(session, "python", "-m", "pytest", "-q", "--override-ini=addopts=", report, "tools")
 
 
 @nox.session(requires=["libraries", "compilers"])
@@ -148,6 +168,37 @@ def tests(session: nox.Session, package: str) -> None:
     """Test one package, with only itself and the siblings it declares."""
     install(session, with_siblings(package))
     pytest(session, package, f"packages/{package}/tests")
+
+
+def install_with_oldest_siblings(session: nox.Session, package: str, *, required: bool) -> None:
+    """Skips the session if that would repeat `tests`, or if the clone lacks those releases."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = (LIBRARIES / "bin/python", "-m", "tools", "oldest", package, folder)
+        siblings = json.loads(str(session.run(*command, external=True, silent=True, stderr=None)))
+        if missing := ", ".join(siblings["missing"]):
+            end = session.error if required else session.skip
+            end(f"NOT TESTED: this clone lacks {missing}; try git fetch --unshallow")
+        if not siblings["differing"]:
+            session.skip("the oldest siblings are the checkout's, which `tests` covers")
+        session.log(f"Testing against {', '.join(siblings['differing'])}")
+        install(session, with_siblings(package), Path(folder).iterdir())
+
+
+@nox.session(requires=["libraries", "compilers"])
+@nox.parametrize("package", list(QUICK_TESTS), ids=list(QUICK_TESTS))
+def oldest(session: nox.Session, package: str) -> None:
+    """Run a package's quick tests against the oldest sibling releases that it allows."""
+    install_with_oldest_siblings(session, package, required=False)
+    files = (f"packages/{package}/tests/{name}" for name in QUICK_TESTS[package])
+    pytest(session, f"oldest-{package}", *files)
+
+
+@nox.session(requires=["libraries", "compilers"], default=False)
+@nox.parametrize("package", list(QUICK_TESTS), ids=list(QUICK_TESTS))
+def oldest_in_full(session: nox.Session, package: str) -> None:
+    """As `oldest`, with all of the package's tests. Run it before a release."""
+    install_with_oldest_siblings(session, package, required=True)
+    pytest(session, f"oldest-{package}", f"packages/{package}/tests")
 
 
 @nox.session(requires=["libraries", "compilers"])
@@ -228,6 +279,6 @@ def summary(session: nox.Session) -> None:
     counts["total"] = sum(counts.values(), Counter())
     for name, count in counts.items():
         line = ", ".join(f"{count[kind]} {kind}" for kind in ("passed", "failed", "skipped"))
-        print(f"{name:>18}: {line}")  # noqa: T201
+        print(f"{name:>24}: {line}")  # noqa: T201
     if counts["total"]["failed"] or not counts["total"]["passed"]:
         session.error("tests failed, or none ran")
