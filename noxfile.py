@@ -198,6 +198,7 @@ def oldest(session: nox.Session, package: str) -> None:
 def oldest_in_full(session: nox.Session, package: str) -> None:
     """As `oldest`, with all of the package's tests. Run it before a release."""
     install_with_oldest_siblings(session, package, required=True)
+    session.run("mnnvl-memory", "build", "--strict", f"--arch={ARCHITECTURES[1]}")
     pytest(session, f"oldest-{package}", f"packages/{package}/tests")
 
 
