@@ -101,7 +101,7 @@ def _replace_comm(theirs: ModuleType) -> dict[str, Any]:
 
 
 def _supplied(
-    module: str, classes: Mapping[str, type], functions: list[Function], **others: Function
+    module: str, classes: Mapping[str, Function], functions: list[Function], **others: Function
 ) -> Overlay:
     """An overlay for a module that some versions of FlashInfer lack."""
     by_name = {function.__name__: function for function in functions}

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from mnnvl_memory.overlay import Overlay, is_switched_on, misfits
 
@@ -19,8 +19,6 @@ from .params import MoEEpCommParams, MoEEpDispatchResult
 from .two_sided import NVLinkTwoSidedConfig
 
 __all__ = ["install", "register"]
-
-T = TypeVar("T")
 
 _METHODS = ("__init__", "dispatch", "combine", "get_combine_input_buffer", "destroy")
 
@@ -43,9 +41,9 @@ def _field_names(kind: Any) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
 
-def _convert(given: Any, kind: type[T]) -> T:
+def _convert(given: Any, kind: type) -> Any:
     if given is None or isinstance(given, kind):
-        return given  # type: ignore[no-any-return]
+        return given
     return kind(**{name: getattr(given, name) for name in _field_names(given)})
 
 
