@@ -41,7 +41,7 @@ COMPILERS = {
 QUICK_TESTS = {
     "allreduce-fusion": ["test_allreduce_arguments.py"],
     "ep-backends": ["test_lifecycle.py", "test_two_sided_backend.py"],
-    "moe-a2a": ["test_one_sided_ops.py"],
+    "moe-a2a": ["test_planning.py", "test_one_sided_ops.py::test_six_payloads_there_and_back"],
 }
 
 
