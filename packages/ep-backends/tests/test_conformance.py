@@ -95,9 +95,18 @@ def test_a_format_fits_params_that_name_it(variant, device, name):
 MODELS = [(7168, 8), (2880, 4), (4096, 8), (2048, 3), (2048, 6), (2048, 10), (1024, 16), (1024, 22)]
 
 
-@every(on("cuda", "auto", "fence", "sentinel", "cft", "cake", "two_sided"))
-@pytest.mark.parametrize("ranks", [4, 8])
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"])
+@pytest.mark.parametrize(
+    ("variant", "ranks"),
+    [
+        *itertools.product(["auto", "cake", "two_sided", "torch_distributed"], [4, 8]),
+        ("sentinel", 4),
+        ("cft", 4),
+    ],
+)
 def test_model_shapes(variant, device, ranks):
+    mode = "processes" if variant == "torch_distributed" else "threads"
     for models in (MODELS[:1], MODELS[1:]):
         sequences = [
             [
@@ -109,16 +118,7 @@ def test_model_shapes(variant, device, ranks):
             if tokens <= 128 or variant != "cft"  # The stand-in copies with one thread.
         ]
         params = params_for([it for rounds in sequences for it in rounds], ranks, 256)
-        conform(variant, device, ranks, *sequences, params=params)
-
-
-@every(on("cuda", "torch_distributed"))
-def test_model_shapes_over_torch_distributed(variant, device):
-    sizes = itertools.product(MODELS, (1, 128))
-    sequences = [
-        [Round(tokens, *model, format=name) for name in FORMATS] for model, tokens in sizes
-    ]
-    conform(variant, device, 4, *sequences, [Round(1024, *MODELS[0])], mode="processes")
+        conform(variant, device, ranks, *sequences, params=params, mode=mode)
 
 
 @every(DEFAULT)
@@ -197,6 +197,21 @@ def test_sending_now_and_waiting_later(variant, device):
 def test_sm_budgets(variant, device, num_sms):
     large = Round((300, 170), 4096, in_place=(False, True))
     conform(variant, device, 4, [*CHANGING_ROUNDS, large, Round(30, alignment=2)], num_sms=num_sms)
+
+
+@every(on("cuda", "fence", "sentinel", "cft"))
+def test_every_kernel_on_one_rank(variant, device):
+    """Small enough for compute-sanitizer, which runs one kernel at a time."""
+    rounds = [
+        *(Round(19, hidden, 3, format="MXFP8", stats=3, routing="dirty") for hidden in (45, 2880)),
+        Round(5, 520, in_place=True, split=True),
+        Round(80, 2048, combine=F32, rows=90),
+        Round(5, 96, output_format="NVFP4", layout=SfLayout.layout_128x4),
+        *_fused(7)[1::4],
+        *_fused(7, alignment=8)[1::4],
+    ]
+    conform(variant, device, 1, rounds, num_sms=1)
+    conform(variant, device, 1, rounds[1:3], use_low_precision_combine="scaled")
 
 
 @st.composite

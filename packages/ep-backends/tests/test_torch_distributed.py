@@ -122,7 +122,7 @@ def test_bad_calls_raise_and_a_single_rank_needs_no_process_group():
         backend = create(context, eplb_stats_num_experts=2)
         with pytest.raises(RuntimeError, match="no round open"):
             backend.combine(x)
-        with pytest.raises(ValueError, match="48 bytes, but the capacity is 36"):
+        with pytest.raises(ValueError, match=r"48 bytes .* capacity is 36"):
             backend.dispatch(x.double(), ids, x)
         with pytest.raises(ValueError, match="eplb_local_stats must be"):
             backend.dispatch(x, ids, eplb_local_stats=torch.zeros(3, dtype=torch.int32))

@@ -12,7 +12,7 @@ from mnnvl_memory.comm import resolve_comm
 from mnnvl_memory.devices import resolve_device
 from mnnvl_memory.votes import require_equal, vote
 from moe_a2a.shapes import MAX_TOP_K, SUMMABLE_DTYPES
-from moe_a2a.tensors import check_output, check_rows
+from moe_a2a.tensors import check_output, check_rows, check_stats
 
 from .params import BootstrapConfig, MoEEpCommParams, as_quant_format
 
@@ -51,6 +51,28 @@ def dispatch_row_capacity(params: MoEEpCommParams, extra_bytes: int = 0) -> int:
 def check_top_k(params: MoEEpCommParams) -> None:
     if params.top_k > MAX_TOP_K:
         raise ValueError(f"top_k must be at most {MAX_TOP_K}, not {params.top_k}")
+
+
+def check_room(
+    token_bytes: int,
+    capacity: int,
+    stats: torch.Tensor | None,
+    most_stats: int,
+    device: torch.device,
+) -> int:
+    """Raise unless a token and the statistics fit; return the number of statistics."""
+    if token_bytes > capacity:
+        raise ValueError(
+            f"a token takes {token_bytes} bytes with its scales, ids and weights, but the capacity "
+            f"is {capacity}: raise hidden_size or extra_payload_bytes_per_token"
+        )
+    count = check_stats(stats, device)
+    if count > most_stats:
+        raise ValueError(
+            f"eplb_local_stats has {count} entries, but there is room for {most_stats} "
+            "(eplb_stats_num_experts, or num_experts in the two-sided backend)"
+        )
+    return count
 
 
 def check_dispatch(

@@ -11,9 +11,8 @@ from moe_a2a.exchange import DispatchPlan, Exchange
 from moe_a2a.protocols import Options
 from moe_a2a.quantization import Format, Quantization
 from moe_a2a.shapes import DispatchShape
-from moe_a2a.tensors import check_stats
 
-from ._arguments import check_dispatch
+from ._arguments import check_dispatch, check_room
 from .params import MoEEpCommParams, MoEEpDispatchResult, QuantFormat, as_quant_format
 
 _FUSED_FORMATS: dict[QuantFormat, Format] = {
@@ -71,11 +70,10 @@ def plan_round(
     if quantization is not None:
         row_bytes[-1], dtypes[-1] = quantization.row_bytes, quantization.values_dtype
         token_bytes = sum(row_bytes) + quantization.scales(1).row_bytes
-    if token_bytes > exchange.layout.dispatch_row_bytes:
-        raise ValueError(
-            f"a token takes {token_bytes} bytes with its scales, ids and weights, but params and "
-            f"extra_payload_bytes_per_token allow {exchange.layout.dispatch_row_bytes}"
-        )
+    layout = exchange.layout
+    stats_count = check_room(
+        token_bytes, layout.dispatch_row_bytes, stats, layout.stats_count, exchange.device
+    )
     shape = DispatchShape(
         len(hidden_states),
         rows,
@@ -85,7 +83,7 @@ def plan_round(
         tuple(dtypes),
         ids_payload=0,
         invalid_id=params.invalid_expert_id,
-        stats_count=check_stats(stats, exchange.device),
+        stats_count=stats_count,
         rank_mask=rank_mask,
         quantization=quantization,
     )

@@ -38,7 +38,7 @@ _ROW_SHAPES = {
 
 def as_quant_format(member: Any) -> QuantFormat:
     """Our member with the name of `member`, which may come from FlashInfer's enum."""
-    name = getattr(member, "name", None)
+    name = getattr(member, "name", "")
     if name not in QuantFormat.__members__:
         known = ", ".join(QuantFormat.__members__)
         raise ValueError(f"{member!r} is not a QuantFormat: use one of {known}")

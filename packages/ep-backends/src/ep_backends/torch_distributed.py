@@ -20,7 +20,7 @@ from mnnvl_memory.votes import vote
 from moe_a2a.tensors import int32_ids
 
 from . import _operators
-from ._arguments import check_combine, check_dispatch, dispatch_row_capacity, meet
+from ._arguments import check_combine, check_dispatch, check_room, dispatch_row_capacity, meet
 from .base import MoEEpCommunication
 from .params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult
 from .registry import register_communication
@@ -106,7 +106,9 @@ class TorchDistributedAlltoAll(MoEEpCommunication):
         payloads = {"x": hidden_states, "ids": ids, "w": topk_weights, "s": hidden_states_scale}
         present = {name: tensor for name, tensor in payloads.items() if tensor is not None}
         widths = [tensor.shape[1] * tensor.itemsize for tensor in present.values()]
-        self._check_extras(sum(widths), eplb_local_stats)
+        capacity = dispatch_row_capacity(self.params, self.config.extra_payload_bytes_per_token)
+        most_stats = self.config.eplb_stats_num_experts
+        check_room(sum(widths), capacity, eplb_local_stats, most_stats, self.device)
 
         destinations = self.placement.destinations(ids).T
         sent_tokens, sent_counts = destinations.nonzero()[:, 1], destinations.sum(dim=1).tolist()
@@ -130,6 +132,7 @@ class TorchDistributedAlltoAll(MoEEpCommunication):
         stats = None
         if eplb_local_stats is not None:
             stats = self._exchange_one_row_each(eplb_local_stats.expand(self.ep_size, -1))
+        self._grouped = None
         self._round = _Round(
             len(ids), rows, sent_tokens, sent_counts, received_rows, received_counts
         )
@@ -191,23 +194,6 @@ class TorchDistributedAlltoAll(MoEEpCommunication):
             raise RuntimeError("this backend was destroyed")
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("the torch_distributed backend cannot be captured in a CUDA graph")
-
-    def _check_extras(self, row_bytes: int, stats: torch.Tensor | None) -> None:
-        capacity = dispatch_row_capacity(self.params, self.config.extra_payload_bytes_per_token)
-        if row_bytes > capacity:
-            raise ValueError(
-                f"a token takes {row_bytes} bytes, but the capacity is {capacity}: raise "
-                "hidden_size or extra_payload_bytes_per_token"
-            )
-        most = self.config.eplb_stats_num_experts
-        if stats is not None and (
-            (stats.dtype, stats.device, stats.dim()) != (torch.int32, self.device, 1)
-            or not 1 <= len(stats) <= most
-        ):
-            raise ValueError(
-                f"eplb_local_stats must be int32 [1 to eplb_stats_num_experts ({most})] on "
-                f"{self.device}, not {stats.dtype} {list(stats.shape)} on {stats.device}"
-            )
 
     def _exchange_headers(
         self, phase: str, rows: int, shapes: object, sent_counts: Sequence[int]

@@ -25,12 +25,14 @@ from mnnvl_memory.votes import require_same_layout, vote
 from moe_a2a import get_moe_commworkspace_size_per_rank
 from moe_a2a.shapes import SUMMABLE_DTYPES
 from moe_a2a.tensors import int32_ids
-from moe_a2a.two_sided import LAYOUT_VERSION, MAX_TOP_K, FifoWorkspace, Routing
+from moe_a2a.two_sided import LAYOUT_VERSION, FifoWorkspace, Routing
 
 from . import _operators
 from ._arguments import (
     check_combine,
     check_dispatch,
+    check_room,
+    check_top_k,
     dispatch_row_capacity,
     meet,
 )
@@ -145,7 +147,12 @@ class NVLinkTwoSidedAlltoAll(MoEEpCommunication):
         rows = check_dispatch(self.params, self.device, *given, runtime_max_tokens_per_rank)
         ids = int32_ids(topk_ids, self.params.invalid_expert_id)
         payloads = [it for it in (hidden_states, hidden_states_scale) if it is not None]
-        self._check_capacity([*payloads, ids, topk_weights], eplb_local_stats)
+        sent = (it for it in (*payloads, ids, topk_weights) if it is not None)
+        token_bytes, capacity = (
+            sum(it.shape[1] * it.itemsize for it in sent),
+            dispatch_row_capacity(self.params),
+        )
+        check_room(token_bytes, capacity, eplb_local_stats, self.params.num_experts, self.device)
         routing, ids, weights, received, stats = workspace.fifos.dispatch(
             ids,
             None if topk_weights is None else topk_weights.float(),
@@ -155,6 +162,7 @@ class NVLinkTwoSidedAlltoAll(MoEEpCommunication):
             invalid_expert_id=self.params.invalid_expert_id,
             local_stats=eplb_local_stats,
         )
+        self._grouped = None
         workspace.round = _Round(self, routing, len(hidden_states), rows)
         scales = None if hidden_states_scale is None else received[1]
         return MoEEpDispatchResult(received[0], ids, weights, rows, scales, stats)
@@ -242,8 +250,7 @@ class NVLinkTwoSidedAlltoAll(MoEEpCommunication):
     def _check_setup(self, timeout_sec: float) -> None:
         check_timeout(timeout_sec)
         get_moe_commworkspace_size_per_rank(self.ep_size)
-        if self.params.top_k > MAX_TOP_K:
-            raise ValueError(f"top_k must be at most {MAX_TOP_K}, not {self.params.top_k}")
+        check_top_k(self.params)
 
     def _load_conversions(self) -> None:
         """A kernel's first launch can block behind one that waits, so it must not be in a round."""
@@ -252,22 +259,3 @@ class NVLinkTwoSidedAlltoAll(MoEEpCommunication):
         )
         for dtype in SUMMABLE_DTYPES:
             torch.empty(2, 2, dtype=dtype, device=self.device).float()
-
-    def _check_capacity(
-        self, tensors: Iterable[torch.Tensor | None], stats: torch.Tensor | None
-    ) -> None:
-        row_bytes = sum(it.shape[1] * it.itemsize for it in tensors if it is not None)
-        if row_bytes > (capacity := dispatch_row_capacity(self.params)):
-            raise ValueError(
-                f"a token takes {row_bytes} bytes, but the capacity is {capacity}: raise "
-                "hidden_size"
-            )
-        most = self.params.num_experts
-        if stats is not None and (
-            (stats.dtype, stats.device, stats.dim()) != (torch.int32, self.device, 1)
-            or not 1 <= len(stats) <= most
-        ):
-            raise ValueError(
-                f"eplb_local_stats must be int32 [1 to num_experts ({most})] on {self.device}, not "
-                f"{stats.dtype} {list(stats.shape)} on {stats.device}"
-            )
