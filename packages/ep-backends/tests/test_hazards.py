@@ -214,6 +214,28 @@ def test_graphs_of_one_and_three_rounds_between_eager_ones(variant, device):
 
 
 @every(PROTOCOLS)
+def test_the_next_dispatch_cannot_reach_received_rows_that_combine_still_needs(variant, device):
+    """Rank 1's next token lands in row 1, which held a token of rank 0's own."""
+
+    def on_rank(context):
+        with create(context, variant, MoEEpCommParams(2, 1, 4, 64)) as backend:
+            x = torch.full((4, 64), context.rank + 1.0, dtype=BF16, device=context.device)
+            ids = torch.zeros(4, 1, dtype=torch.int32, device=context.device)
+            context.synchronize()
+            output = backend.combine(backend.dispatch(x, ids).hidden_states, wait=False)
+            for rank in (1, 0):
+                context.synchronize()
+                if context.rank == rank:
+                    backend.wait()
+                    backend.dispatch(x[:1], ids[:1], runtime_max_tokens_per_rank=1, wait=False)
+            backend.wait()
+            context.synchronize()
+            return output.unique().tolist()
+
+    assert run_ranks(on_rank, 2, device=device) == [[1], [2]]
+
+
+@every(PROTOCOLS)
 def test_strided_misaligned_and_int64_inputs(variant, device):
     def on_rank(context):
         with create(context, variant, MoEEpCommParams(2, 2, 3, 16)) as backend:

@@ -142,6 +142,7 @@ class CombineArgs(Structure):
         ("region_offset", c_int64),
         ("row_width", c_int32),
         ("stages", c_bool),
+        ("stages_own_rows", c_bool),
         ("scaled_fp8", c_bool),
         ("chunks", Divisor),
         ("chunk_bytes", c_int32),

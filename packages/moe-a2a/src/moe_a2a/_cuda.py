@@ -179,7 +179,7 @@ class CudaDispatch:
         if quantization is not None:
             kernel = f"fence_dispatch_quantizing_{_dtype_name(quantization.dtype)}"
         else:
-            kernel = "fence_dispatch_bulk" if grid.staged else "fence_dispatch"
+            kernel = "fence_dispatch_bulk" if grid.bulk else "fence_dispatch"
         return kernel, grid, self._cut_pieces(widths, piece_bytes)
 
     def _cut_sentinel(
@@ -286,9 +286,10 @@ class CudaCombine:
         self._misalignment = _abi.VECTOR_BYTES - 1 if is_wide else 0
         own = args.step.control
         self._region = own + args.region_offset
-        # The fence protocol alone keeps peers out of the receive region until its rows are read.
-        first_unsafe = layout.regions["combine" if protocol == "fence" else "dispatch"].offset
-        self._unsafe = range(own + first_unsafe, own + layout.size)
+        self._received = range(own + layout.regions["dispatch"].offset, self._region)
+        # Peers may write to these while the rows are read. Only staging reads them in time.
+        first_unsafe = self._region if protocol == "fence" else self._received.start
+        self._unsafe = range(first_unsafe, own + layout.size)
         self._source: torch.Tensor | None = None
 
     def __call__(
@@ -311,6 +312,7 @@ class CudaCombine:
                 partials = partials.clone(memory_format=torch.contiguous_format)
                 address = partials.data_ptr()
             args.source, args.stages = address, self._converts or not in_place
+            args.stages_own_rows = self._converts or address in self._received
             if picks is not None:
                 args.picks = picks.data_ptr()
         aligned = output

@@ -28,7 +28,9 @@ _MOST_PUSHES_IN_FLIGHT = 8
 class Grid(NamedTuple):
     blocks: int
     workers: int
-    staged: bool = False
+    #: Whether each worker has a buffer in shared memory for the copy engine.
+    bulk: bool = False
+    #: Whether a gate warp follows the workers.
     gated: bool = False
 
     @property
@@ -37,7 +39,7 @@ class Grid(NamedTuple):
 
     @property
     def shared_bytes(self) -> int:
-        return self.workers * _abi.STAGE_BYTES * self.staged
+        return self.workers * _abi.STAGE_BYTES * self.bulk
 
 
 def _workers(tasks: int, blocks: int, most: int, gated: bool = False) -> int:
@@ -96,7 +98,7 @@ def fence_dispatch(
     suits_bulk = widest >= _BULK_ROW_BYTES and widest % _abi.VECTOR_BYTES == 0 and not quantizes
     if bulk and suits_bulk and is_long(tokens, widest, sms):
         piece_bytes[0] = even_piece(widest, _abi.STAGE_BYTES, 128)
-        return Grid(blocks, _MOST_WORKERS, staged=True), piece_bytes
+        return Grid(blocks, _MOST_WORKERS, bulk=True), piece_bytes
     # One worker announces the routes while others receive them.
     routing_tasks = ceil_div(rows, _abi.GROUP_TOKENS) * ranks + blocks
     return Grid(blocks, _workers(max(tasks, routing_tasks), blocks, _MOST_WORKERS)), piece_bytes
@@ -128,4 +130,4 @@ def sentinel_combine(row_bytes: int, rows: int, ranks: int, sms: int) -> tuple[G
 
 
 def cft(tasks: int, sms: int) -> Grid:
-    return Grid(min(tasks, sms), _SMALL_WORKERS - 1, staged=True, gated=True)
+    return Grid(min(tasks, sms), _SMALL_WORKERS - 1, bulk=True, gated=True)

@@ -184,9 +184,10 @@ struct CombineArgs {
   char* output;
   int64_t region_offset;
   int32_t row_width;
-  bool stages;      // False if the source is the region already, in its wire format.
-  bool scaled_fp8;  // For the FP8 wire.
-  Divisor chunks;   // Bulk copies in a row.
+  bool stages;           // False if the source is the region already, in its wire format.
+  bool stages_own_rows;  // Otherwise a rank sums its own tokens straight from the source.
+  bool scaled_fp8;       // For the FP8 wire.
+  Divisor chunks;        // Bulk copies in a row.
   int32_t chunk_bytes;
   const Pick* picks;  // Given if the source is grouped by expert.
   Divisor picks_per_row;

@@ -7,7 +7,8 @@
 // A block stages exactly the pieces that its matching blocks pull. It works in waves of one piece
 // a worker, so that a wave is pulled while it is still in L2 and the next is being staged.
 // The region is free again once the next dispatch has acquired the peers' flags. No grid ends
-// before every peer has staged everything, so the rows may come from the receive region.
+// before every peer has staged everything, so the rows may come from the receive region, provided
+// that a rank then stages its own rows too.
 #include "registry.cuh"
 #include "sums.cuh"
 
@@ -17,13 +18,7 @@ namespace {
 constexpr int kPicksInFlight = 4;
 constexpr int kWavesAhead = 2;  // Enough to hide a release; more would not stay in L2.
 
-// A rank's own tokens can be summed straight from the experts' output.
-template <class Wire>
-__device__ __forceinline__ bool own_rows_skip_staging(const CombineArgs& args) {
-  return Wire::kExact && args.picks == nullptr;
-}
-
-// For lane i, whether source `base + i` has sent this token here.
+// For lane i, the presence bits of source `base + i` for the group that holds `token`.
 __device__ __forceinline__ uint32_t presence_word(const Step& step, int base, int token) {
   const bool exists = base + lane() < step.ranks() && token < step.rows.value;
   return exists ? *step.present(base + lane(), static_cast<uint32_t>(token) / kGroupTokens) : 0;
@@ -38,7 +33,7 @@ __device__ __forceinline__ void stage_rows(const CombineArgs& args,
   for (int base = 0; base < step.ranks(); base += kWarpSize) {
     const uint32_t word = base == 0 ? first_word : presence_word(step, base, piece.token);
     const bool wanted = (word >> static_cast<uint32_t>(piece.token) % kGroupTokens & 1) &&
-                        !(base + lane() == step.rank && own_rows_skip_staging<Wire>(args));
+                        (base + lane() != step.rank || args.stages_own_rows);
     const uint32_t source_stride = step.rows.value;
     const int64_t first = piece.offset(args, base);
     const auto offset = [&](uint32_t bit) {
@@ -114,7 +109,7 @@ struct Pull {
   __device__ __forceinline__ const char* address(const CombineArgs& args, int target,
                                                  bool staged) const {
     const Step& step = args.step;
-    const bool unstaged = staged && target == step.rank && own_rows_skip_staging<Wire>(args);
+    const bool unstaged = staged && target == step.rank && !args.stages_own_rows;
     return (unstaged ? args.source : step.peers.at(target, args.region_offset)) +
            piece.offset(args, step.rank);
   }
