@@ -127,7 +127,7 @@ def suites(folder: Path) -> dict[str, Callable[[], Any]]:
         "targets": lambda: sweep(Shape()),
         "shapes": lambda: {name: sweep(shape) for name, shape in SHAPES.items()},
         "protocols": lambda: [
-            measure(Shape(), tokens, by_protocol) for tokens in (1, 2, 4, 8, 32, 128)
+            measure(Shape(), tokens, by_protocol) for tokens in (1, 4, 8, 32, 128)
         ],
         "sms": lambda: [budget(sms) for sms in (2, 4, 8, 12, 16)],
         "scaling": lambda: [

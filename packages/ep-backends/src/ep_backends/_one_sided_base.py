@@ -61,6 +61,9 @@ class OneSidedBase(MoEEpCommunication):
                 sms, self._pdl, Thresholds(0, 0, 0), bulk=config.num_sms is not None
             )
             self._options = self._choose_kernels(comm, fence_only)
+            # An engine may have an instance for each layer; a new shape is then planned only once.
+            kind = (self._options, params, config.use_low_precision_combine)
+            self._rounds = self._workspace.rounds.setdefault(kind, {})
             vote(comm, "loading torch's kernels", self._load_torch_kernels)
         except BaseException:
             self.destroy()
@@ -269,8 +272,7 @@ class OneSidedBase(MoEEpCommunication):
 
     def destroy(self) -> None:
         shared, self._shared = self._shared, None
-        self._rounds.clear()
-        self._round = None
+        self._rounds, self._round = {}, None
         if shared is not None:
             shared.leave()
 

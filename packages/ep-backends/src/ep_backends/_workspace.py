@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
@@ -25,6 +26,7 @@ from moe_a2a.layout import WorkspaceLayout
 from moe_a2a.protocols import Options
 from moe_a2a.shapes import CombineShape, DispatchShape
 
+from ._rounds import Round
 from ._sharing import close_unless_busy
 
 logger = logging.getLogger(__name__)
@@ -43,6 +45,8 @@ class OneSidedWorkspace:
     """Peer memory and the exchange over it. Everything but `close` is collective."""
 
     def __init__(self, group: PeerGroup, layout: WorkspaceLayout, timeout_sec: float) -> None:
+        #: The planned rounds of each kind of instance that uses this workspace.
+        self.rounds: dict[Hashable, dict[Any, Round]] = {}
         with ExitStack() as undo:
             self._memory = memory = PeerMemory(group, layout.size)
             undo.callback(memory.close)

@@ -51,7 +51,11 @@ class CudaRank:
         self.cft: LoadedKernels | None = None
         self.first_endpoint = 0
 
-    def kernels_for(self, protocol: Protocol) -> LoadedKernels:
+    def kernels_for(self, protocol: Protocol, options: Options, **shape: int) -> LoadedKernels:
+        """`shape` holds the fields of a `Geometry` that the step depends on."""
+        geometry = options.geometry
+        if protocol == "fence" and geometry is not None and geometry._replace(**shape) == geometry:
+            return self.exact[geometry]
         return self.cft if protocol == "cft" and self.cft is not None else self.general
 
     def step(self, shape: DispatchShape, pieces: int = 1, inbox: str = "control") -> _abi.Step:
@@ -93,7 +97,7 @@ class CudaDispatch:
         protocol: Protocol,
         options: Options,
     ) -> None:
-        layout, quantization, geometry = rank.site.layout, shape.quantization, options.geometry
+        layout, quantization = rank.site.layout, shape.quantization
         sms, self._bulk = options.sms, options.bulk
         each, extra = divmod(shape.num_experts, layout.world_size)
         self._args = args = _abi.DispatchArgs(
@@ -129,10 +133,9 @@ class CudaDispatch:
         args.step.signature = signature(shape.rows, shape.shared, protocol, sms)
         args.step.workers = grid.workers
 
-        kernels = rank.kernels_for(protocol)
-        actual = (shape.top_k, widths[0])
-        if geometry and protocol == "fence" and actual == geometry[1:3]:
-            kernels = rank.exact[geometry]
+        kernels = rank.kernels_for(
+            protocol, options, top_k=shape.top_k, dispatch_row_bytes=widths[0]
+        )
         self._launch = kernels.bind(
             kernel, args, grid.blocks, grid.threads, grid.shared_bytes, options.pdl
         )
@@ -237,7 +240,7 @@ class CudaCombine:
         protocol: Protocol,
         options: Options,
     ) -> None:
-        sms, pdl, geometry = options.sms, options.pdl, options.geometry
+        sms, pdl = options.sms, options.pdl
         layout, rows, row_bytes = rank.site.layout, dispatched.rows, shape.row_bytes
         is_wide = row_bytes % _abi.VECTOR_BYTES == 0
         pieces = ceil_div(row_bytes // _abi.VECTOR_BYTES if is_wide else shape.hidden, 32)
@@ -265,10 +268,9 @@ class CudaCombine:
         if shape.quantization is not None:
             args.quantizer = shape.quantization.mirror(dispatched.tokens)
 
-        kernels = rank.kernels_for(protocol)
-        actual = (dispatched.top_k, row_bytes)
-        if geometry and protocol == "fence" and actual == geometry[1::2]:
-            kernels = rank.exact[geometry]
+        kernels = rank.kernels_for(
+            protocol, options, top_k=dispatched.top_k, combine_row_bytes=row_bytes
+        )
 
         def bind(variant: str, grid: _tiling.Grid) -> tuple[BoundKernel, int]:
             kernel = f"{protocol}_combine_{variant}{_dtype_name(shape.dtype)}"
