@@ -43,8 +43,8 @@ def randn(*shape: int, dtype: torch.dtype = BF16) -> Tensor:
 
 
 def repeats_for(tokens: int) -> int:
-    """Enough for a graph of two milliseconds or more."""
-    return max(6, 600 // (1 + tokens // 6))
+    """Enough for a graph to outlast the host's launch loop, which can take 2 ms for 8 ranks."""
+    return max(12, 2400 // (1 + tokens // 6))
 
 
 def require_close(name: str, actual: Tensor, expected: Tensor) -> None:
@@ -216,7 +216,7 @@ def time_both(
         def keep(step: Callable[[], Any] = step, latest: list[Any] = latest) -> None:
             latest[0] = step()
 
-        times.append(time_step(context, keep, repeats_for(2 * tokens) // 2))
+        times.append(time_step(context, keep, repeats_for(tokens)))
         results.append(decode(latest[0]))
     # A norm that rounds the other way can move an FP4 value by a whole step.
     unfused, fused = results

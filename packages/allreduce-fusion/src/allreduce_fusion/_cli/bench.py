@@ -112,7 +112,7 @@ def _time(
         )
 
     outputs = case.outputs(context.device, every=False)
-    repeats = 2 if few else max(6, 600 // (1 + case.tokens // 6))
+    repeats = 2 if few else max(12, 2400 // (1 + case.tokens // 6))
     microseconds = time_step(context, lambda: step(outputs), repeats)
     if work.validate:
         outputs = case.outputs(context.device, every=True)
