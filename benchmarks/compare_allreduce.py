@@ -44,7 +44,7 @@ def randn(*shape: int, dtype: torch.dtype = BF16) -> Tensor:
 
 def repeats_for(tokens: int) -> int:
     """Enough for a graph to outlast the host's launch loop, which can take 2 ms for 8 ranks."""
-    return max(12, 2400 // (1 + tokens // 6))
+    return max(8, 1400 // (1 + tokens // 6))
 
 
 def require_close(name: str, actual: Tensor, expected: Tensor) -> None:

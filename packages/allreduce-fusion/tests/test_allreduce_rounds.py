@@ -366,6 +366,29 @@ def test_a_lost_peer_is_named_the_fault_sticks_and_recovery_works(way):
     on_ranks(way, 3, rank)
 
 
+def test_a_peer_that_comes_after_the_timeout_fails_too_and_all_recover(device):
+    def rank(context):
+        with create(context, 4, 256, timeout_sec=1) as workspace:
+            sums = [Sum(context, seed, 4, 256) for seed in range(3)]
+
+            def run_and_check():
+                # The late rank may finish a round with what its peer had sent, but not two.
+                for it in sums[:2]:
+                    it.run(workspace)
+                it.output.cpu()
+                workspace.check()
+
+            for turn in range(2):
+                context.synchronize()
+                if context.rank == turn:
+                    with pytest.raises(PeerTimeoutError, match=f"rank {1 - turn} "):
+                        run_and_check()
+            workspace.recover()
+            run_sums(context, workspace, sums[2:])
+
+    run_ranks(rank, 2, device=device)
+
+
 def test_a_late_peer_is_awaited(device):
     def rank(context):
         with create(context, 4, 256) as workspace:

@@ -124,7 +124,7 @@ def test_bad_calls_raise_and_a_single_rank_needs_no_process_group():
             backend.combine(x)
         with pytest.raises(ValueError, match=r"48 bytes .* capacity is 36"):
             backend.dispatch(x.double(), ids, x)
-        with pytest.raises(ValueError, match="eplb_local_stats must be"):
+        with pytest.raises(ValueError, match="eplb_local_stats has 3 entries"):
             backend.dispatch(x, ids, eplb_local_stats=torch.zeros(3, dtype=torch.int32))
         rows = backend.dispatch(x + 5, ids).hidden_states
         with pytest.raises(RuntimeError, match="a round is open"):

@@ -258,8 +258,8 @@ class Round {
     return i < channel_.ranks - first && !is_skipped(first, i, skipped);
   }
 
-  // Of the lanes that call together, one waits for its slot; then all should look again. If they
-  // all polled, they would hold up the very stores that they wait for.
+  // Of the lanes that call together, one waits for its slot; then all should look again. A long
+  // wait then polls one slot instead of all.
   __device__ __forceinline__ void doze(int peer, Phase phase, const uint4* slot) {
     const uint32_t lanes = __activemask();
     if (lanes >> lane() == 1) {
