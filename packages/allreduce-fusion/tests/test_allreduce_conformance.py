@@ -37,9 +37,9 @@ def test_every_operation_on_the_host(ranks, hidden_sizes):
 @pytest.mark.parametrize("ranks", [2, 3, 4, 8])
 def test_every_operation_on_peer_memory_and_multicast_stand_ins(ranks):
     cases = every_operation(ranks, HIDDEN_SIZES, TOKENS)
-    by_peer_memory = check(cases, "cuda", backend="trtllm", max_sms=4)
+    by_peer_memory = check(cases, "cuda", backend="trtllm", num_sms=4)
     with multicast_stand_ins():
-        assert check(cases, "cuda", runs_as="mnnvl", max_sms=4) == by_peer_memory
+        assert check(cases, "cuda", runs_as="mnnvl", num_sms=4) == by_peer_memory
 
 
 @pytest.mark.gpu
@@ -47,7 +47,7 @@ def test_in_switch_reduction_on_stand_ins():
     cases = every_operation(4, HIDDEN_SIZES, TOKENS)
     patterns = [case for case in cases if isinstance(case.operation, int)]
     with multicast_stand_ins():
-        check(patterns, "cuda", runs_as="mnnvl", in_switch=True, max_sms=4)
+        check(patterns, "cuda", runs_as="mnnvl", in_switch=True, num_sms=4)
 
 
 @pytest.mark.gpu

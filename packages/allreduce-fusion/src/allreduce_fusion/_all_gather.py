@@ -50,7 +50,7 @@ class _AllGatherWorkspace(Workspace):
         backend: str,
         device: DeviceLike,
         timeout_sec: float,
-        max_sms: int | None,
+        num_sms: int | None,
     ) -> None:
         def size_buffer(ranks: int) -> int:
             if push_plane is not None:
@@ -72,7 +72,7 @@ class _AllGatherWorkspace(Workspace):
             backend=backend,
             device=device,
             timeout_sec=timeout_sec,
-            max_sms=max_sms,
+            num_sms=num_sms,
         )
         self.max_token_num = max_token_num
         self.hidden_dim = hidden_dim
@@ -118,7 +118,7 @@ class AllGatherDualNormWorkspace(_AllGatherWorkspace):
         backend: str = "auto",
         device: DeviceLike = None,
         timeout_sec: float = DEFAULT_TIMEOUT_SEC,
-        max_sms: int | None = None,
+        num_sms: int | None = None,
     ) -> None:
         super().__init__(
             tp_size,
@@ -133,7 +133,7 @@ class AllGatherDualNormWorkspace(_AllGatherWorkspace):
             backend=backend,
             device=device,
             timeout_sec=timeout_sec,
-            max_sms=max_sms,
+            num_sms=num_sms,
         )
 
     def compile(
@@ -166,7 +166,7 @@ class AllGatherNormQuantWorkspace(_AllGatherWorkspace):
         backend: str = "auto",
         device: DeviceLike = None,
         timeout_sec: float = DEFAULT_TIMEOUT_SEC,
-        max_sms: int | None = None,
+        num_sms: int | None = None,
     ) -> None:
         super().__init__(
             tp_size,
@@ -181,7 +181,7 @@ class AllGatherNormQuantWorkspace(_AllGatherWorkspace):
             backend=backend,
             device=device,
             timeout_sec=timeout_sec,
-            max_sms=max_sms,
+            num_sms=num_sms,
         )
 
     def compile(self, *, eps: float, gain_center: float = 0.0) -> None:

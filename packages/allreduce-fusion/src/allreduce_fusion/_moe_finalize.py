@@ -38,7 +38,7 @@ class MoEFinalizeAllReduceWorkspace(Workspace):
         backend: str = "auto",
         device: DeviceLike = None,
         timeout_sec: float = DEFAULT_TIMEOUT_SEC,
-        max_sms: int | None = None,
+        num_sms: int | None = None,
     ) -> None:
         def size_buffer(ranks: int) -> int:
             whole_number("top_k", top_k, 1, MAX_NORMED_EXPERTS)
@@ -56,7 +56,7 @@ class MoEFinalizeAllReduceWorkspace(Workspace):
             backend=backend,
             device=device,
             timeout_sec=timeout_sec,
-            max_sms=max_sms,
+            num_sms=num_sms,
             sums_per_row=top_k,
         )
         self.max_token_num = max_token_num

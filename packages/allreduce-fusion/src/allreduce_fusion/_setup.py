@@ -42,7 +42,7 @@ class Request(NamedTuple):
     device: torch.device
     geometry: Geometry
     timeout_sec: float
-    max_sms: int | None
+    num_sms: int | None
 
 
 def open_channel(request: Request) -> Channel:
@@ -109,7 +109,7 @@ def _open_kernels(request: Request, peers: PeerGroup, *, multicast: bool) -> Cha
         raise SetupError("CPU ranks have no multicast")
     sms = min(gather(comm, "counting SMs", lambda: available_sms(device)))
     geometry = request.geometry._replace(
-        sms=min(sms, request.max_sms or sms),
+        sms=min(sms, request.num_sms or sms),
         multicast=multicast,
         in_switch=multicast and request.geometry.in_switch,
     )

@@ -50,7 +50,7 @@ class Workspace:
         backend: str,
         device: DeviceLike,
         timeout_sec: float,
-        max_sms: int | None,
+        num_sms: int | None,
         in_switch_reduction: bool = False,
         sums_per_row: int = 2,
     ) -> None:
@@ -70,20 +70,20 @@ class Workspace:
                 raise ValueError(f"backend must be one of {BACKENDS}, not {backend!r}")
             if in_switch_reduction and backend not in ("auto", "mnnvl"):
                 raise ValueError(f"in_switch_reduction needs multicast, which {backend!r} lacks")
-            if max_sms is not None:
-                whole_number("max_sms", max_sms, 1, 1 << 16)
+            if num_sms is not None:
+                whole_number("num_sms", num_sms, 1, 1 << 16)
             check_timeout(timeout_sec)
             size, in_switch = size_buffer(self.world_size), bool(in_switch_reduction)
             geometry = Geometry(self.world_size, size, in_switch=in_switch, tables=sums_per_row)
             place = resolve_device(device)
-            return Request(comm, group, backend, place, geometry, timeout_sec, max_sms)
+            return Request(comm, group, backend, place, geometry, timeout_sec, num_sms)
 
         request = vote(comm, "checking the arguments", check_arguments)
         common = {
             "kind": type(self).__name__,
             "backend": backend,
             "device type": request.device.type,
-            "max_sms": max_sms,
+            "num_sms": num_sms,
             "in_switch_reduction": request.geometry.in_switch,
         }
         require_equal(comm, "the workspace", {**common, **settings})
@@ -226,7 +226,7 @@ def create_allreduce_fusion_workspace(
     use_fp32_lamport: bool = False,
     device: DeviceLike = None,
     timeout_sec: float = DEFAULT_TIMEOUT_SEC,
-    max_sms: int | None = None,
+    num_sms: int | None = None,
     in_switch_reduction: bool = False,
 ) -> AllReduceFusionWorkspace:
     """A workspace for up to `max_token_num` rows of `hidden_dim` × `dtype`. Collective.
@@ -272,7 +272,7 @@ def create_allreduce_fusion_workspace(
         backend=backend,
         device=device,
         timeout_sec=timeout_sec,
-        max_sms=max_sms,
+        num_sms=num_sms,
         in_switch_reduction=in_switch_reduction,
     )
     workspace.metadata = {**metadata, "backend": backend}
