@@ -201,6 +201,9 @@ def save_plot(
             axes.loglog(x, values, marker="o", label=name)
         axes.set_xticks(x, [f"{value:g}" for value in x])
         axes.set_xticks([], minor=True)
+        axes.yaxis.set_major_formatter("{x:g}")
+        if max(axes.get_ylim()) < 10 * min(axes.get_ylim()):  # Too few decades to label alone.
+            axes.yaxis.set_minor_formatter("{x:g}")
         axes.grid(alpha=0.3, which="both")
         axes.legend()
     figure.savefig(path, dpi=130)
