@@ -22,7 +22,7 @@ from torch import nn
 from mnnvl_memory import CommBackend, TorchDistBackend
 from mnnvl_memory.devices import DeviceLike, resolve_device
 from mnnvl_memory.votes import require_equal, vote
-from moe_a2a.shapes import SUMMABLE_DTYPES
+from moe_a2a.shapes import MAX_TOP_K, SUMMABLE_DTYPES
 
 from .base import MoEEpCommunication
 from .params import BootstrapConfig, MoEEpCommParams, MoEEpGroupedResult
@@ -31,7 +31,6 @@ from .registry import create_communication
 __all__ = ["ShardedExperts", "shard_experts"]
 
 # Configs name their top-k in many ways, so the backend is sized for the largest that it takes.
-_MAX_TOP_K = 32
 
 
 class _Geometry(NamedTuple):
@@ -251,7 +250,7 @@ def shard_experts(
     with ExitStack() as on_failure:
         for geometry in distinct:
             count, hidden_size, dtype = geometry
-            top_k = min(count, _MAX_TOP_K)
+            top_k = min(count, MAX_TOP_K)
             params = MoEEpCommParams(count, top_k, max_tokens_per_rank, hidden_size, dtype)
             created = create_communication(bootstrap, params, backend)
             backends[geometry] = on_failure.enter_context(created)

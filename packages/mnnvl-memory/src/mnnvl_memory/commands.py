@@ -42,6 +42,8 @@ T = TypeVar("T")
 # Before another rank fails the job, rank 0 has this long to print its report or the same error.
 _RANK_0_GRACE_SEC = 3.0
 _JOB_TIMEOUT_SEC = 7 * 24 * 3600  # The waits inside a job have bounds of their own.
+_CPU_TOKENS = "1,8,32,128"
+_GPU_TOKENS = "1,8,32,128,512,2048"
 
 
 def _check_plot_path(path: Path | None) -> Path | None:
@@ -67,6 +69,12 @@ DeviceOption = Annotated[
 ProcessesOption = Annotated[
     bool, typer.Option("--processes", help="Run local ranks as processes, not as threads.")
 ]
+TokensOption = Annotated[
+    str | None,
+    typer.Option(
+        "--tokens", help=f"Tokens a rank. Default: {_CPU_TOKENS}, and on a GPU {_GPU_TOKENS}."
+    ),
+]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
 PlotOption = Annotated[
     Path | None,
@@ -74,6 +82,16 @@ PlotOption = Annotated[
         "--plot", dir_okay=False, callback=_check_plot_path, help="Draw the result in this file."
     ),
 ]
+
+
+def token_counts(text: str | None, device: str | None) -> tuple[int, ...]:
+    """The counts of a `TokensOption`, ascending, or the default for `device`."""
+    if text is None:
+        text = _GPU_TOKENS if device != "cpu" and torch.cuda.is_available() else _CPU_TOKENS
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise ValueError(f"--tokens takes positive counts with commas between, not {text!r}")
+    return tuple(sorted({int(part) for part in parts}))
 
 
 def _is_first_process() -> bool:
@@ -143,6 +161,12 @@ class Hardware:
             return f"{ranks} on one {self.device}, so nothing crosses NVLink"
         verb = "on" if self.gpus == self.ranks else "sharing"
         return f"{ranks} {verb} {self.gpus} × {self.device}"
+
+
+def ranks_take_turns(context: RankContext) -> bool:
+    """Whether processes share a GPU, which runs one of them at a time. Collective."""
+    processes = len(set(context.comm.allgather(os.getpid())))
+    return 0 < Hardware.of(context).gpus < context.world_size and processes > 1
 
 
 def console(context: RankContext | None = None) -> Console:

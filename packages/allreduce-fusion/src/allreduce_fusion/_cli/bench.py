@@ -19,11 +19,14 @@ from mnnvl_memory.commands import (
     PlotOption,
     ProcessesOption,
     RanksOption,
+    TokensOption,
     console,
     print_json,
     progress,
+    ranks_take_turns,
     run_on_ranks,
     save_plot,
+    token_counts,
 )
 from mnnvl_memory.local import RankContext
 from mnnvl_memory.timing import time_step
@@ -35,8 +38,6 @@ from .._patterns import PATTERN_NAMES
 from .._reference import verify
 
 _JSON_VERSION = 1
-_CPU_TOKENS = "1,8,32,128"
-_GPU_TOKENS = "1,8,32,128,512,2048"
 
 
 class Backend(enum.StrEnum):
@@ -131,7 +132,7 @@ def _time(
 
 def _measure(context: RankContext, work: _Workload, backend: Backend, in_switch: bool) -> _Report:
     hardware, dtype = Hardware.of(context), getattr(torch, work.dtype)
-    take_turns = 0 < hardware.gpus < hardware.ranks and context.process_group is not None
+    take_turns = ranks_take_turns(context)
     with create_allreduce_fusion_workspace(
         str(backend),
         max_token_num=max(work.tokens),
@@ -175,20 +176,11 @@ def _plot(report: _Report, path: Path) -> None:
     save_plot(path, title, "tokens", report.workload.tokens, panels)
 
 
-def _token_counts(text: str) -> tuple[int, ...]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and int(part) > 0 for part in parts):
-        raise ValueError(f"--tokens takes positive counts with commas between, not {text!r}")
-    return tuple(sorted({int(part) for part in parts}))
-
-
 def bench(
     pattern: Annotated[
         int, typer.Option(min=0, max=max(PATTERN_NAMES), help="An AllReduceFusionPattern.")
     ] = 1,
-    tokens: Annotated[
-        str | None, typer.Option(help=f"Default: {_CPU_TOKENS}, and on a GPU {_GPU_TOKENS}.")
-    ] = None,
+    tokens: TokensOption = None,
     hidden_size: Annotated[int, typer.Option(min=1)] = 7168,
     dtype: Dtype = Dtype.BFLOAT16,
     backend: Backend = Backend.AUTO,
@@ -206,9 +198,7 @@ def bench(
     plot: PlotOption = None,
 ) -> None:
     """Time a fused all-reduce by token count."""
-    if tokens is None:
-        tokens = _GPU_TOKENS if device != "cpu" and torch.cuda.is_available() else _CPU_TOKENS
-    work = _Workload(pattern, _token_counts(tokens), hidden_size, dtype, strategy, validate)
+    work = _Workload(pattern, token_counts(tokens, device), hidden_size, dtype, strategy, validate)
     job = (work, backend, in_switch)
     report = run_on_ranks(_measure, *job, ranks=ranks, device=device, processes=processes)[0]
     if json:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-import torch
 import typer
 from rich.table import Table
 
@@ -18,22 +17,23 @@ from mnnvl_memory.commands import (
     PlotOption,
     ProcessesOption,
     RanksOption,
+    TokensOption,
     console,
     print_json,
     progress,
+    ranks_take_turns,
     run_on_ranks,
     save_plot,
+    token_counts,
 )
 from mnnvl_memory.local import RankContext
 
 from . import tune as tuner
 from .backends import Backend
-from .measure import Measurement, Timer, Workload, ranks_take_turns
+from .measure import Measurement, Timer, Workload
 from .workload import Format
 
 _JSON_VERSION = 1
-_CPU_TOKENS = "1,8,32,128"
-_GPU_TOKENS = "1,8,32,128,512,2048"
 _TUNE_TOKENS = "1,2,4,8,16,32,64,128"  # Backends follow a table no further than this.
 
 
@@ -88,19 +88,9 @@ def _plot(report: _Report, path: Path) -> None:
     save_plot(path, title, "tokens a rank", report.workload.tokens, panels)
 
 
-def _token_counts(text: str) -> tuple[int, ...]:
-    parts = [part.strip() for part in text.split(",")]
-    if not all(part.isdecimal() and int(part) > 0 for part in parts):
-        raise ValueError(f"--tokens takes positive counts with commas between, not {text!r}")
-    return tuple(sorted({int(part) for part in parts}))
-
-
 def bench(
     backend: Annotated[Backend, typer.Option(help="What to time.")] = Backend.ONE_SIDED,
-    tokens: Annotated[
-        str | None,
-        typer.Option(help=f"Tokens a rank. Default: {_CPU_TOKENS}, and on a GPU {_GPU_TOKENS}."),
-    ] = None,
+    tokens: TokensOption = None,
     hidden_size: Annotated[int, typer.Option(min=1)] = 7168,
     num_experts: Annotated[int, typer.Option(min=1)] = 256,
     top_k: Annotated[int, typer.Option(min=1)] = 8,
@@ -130,10 +120,9 @@ def bench(
     plot: PlotOption = None,
 ) -> None:
     """Time a round of dispatch and combine by token count."""
-    if tokens is None:
-        on_gpu = device != "cpu" and torch.cuda.is_available()
-        tokens = _TUNE_TOKENS if tune else _GPU_TOKENS if on_gpu else _CPU_TOKENS
-    shape = (_token_counts(tokens), hidden_size, num_experts, top_k)
+    if tokens is None and tune:
+        tokens = _TUNE_TOKENS
+    shape = (token_counts(tokens, device), hidden_size, num_experts, top_k)
     work = Workload(backend, *shape, row_format, extra_payload_bytes, expert_size, copied, validate)
     if backend != Backend.ONE_SIDED and (tune or cft == Cft.ON):
         raise ValueError(f"--tune and --cft on need --backend {Backend.ONE_SIDED}")

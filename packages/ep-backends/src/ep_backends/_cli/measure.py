@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from mnnvl_memory.commands import Hardware
+from mnnvl_memory.commands import ranks_take_turns
 from mnnvl_memory.local import RankContext
 from mnnvl_memory.timing import time_step
 from mnnvl_memory.votes import vote
@@ -71,12 +70,6 @@ class Measurement:
     bytes_sent: int
     gigabytes_per_second: float
     protocols: str
-
-
-def ranks_take_turns(context: RankContext) -> bool:
-    """Whether processes share a GPU, which runs one of them at a time. Collective."""
-    processes = len(set(context.comm.allgather(os.getpid())))
-    return 0 < Hardware.of(context).gpus < context.world_size and processes > 1
 
 
 class Timer:

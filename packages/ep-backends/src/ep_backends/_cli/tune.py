@@ -11,12 +11,19 @@ from typing import Any
 from rich.table import Table
 from rich.text import Text
 
-from mnnvl_memory.commands import Hardware, console, print_json, progress, save_plot
+from mnnvl_memory.commands import (
+    Hardware,
+    console,
+    print_json,
+    progress,
+    ranks_take_turns,
+    save_plot,
+)
 from mnnvl_memory.local import RankContext
 from moe_a2a import Thresholds
 
 from ..tuning import load_thresholds, store_thresholds
-from .measure import Timer, Workload, ranks_take_turns
+from .measure import Timer, Workload
 
 _JSON_VERSION = 1
 _NO_LIMIT = 2**30

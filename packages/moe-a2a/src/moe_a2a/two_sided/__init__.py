@@ -13,11 +13,10 @@ from ._ops import (
     moe_prepare,
 )
 from ._plan import Routing
-from ._workspace import MAX_TOP_K, Dispatched, FifoWorkspace
+from ._workspace import Dispatched, FifoWorkspace
 
 __all__ = [
     "LAYOUT_VERSION",
-    "MAX_TOP_K",
     "Dispatched",
     "FifoWorkspace",
     "Routing",
