@@ -85,6 +85,17 @@ def test_named_workspaces_overlap_on_two_streams(variant, device):
 
 
 @every(DEFAULT)
+@pytest.mark.parametrize("protocol", ["auto", "fence"])
+def test_a_backend_says_whether_it_may_use_the_sentinel_protocol(variant, device, protocol):
+    def on_rank(context):
+        with create(context, variant, PARAMS, sync_protocol=protocol) as backend:
+            return backend.sentinel_enabled
+
+    expected = device == "cuda" and protocol == "auto"
+    assert run_ranks(on_rank, 2, device=device) == [expected, expected]
+
+
+@every(DEFAULT)
 def test_views_keep_their_addresses(variant, device):
     def on_rank(context):
         with create(context, variant, PARAMS, sentinel_max_tokens=4) as backend:

@@ -17,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import CommBackend, PeerMismatchError, nvtx
 from mnnvl_memory.votes import vote
-from moe_a2a.tensors import int32_ids
+from moe_a2a.tensors import as_bytes, int32_ids
 
 from . import _operators
 from ._arguments import check_combine, check_dispatch, check_room, dispatch_row_capacity, meet
@@ -45,12 +45,6 @@ class _Round(NamedTuple):
     #: The rows that hold a token, in the order they arrived, and how many came from each rank.
     received_rows: torch.Tensor
     received_counts: list[int]
-
-
-def _as_bytes(rows: torch.Tensor) -> torch.Tensor:
-    # Flattened first: a view as another dtype is refused for some strides of size-1 dimensions.
-    flat = rows.detach().clone(memory_format=torch.contiguous_format).view(-1)
-    return flat.view(torch.uint8).view(len(rows), rows.shape[1] * rows.itemsize)
 
 
 @register_communication("torch_distributed")
@@ -118,10 +112,10 @@ class TorchDistributedAlltoAll(MoEEpCommunication):
 
         # A record is a token's payloads, then the row it lands in.
         landing_rows = torch.arange(len(ids), device=self.device)[:, None] + self.ep_rank * rows
-        records = torch.cat([_as_bytes(it) for it in (*present.values(), landing_rows)], dim=1)
+        records = torch.cat([as_bytes(it) for it in (*present.values(), landing_rows)], dim=1)
         arrived = self._exchange(records[sent_tokens], sent_counts, received_counts)
         *columns, row_bytes = arrived.split([*widths, landing_rows.itemsize], dim=1)
-        received_rows = _as_bytes(row_bytes).view(-1).view(torch.int64)
+        received_rows = row_bytes.flatten().clone().view(torch.int64)  # A copy is aligned.
         received = {}
         for (name, like), column in zip(present.items(), columns, strict=True):
             raw = column.new_zeros(self.ep_size * rows, column.shape[1])

@@ -17,12 +17,12 @@ from mnnvl_memory.faults import Fault
 from mnnvl_memory.host_signals import HostSignals
 
 from . import _abi
-from ._bytes import as_bytes
 from ._site import Halves, Site
 from .grouping import sum_picks
 from .placement import ExpertPlacement
 from .quantization import GlobalScale
 from .shapes import CombineShape, DispatchShape, LowPrecision, signature
+from .tensors import as_bytes
 
 _DISPATCH, _COMBINE = range(2)
 _VALUES_PER_SCALE = 256

@@ -10,8 +10,9 @@ from typing import NamedTuple
 
 import torch
 
-from ._bytes import as_bytes, round_up
+from ._bytes import round_up
 from .quantization import ScaleMatrix, SfLayout
+from .tensors import as_bytes
 
 MAX_LOCAL_EXPERTS = 8192
 _MAX_ALIGNMENT = 1024

@@ -11,7 +11,8 @@ import torch
 from mnnvl_memory import formats
 
 from . import _abi
-from ._bytes import as_bytes, round_up
+from ._bytes import round_up
+from .tensors import as_bytes
 
 Format: TypeAlias = Literal["block_fp8", "mxfp8", "mxfp4", "nvfp4"]
 #: NVFP4's global scale: a number, or one FP32 value on the device.

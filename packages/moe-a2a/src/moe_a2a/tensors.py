@@ -1,4 +1,4 @@
-"""Checks of tensor arguments, shared by the functional ops and the backends."""
+"""Checks and views of tensor arguments, shared by the functional ops and the backends."""
 
 from __future__ import annotations
 
@@ -51,3 +51,9 @@ def int32_ids(ids: torch.Tensor, invalid_id: int) -> torch.Tensor:
         raise TypeError(f"expert ids must be int32 or int64, not {ids.dtype}")
     narrow = ids.int()
     return torch.where(narrow == ids, narrow, invalid_id).contiguous()
+
+
+def as_bytes(rows: torch.Tensor) -> torch.Tensor:
+    """A matrix as uint8 `[rows, bytes]`: a view if it is contiguous."""
+    flat = rows.detach().contiguous().as_strided((rows.numel(),), (1,))
+    return flat.view(torch.uint8).view(len(rows), rows.shape[1] * rows.itemsize)

@@ -28,7 +28,7 @@ from ._plan import Field, Phase, Routing, RowList
 _STAMP = struct.Struct("QQ")  # The signature and the number of rows.
 
 
-def _as_bytes(rows: torch.Tensor) -> torch.Tensor:
+def _byte_view(rows: torch.Tensor) -> torch.Tensor:
     # The column stride of a tensor with one column, or none, can be anything.
     return rows.detach().as_strided(rows.shape, (rows.stride(0), 1)).view(torch.uint8)
 
@@ -66,12 +66,12 @@ class _Records:
     def read_inputs(self) -> None:
         rows = self._indices[self._in_range]
         for field, columns in zip(self._fields, self._columns, strict=True):
-            columns[self._in_range] = _as_bytes(field.input)[rows]
+            columns[self._in_range] = _byte_view(field.input)[rows]
 
     def write_outputs(self) -> None:
         rows = self._indices[self._in_range]
         for field, columns in zip(self._fields, self._columns, strict=True):
-            output = _as_bytes(field.output)
+            output = _byte_view(field.output)
             output[rows] = columns[self._in_range]
             if field.padded:
                 output[self._ends[-1] :] = _fill_bytes(field)
