@@ -12,7 +12,7 @@ from mnnvl_memory import formats
 from mnnvl_memory.local import run_ranks
 
 HIDDEN_SIZES = (64, 2880, 7168, 16384)
-# With 4 SMs, a row of 7168 then gets four blocks, two, one, and a share of one.
+# With 4 SMs, a row of 7168 then gets four blocks, two, one, and a share of one with cache hints.
 TOKENS = (1, 2, 5, 19)
 
 

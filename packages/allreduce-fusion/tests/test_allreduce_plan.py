@@ -32,6 +32,15 @@ def test_the_choice_of_transport(ranks, rows, use_oneshot, in_switch, expected):
     assert _plan.choose_transport(geometry, rows, 896, use_oneshot) == expected
 
 
+@pytest.mark.parametrize(
+    ("sms", "rows", "expected"),
+    [(16, 32, False), (16, 64, True), (132, 256, False), (132, 512, True)],
+)
+def test_only_rounds_that_overflow_their_share_of_l2_stream(sms, rows, expected):
+    plan = _plan.plan_all_reduce(Geometry(8, ROOMY, sms), rows, 7168, torch.bfloat16, None)
+    assert plan.streams == expected
+
+
 @given(
     st.integers(1, 64),
     st.integers(0, 300),
@@ -50,6 +59,7 @@ def test_every_plan_fits_its_memory_and_its_sms(ranks, rows, vectors, sms, trans
         assert (plan.reducer_threads > 0) == (transport != Transport.ONE_SHOT)
         assert vectors <= plan.row_threads * plan.blocks_per_row
         assert vectors <= 1792
+        assert not plan.streams
         assert plan.blocks == rows * plan.blocks_per_row <= sms
         assert threads + 32 <= MAX_SPREAD_THREADS
         assert rows * plan.tables * 64 * 4 <= layout.table_bytes

@@ -72,7 +72,7 @@ class Plan(Structure):
     _fields_ = (
         ("pitch", c_int64),
         *_fields(c_int32, "dtype transport rows vectors slice blocks blocks_per_row"),
-        *_fields(c_int32, "row_threads reducer_threads tables group lookahead kept_rows"),
+        *_fields(c_int32, "row_threads reducer_threads tables group lookahead kept_rows streams"),
         *_fields(c_uint32, "signature inverse_slice"),
         ("inverse_hidden", c_float),
     )

@@ -33,6 +33,9 @@ _MAX_SPREAD_WARPS = 14
 _MAX_BLOCKS_PER_SM = 2
 _MAX_GROUP = 8
 _LOOKAHEAD = 2
+# An eighth of an SM's share of L2: there are four tensors, and two buffers of twice their size.
+_CACHED_BYTES_PER_SM = 48 << 10
+_BUFFER_ALIGNMENT = 4096  # Slightly faster for large rounds than a cache line.
 # Up to here, receiving every peer's rows costs less than a second crossing.
 _ONE_SHOT_RECEIVED_BYTES = 512 << 10
 # Room for callers that ask for one-shot by thresholds of their own.
@@ -79,8 +82,8 @@ class Layout(NamedTuple):
         flags = headers + round_up(2 * geometry.ranks * 8, line)
         tables = flags + round_up(max_blocks * geometry.ranks * 8, line)
         table_bytes = geometry.sms * geometry.tables * TABLE_WORDS * 4
-        buffers = tables + 2 * table_bytes
-        buffer_bytes = round_up(geometry.buffer_bytes, line)
+        buffers = round_up(tables + 2 * table_bytes, _BUFFER_ALIGNMENT)
+        buffer_bytes = round_up(geometry.buffer_bytes, _BUFFER_ALIGNMENT)
         return cls(0, headers, flags, tables, table_bytes, buffers, buffer_bytes, max_blocks)
 
     @property
@@ -192,6 +195,7 @@ def make_plan(
         group=group,
         lookahead=lookahead,
         kept_rows=kept_rows,
+        streams=rows * vectors * VECTOR_BYTES > geometry.sms * _CACHED_BYTES_PER_SM,
         signature=zlib.crc32(repr(shape).encode()) | 1,
         inverse_slice=0xFFFFFFFF // columns,
         inverse_hidden=1 / hidden,

@@ -23,7 +23,7 @@ struct AllGather {
     const bool multicast = args.channel.multicast;
     team.each(multicast ? plan.slice : plan.vectors, [&](uint32_t item) {
       const uint32_t peer = slice_of(plan, item), column = item - peer * plan.slice;
-      const uint4 vector = without_negative_zero<T>(source.load(row, column));
+      const uint4 vector = without_negative_zero<T>(source.load(team, row, column));
       const int64_t target = slot(row, args.channel.rank * plan.slice + column);
       multicast ? round.broadcast(target, vector) : round.send(peer, target, vector);
     });

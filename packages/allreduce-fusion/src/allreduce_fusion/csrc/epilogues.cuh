@@ -1,4 +1,5 @@
 // What becomes of a row. The whole team calls finish(), which calls receive(column) once a column.
+// One thread may call prefetch() earlier.
 //
 // A thread reads its vector of every input before it writes that vector of any output, so outputs
 // may alias inputs. Between passes it keeps its vectors in a stash that no other thread touches.
@@ -16,8 +17,12 @@ struct Store {
   template <class Team, class Receive>
   __device__ __forceinline__ void finish(Team& team, int row, Receive receive) const {
     uint4* output = args.store.output + int64_t{row} * args.plan.vectors;
-    team.each(args.plan.vectors, [&](uint32_t column) { output[column] = receive(column); });
+    team.each(args.plan.vectors, [&](uint32_t column) {
+      write_once<Team>(args.plan, output + column, receive(column));
+    });
   }
+
+  __device__ __forceinline__ void prefetch(int) const {}
 };
 
 // Residual add, RMSNorm and quantisation.
@@ -39,15 +44,19 @@ struct Norm {
     const auto fetch_gain = [&](uint32_t column) {
       load_gain<T>(io.gamma, io.gamma_is_float, column, io.gain_center, gain);
     };
+    const auto write = [&](uint4* tensor, uint32_t column, uint4 vector) {
+      write_once<Team>(args.plan, tensor + start + column, vector);
+    };
     float scale = io.scale_tensor ? *io.scale_tensor : io.scale;
 
     team.each(vectors, [&](uint32_t column) {
-      const uint4 residual = io.residual ? io.residual[start + column] : uint4{};
+      const uint4 residual =
+          io.residual ? read_once<Team>(args.plan, io.residual + start + column) : uint4{};
       if constexpr (Team::kIsSpread) fetch_gain(column);
       const uint4 sum = receive(column);
       const uint4 rounded = add_vectors<T>(sum, residual);
-      if (io.sum_out) io.sum_out[start + column] = sum;
-      if (io.residual_out) io.residual_out[start + column] = rounded;
+      if (io.sum_out) write(io.sum_out, column, sum);
+      if (io.residual_out) write(io.residual_out, column, rounded);
       stash[column] = rounded;
       float values[N];
       formats::unpack<T>(rounded, values);
@@ -64,7 +73,7 @@ struct Norm {
       return formats::pack<T>(values);
     };
     if (io.quantizer == Quantizer::kNone) {
-      team.each(vectors, [&](uint32_t column) { io.norm_out[start + column] = normalize(column); });
+      team.each(vectors, [&](uint32_t column) { write(io.norm_out, column, normalize(column)); });
       return;
     }
 
@@ -80,11 +89,16 @@ struct Norm {
     // Whole warps, because the quantisers shuffle.
     team.each(ceil_div(vectors, kWarpSize) * kWarpSize, [&](uint32_t column) {
       const uint4 normed = column < vectors ? normalize(column) : uint4{};
-      if (io.norm_out && column < vectors) io.norm_out[start + column] = normed;
+      if (io.norm_out && column < vectors) write(io.norm_out, column, normed);
       float values[N];
       formats::unpack<T>(normed, values);
       QuantizedRow<N>{io, args.plan, row, scale}.store(column, values);
     });
+  }
+
+  __device__ __forceinline__ void prefetch(int row) const {
+    const uint32_t vectors = args.plan.vectors;
+    if (args.norm.residual) prefetch_row(args.norm.residual + int64_t{row} * vectors, vectors);
   }
 };
 
@@ -151,9 +165,11 @@ struct DualNorm {
       Floats kept = stash[column];
 #pragma unroll
       for (int j = 0; j < N; ++j) kept.values[j] = kept.values[j] * factor * gain[j];
-      io.norm_out[start + column] = formats::pack<T>(kept.values);
+      write_once<Team>(args.plan, io.norm_out + start + column, formats::pack<T>(kept.values));
     });
   }
+
+  __device__ __forceinline__ void prefetch(int) const {}  // Fetching FP32 rows early is slower.
 };
 
 }  // namespace allreduce

@@ -75,6 +75,10 @@ __global__ void __launch_bounds__(kBlockThreads, 2) pipelined(const __grid_const
 #pragma unroll 1
   for (int turn = 0;; ++turn) {
     const int sent = row_of(turn), row = row_of(turn - plan.lookahead);
+    if (plan.streams && threadIdx.x == 0) {
+      if (exists(row_of(turn + 1))) source.prefetch(row_of(turn + 1));
+      if (exists(row)) epilogue.prefetch(row);
+    }
     if (exists(sent)) {
       team.turn = turn;
       source.prepare(team, sent);

@@ -19,7 +19,7 @@ struct OneShot {
   template <class Team, class Source>
   __device__ __forceinline__ void send(Team& team, int row, Source& source) const {
     team.each(args.plan.vectors, [&](uint32_t column) {
-      const uint4 vector = without_negative_zero<T>(source.load(row, column));
+      const uint4 vector = without_negative_zero<T>(source.load(team, row, column));
       round.broadcast(round.row_slot(row) + round.inbox_offset(column, args.channel.rank), vector);
     });
   }
@@ -28,7 +28,7 @@ struct OneShot {
   __device__ __forceinline__ uint4 receive(Team&, int row, uint32_t column) const {
     const int64_t inbox = round.row_slot(row) + round.inbox_offset(column, 0);
     const uint4 sum = round.sum_inbox<T, Team>(inbox);
-    round.clear_inbox(inbox);
+    round.clear_inbox<Team>(inbox);
     return sum;
   }
 };

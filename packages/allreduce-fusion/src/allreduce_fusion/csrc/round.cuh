@@ -16,6 +16,7 @@
 #include <mnnvl/multimem.cuh>
 
 #include "arguments.cuh"
+#include "streaming.cuh"
 
 namespace allreduce {
 
@@ -182,7 +183,7 @@ class Round {
       if (polls >= Team::kEagerPolls) doze(peer(), phase, address);
     }
     if (failed_) return splat(kNanWord);
-    ptx::st_relaxed_sys(address, splat(kEmptyWord));
+    empty<Team>(address);
     return vector;
   }
 
@@ -222,10 +223,12 @@ class Round {
   }
 
   // After a failure the buffers stay as they are: a late peer may yet read them through the switch.
+  template <class Team>
   __device__ __forceinline__ void clear(int64_t slot) const {
-    if (!failed_) ptx::st_relaxed_sys(own(slot), splat(kEmptyWord));
+    if (!failed_) empty<Team>(own(slot));
   }
 
+  template <class Team>
   __device__ __forceinline__ void clear_inbox(int64_t first_slot, int skipped = kNobody) const {
     if (failed_) return;
     uint4* slots = computed_once(own(first_slot));
@@ -234,7 +237,7 @@ class Round {
     do {
 #pragma unroll
       for (int i = 0; i < kUnrolled; ++i, slots += kLine) {
-        if (takes_part(first, i, skipped)) ptx::st_relaxed_sys(slots, splat(kEmptyWord));
+        if (takes_part(first, i, skipped)) empty<Team>(slots);
       }
     } while ((first += kUnrolled) < channel_.ranks);
   }
@@ -256,6 +259,12 @@ class Round {
   }
   __device__ __forceinline__ bool takes_part(int first, int i, int skipped) const {
     return i < channel_.ranks - first && !is_skipped(first, i, skipped);
+  }
+
+  template <class Team>
+  __device__ __forceinline__ void empty(uint4* slot) const {
+    if (streams<Team>(plan_)) return st_relaxed_sys_evict_first(slot, splat(kEmptyWord));
+    ptx::st_relaxed_sys(slot, splat(kEmptyWord));
   }
 
   // Of the lanes that call together, one waits for its slot; then all should look again. A long

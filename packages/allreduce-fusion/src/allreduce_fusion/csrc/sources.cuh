@@ -1,4 +1,5 @@
-// What a rank contributes. The whole team calls prepare(row), and then load(row, column).
+// What a rank contributes. The whole team calls prepare(), and then load() once a column. One
+// thread may call prefetch() earlier.
 #pragma once
 
 #include "row_team.cuh"
@@ -12,8 +13,13 @@ struct Rows {
   template <class Team>
   __device__ __forceinline__ void prepare(Team&, int) const {}
 
-  __device__ __forceinline__ uint4 load(int row, uint32_t column) const {
-    return (args.source.rows + row * args.source.row_pitch)[column];
+  template <class Team>
+  __device__ __forceinline__ uint4 load(Team&, int row, uint32_t column) const {
+    return read_once<Team>(args.plan, args.source.rows + row * args.source.row_pitch + column);
+  }
+
+  __device__ __forceinline__ void prefetch(int row) const {
+    prefetch_row(args.source.rows + row * args.source.row_pitch, args.source.row_pitch);
   }
 };
 
@@ -28,16 +34,19 @@ struct Experts {
   template <class Team>
   __device__ __forceinline__ void prepare(Team&, int) const {}
 
-  __device__ __forceinline__ uint4 load(int row, uint32_t column) const {
+  template <class Team>
+  __device__ __forceinline__ uint4 load(Team&, int row, uint32_t column) const {
     const SourceOperands& in = args.source;
     const uint4 shared = in.shared ? in.shared[int64_t{row} * args.plan.vectors + column] : uint4{};
     float sums[N], addends[N];
-    weighted_sum(row, column, [&](int expert) { return weight(row, expert); }, sums);
+    weighted_sum<Team>(row, column, [&](int expert) { return weight(row, expert); }, sums);
     formats::unpack<T>(shared, addends);
 #pragma unroll
     for (int j = 0; j < N; ++j) sums[j] = __fmul_rn(sums[j], in.routed_factor) + addends[j];
     return formats::pack<T>(sums);
   }
+
+  __device__ __forceinline__ void prefetch(int) const {}  // It has several loads in flight.
 
   __device__ __forceinline__ int64_t entry(int row, int expert) const {
     return args.source.indices ? int64_t{row} * args.source.experts + expert
@@ -59,7 +68,7 @@ struct Experts {
     return static_cast<float>(static_cast<const T*>(in.weights)[entry(row, expert)]);
   }
 
-  template <class Weight>
+  template <class Team, class Weight>
   __device__ __forceinline__ void weighted_sum(int row, uint32_t column, Weight weight_of,
                                                float (&sums)[N]) const {
 #pragma unroll
@@ -73,7 +82,7 @@ struct Experts {
       for (int i = 0; i < kBatch; ++i) rows[i] = expert_row(row, first + i);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (rows[i]) vectors[i] = rows[i][column];
+        if (rows[i]) vectors[i] = read_once<Team>(args.plan, rows[i] + column);
       }
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
@@ -123,9 +132,11 @@ struct NormedExperts : Experts<T> {
     sync_row_threads(args.plan);
   }
 
-  __device__ __forceinline__ uint4 load(int row, uint32_t column) const {
+  template <class Team>
+  __device__ __forceinline__ uint4 load(Team&, int row, uint32_t column) const {
     float sums[N], gain[N];
-    this->weighted_sum(row, column, [&](int expert) { return weights()[expert]; }, sums);
+    this->template weighted_sum<Team>(
+        row, column, [&](int expert) { return weights()[expert]; }, sums);
     load_gain<T>(args.source.gamma, false, column, args.source.gain_center, gain);
 #pragma unroll
     for (int j = 0; j < N; ++j) sums[j] *= gain[j];

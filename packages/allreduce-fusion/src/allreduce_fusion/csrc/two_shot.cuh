@@ -30,7 +30,7 @@ struct TwoShot {
   __device__ __forceinline__ void send(Team& team, int row, Source& source) const {
     const Plan& plan = args.plan;
     team.each(plan.vectors, [&](uint32_t column) {
-      const uint4 vector = without_negative_zero<T>(source.load(row, column));
+      const uint4 vector = without_negative_zero<T>(source.load(team, row, column));
       uint32_t peer = slice_of(plan, column);
       const uint32_t index = column - peer * plan.slice;
       if constexpr (!Team::kIsSpread) {
@@ -54,13 +54,13 @@ struct TwoShot {
     const int64_t inbox = round.row_slot(row) + round.inbox_offset(index, 0);
     if constexpr (Team::kIsSpread) {
       round.broadcast(sum_slot(row, column), round.sum_inbox<T, Team>(inbox));
-      round.clear_inbox(inbox);
+      round.clear_inbox<Team>(inbox);
     } else if (!in_switch<Team>()) {
       const bool keeps = keeper() != kNobody;
       const uint4 sum =
           round.sum_inbox<T, Team>(inbox, keeper(), keeps ? kept(team, index) : uint4{});
       round.broadcast(sum_slot(row, column), sum, keeper());
-      round.clear_inbox(inbox, keeper());
+      round.clear_inbox<Team>(inbox, keeper());
       if (keeps) kept(team, index) = sum;
     } else if (acquire_row(row)) {
       const uint4 sum = round.sum_in_switch<T>(round.row_slot(row) + column * kVectorBytes);
@@ -76,7 +76,7 @@ struct TwoShot {
     }
     const auto owner = [&] { return slice_of(args.plan, column); };
     const uint4 sum = round.take<Team>(owner, kSum, sum_slot(row, column));
-    if (in_switch<Team>()) round.clear(round.row_slot(row) + column * kVectorBytes);
+    if (in_switch<Team>()) round.clear<Team>(round.row_slot(row) + column * kVectorBytes);
     return sum;
   }
 
