@@ -133,12 +133,16 @@ def draw(results: Row, folder: Path) -> None:
         folder / "a2a-tokens.png", caption, "tokens a rank", [it["tokens"] for it in rows], panels
     )
     speeds = {
-        place.replace("_", " "): [100 * budgets[-1][place] / row[place] for row in budgets]
+        place.replace("_", " "): [100 * rows[-1]["ours"][place] / row[place] for row in budgets]
         for place in PLACES
     }
     sms = [row["sms"] for row in budgets]
     save_plot(
-        folder / "a2a-sms.png", caption, "SMs a rank", sms, {"% of full speed, 2048 tokens": speeds}
+        folder / "a2a-sms.png",
+        caption,
+        "SMs a rank",
+        sms,
+        {"% of default speed, 2048 tokens": speeds},
     )
 
 

@@ -58,7 +58,7 @@ class OneSidedBase(MoEEpCommunication):
         self._pdl = config.enable_pdl is not False
         try:
             fence_only = Options(
-                sms, self._pdl, Thresholds(0, 0, 0), bulk=config.num_sms is not None
+                sms, self._pdl, Thresholds(0, 0, 0), budgeted=config.num_sms is not None
             )
             self._options = self._choose_kernels(comm, fence_only)
             # An engine may have an instance for each layer; a new shape is then planned only once.

@@ -144,6 +144,7 @@ class CombineArgs(Structure):
         ("stages", c_bool),
         ("stages_own_rows", c_bool),
         ("scaled_fp8", c_bool),
+        ("prefetches", c_bool),
         ("chunks", Divisor),
         ("chunk_bytes", c_int32),
         ("picks", c_void_p),

@@ -98,7 +98,7 @@ class CudaDispatch:
         options: Options,
     ) -> None:
         layout, quantization = rank.site.layout, shape.quantization
-        sms, self._bulk = options.sms, options.bulk
+        sms, self._bulk = options.sms, options.budgeted
         each, extra = divmod(shape.num_experts, layout.world_size)
         self._args = args = _abi.DispatchArgs(
             experts=shape.num_experts,
@@ -243,6 +243,7 @@ class CudaCombine:
         sms, pdl = options.sms, options.pdl
         layout, rows, row_bytes = rank.site.layout, dispatched.rows, shape.row_bytes
         is_wide = row_bytes % _abi.VECTOR_BYTES == 0
+        is_long = _tiling.is_long(rows, row_bytes, sms)
         pieces = ceil_div(row_bytes // _abi.VECTOR_BYTES if is_wide else shape.hidden, 32)
         _check_task_count(layout.world_size * rows * pieces)
         chunk_bytes = _tiling.even_piece(row_bytes, _abi.STAGE_BYTES, 128)
@@ -260,6 +261,7 @@ class CudaCombine:
             region_offset=layout.regions["combine"].offset,
             row_width=row_bytes,
             scaled_fp8=shape.low_precision == "scaled",
+            prefetches=options.budgeted and is_long and not shape.grouped,
             chunks=_abi.divisor(ceil_div(row_bytes, chunk_bytes)),
             chunk_bytes=chunk_bytes,
             picks_per_row=_abi.divisor(dispatched.top_k),

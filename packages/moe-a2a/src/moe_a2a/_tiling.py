@@ -59,7 +59,7 @@ def count_pieces(row_bytes: Sequence[int], piece_bytes: Sequence[int]) -> list[i
 
 
 def is_long(tokens: int, row_bytes: int, sms: int) -> bool:
-    """Whether throughput decides a dispatch's time, rather than latency."""
+    """Whether throughput decides a step's time, rather than latency."""
     return tokens * row_bytes >= sms * _LONG_STEP_BYTES_PER_BLOCK
 
 

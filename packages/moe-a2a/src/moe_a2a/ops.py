@@ -101,7 +101,7 @@ def moe_a2a_initialize(
         raise ValueError("geometry needs backend='cake'")
     size = workspace.shape[-1] * workspace.itemsize
     layout = WorkspaceLayout.filling(size, ep_size, max_num_tokens, eplb_stats_num_experts)
-    options = Options(usable_sms(workspace.device, num_sms), bulk=num_sms is not None)
+    options = Options(usable_sms(workspace.device, num_sms), budgeted=num_sms is not None)
     exchange = Exchange(workspace, layout, ep_rank, timeout_sec=timeout_sec)
     if geometry is not None and exchange.load_exact_kernels(exact := Geometry(ep_size, *geometry)):
         options = options._replace(geometry=exact)

@@ -38,8 +38,8 @@ class Options(NamedTuple):
     pdl: bool = True
     thresholds: Thresholds = Thresholds()
     geometry: Geometry | None = None
-    #: Whether long dispatches go through the copy engine.
-    bulk: bool = False
+    #: Whether the caller chose `sms`. Long steps then take paths that get more out of each SM.
+    budgeted: bool = False
 
 
 def sentinel_limit(layout: WorkspaceLayout, thresholds: Thresholds, sms: int, phase: str) -> int:

@@ -187,6 +187,7 @@ struct CombineArgs {
   bool stages;           // False if the source is the region already, in its wire format.
   bool stages_own_rows;  // Otherwise a rank sums its own tokens straight from the source.
   bool scaled_fp8;       // For the FP8 wire.
+  bool prefetches;       // The rows of the next wave, when staging.
   Divisor chunks;        // Bulk copies in a row.
   int32_t chunk_bytes;
   const Pick* picks;  // Given if the source is grouped by expert.

@@ -22,6 +22,12 @@ __device__ __forceinline__ T ld_evict_first(const T* address) {
   }
 }
 
+constexpr int kCacheLineBytes = 128;
+
+__device__ __forceinline__ void prefetch_line_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address) : "memory");
+}
+
 // Reads every line of the arguments into the constant cache. PTX has no prefetch for them, and
 // drops a load whose value is unused, so the value decides on a sleep of no length.
 template <class Args>

@@ -24,6 +24,24 @@ __device__ __forceinline__ uint32_t presence_word(const Step& step, int base, in
   return exists ? *step.present(base + lane(), static_cast<uint32_t>(token) / kGroupTokens) : 0;
 }
 
+template <class Bits>
+__device__ __forceinline__ bool is_present(uint32_t word, const Piece<Bits>& piece) {
+  return word >> static_cast<uint32_t>(piece.token) % kGroupTokens & 1;
+}
+
+// On few SMs a worker's time is its wait for memory, so it asks for the next rows early: those of
+// the 32 sources in `first_word`. Where memory bandwidth is the limit, this only crowds L2.
+template <class Bits>
+__device__ __forceinline__ void prefetch_rows(const CombineArgs& args, const Piece<Bits>& piece,
+                                              uint32_t first_word) {
+  if (!is_present(first_word, piece)) return;
+  const char* source = args.source + piece.offset(args, lane());
+#pragma unroll
+  for (int start = 0; start < kWarpSize * sizeof(Bits); start += ptx::kCacheLineBytes) {
+    if (start < piece.lanes * sizeof(Bits)) ptx::prefetch_line_to_l2(source + start);
+  }
+}
+
 // `first_word` is presence_word(step, 0, piece.token), loaded ahead.
 template <class Wire>
 __device__ __forceinline__ void stage_rows(const CombineArgs& args,
@@ -32,8 +50,8 @@ __device__ __forceinline__ void stage_rows(const CombineArgs& args,
   const Step& step = args.step;
   for (int base = 0; base < step.ranks(); base += kWarpSize) {
     const uint32_t word = base == 0 ? first_word : presence_word(step, base, piece.token);
-    const bool wanted = (word >> static_cast<uint32_t>(piece.token) % kGroupTokens & 1) &&
-                        (base + lane() != step.rank || args.stages_own_rows);
+    const bool wanted =
+        is_present(word, piece) && (base + lane() != step.rank || args.stages_own_rows);
     const uint32_t source_stride = step.rows.value;
     const int64_t first = piece.offset(args, base);
     const auto offset = [&](uint32_t bit) {
@@ -234,6 +252,9 @@ __device__ __forceinline__ void stage_and_pull(const CombineArgs& args, Progress
         const Piece<typename Wire::Bits> piece(args, task);
         args.picks == nullptr ? stage_rows<Wire>(args, piece, presence)
                               : stage_weighted_sums<Wire>(args, piece);
+      }
+      if (args.prefetches && task + share.stride < tasks) {
+        prefetch_rows(args, Piece<typename Wire::Bits>(args, task + share.stride), upcoming);
       }
       presence = upcoming;
       staged = task + share.stride < tasks ? staged + 1 : kAllDone;
