@@ -1,10 +1,13 @@
 """The plumbing of the commands. Run as a script, this file is the command under test."""
 
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 import sysconfig
+import time
 
 import pytest
 import torch
@@ -61,6 +64,26 @@ def add(
     raise typer.Exit(status)
 
 
+def compute_for_a_minute(context, ending):
+    context.comm.barrier()
+    if context.rank == 0:
+        if ending == "error":
+            raise ValueError("unwell")
+        command = int(os.environ["COMMAND_PID"])
+        os.kill(command, signal.Signals[ending])
+    deadline = time.monotonic() + 60
+    while time.monotonic() < deadline:
+        torch.ones(64, 64) @ torch.ones(64, 64)
+    os.write(1, b"a rank outlived its command")
+
+
+@app.command()
+def stay_busy(ending: str, processes: ProcessesOption = False):
+    os.environ["COMMAND_PID"] = str(os.getpid())
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    run_on_ranks(compute_for_a_minute, ending, ranks=2, device="cpu", processes=processes)
+
+
 def call(capsys, *arguments):
     with pytest.raises(SystemExit) as end:
         app(["add", *map(str, arguments)])
@@ -98,6 +121,17 @@ def test_json_is_versioned_and_strict(capsys):
 def test_an_error_takes_one_line_and_names_the_rank(capsys):
     line = "error: this [rank] is unwell (raised on rank 2)\n"
     assert call(capsys, "--failing-rank", 2) == (1, "", line)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [("SIGINT", 130), ("error", 1), ("SIGINT --processes", 130), ("SIGKILL --processes", -9)],
+)
+def test_busy_ranks_end_with_their_command(arguments, status):
+    command = [sys.executable, __file__, "stay-busy", *arguments.split()]
+    # Ranks share the output pipe, so this returns only once they are gone too.
+    result = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+    assert (result.returncode, result.stdout) == (status, ""), result.stderr
 
 
 def test_the_traceback_is_there_on_request(capsys, monkeypatch):

@@ -1,4 +1,5 @@
 import os
+import signal
 import threading
 
 import pytest
@@ -52,6 +53,26 @@ def test_a_rank_that_never_finishes_is_named():
     with pytest.raises(TimeoutError, match=r"1\] did not finish"):
         run_ranks(lambda it: it.rank == 0 or release.wait(), 2, device="cpu", timeout_sec=0.2)
     release.set()
+
+
+def test_ctrl_c_stops_threads_at_their_next_collective():
+    threads = []
+
+    def meet_for_ever(context):
+        threads.append(threading.current_thread())
+        context.comm.barrier()
+        if context.rank == 0:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        while True:
+            context.comm.barrier()
+
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run_ranks(meet_for_ever, 3, device="cpu", timeout_sec=10)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert [thread.is_alive() for thread in threads] == [False] * 3
 
 
 def test_bad_arguments_are_refused():

@@ -66,12 +66,12 @@ def join(launcher: Launcher, wanted: DeviceLike, needs_process_group: bool) -> R
 
 
 def end_job(status: int) -> NoReturn:
-    """Exit at once, so that the launcher stops the ranks that still wait for this one."""
+    """Exit at once, which stops this process's ranks and makes a launcher stop the others."""
     sys.stdout.flush()
     sys.stderr.flush()
     if (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_initialized():
         mpi.COMM_WORLD.Abort(status)
-    os._exit(status)  # An orderly exit would wait for the peers in MPI or NCCL.
+    os._exit(status)  # An orderly exit would wait for peers in MPI or NCCL, or abort in torch.
 
 
 @functools.cache

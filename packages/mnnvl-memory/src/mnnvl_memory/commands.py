@@ -19,6 +19,7 @@ import logging
 import math
 import os
 import sys
+import threading
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -35,7 +36,7 @@ from ._lanes import reserve_hardware_queues
 from ._launchers import end_job, find_launcher, gpu_identity, join
 from .devices import DeviceLike, resolve_device
 from .errors import SetupError
-from .local import RankContext, run_ranks
+from .local import RankContext, _running_rank_threads, run_ranks
 
 T = TypeVar("T")
 
@@ -246,12 +247,12 @@ def _one_line(error: Exception) -> str:
     return f"error: {text}" + "".join(f" ({place})" for place in places)
 
 
-def _fail(status: int, message: str = "") -> NoReturn:
+def _fail(status: int, earlier_ranks: set[threading.Thread], message: str = "") -> NoReturn:
     if not _is_first_process():
         time.sleep(_RANK_0_GRACE_SEC)
     if message:
         sys.stderr.write(message + "\n")
-    if find_launcher():
+    if find_launcher() or _running_rank_threads() - earlier_ranks:
         end_job(status)
     sys.exit(status)
 
@@ -274,14 +275,15 @@ class CommandLine(typer.Typer):
         handler = RichHandler(console=Console(stderr=True), show_time=False, show_path=False)
         logger.setLevel(logging.INFO)
         logger.addHandler(handler)
+        earlier_ranks = _running_rank_threads()  # Not this command's to end.
         try:
             return super().__call__(*args, **kwargs)
         except SystemExit as end:
             if isinstance(end.code, int) and end.code != 0:
-                _fail(end.code)
+                _fail(end.code, earlier_ranks)
             raise
         except Exception as error:
             wants_traceback = os.environ.get("MNNVL_TRACEBACK", "0") not in ("", "0")
-            _fail(1, traceback.format_exc() if wants_traceback else _one_line(error))
+            _fail(1, earlier_ranks, traceback.format_exc() if wants_traceback else _one_line(error))
         finally:
             logger.removeHandler(handler)

@@ -25,8 +25,9 @@ from .devices import DeviceLike, resolve_device
 
 T = TypeVar("T")
 
-# One rank's failure makes its peers fail too. Waiting this long lets the first cause be reported.
-_FAILURE_GRACE_SEC = 2.0
+# How long threads get to unwind. One that is still inside torch when Python exits aborts it.
+_THREAD_GRACE_SEC = 2.0
+_RANK_NAME = "mnnvl-rank-"
 
 
 @dataclass(frozen=True)
@@ -67,10 +68,12 @@ def run_ranks(
 
     Threads share one GPU, each with a lane as its current stream. There a device-wide
     synchronisation, a `cudaFree` or a kernel's first launch can block behind a peer's waiting
-    kernel, so do those between two `context.synchronize()` calls.
+    kernel, so do those between two `context.synchronize()` calls. A thread cannot be killed: after
+    an error or Ctrl-C, each runs on until it next uses `context.comm`.
 
     Processes form a gloo group and take the GPUs in turn; what they are given and what they return
-    must be picklable. A process in `may_die` may exit early, and then yields None.
+    must be picklable. A process in `may_die` may exit early, and then yields None. They end with
+    this call, or with the caller's process.
     """
     if world_size < 1:
         raise ValueError(f"world_size must be positive, not {world_size}")
@@ -98,6 +101,7 @@ def _run_threads(
     comms = ThreadBackend.create(world_size)
     streams = lanes(device, world_size) if device.type == "cuda" else None
     outcomes: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
+    results: dict[int, T] = {}
 
     def run_rank(rank: int) -> None:
         try:
@@ -112,23 +116,33 @@ def _run_threads(
             error.add_note(f"raised on rank {rank}")
             outcomes.put((rank, None, error))
 
-    for rank in range(world_size):
-        threading.Thread(target=run_rank, args=(rank,), name=f"rank-{rank}", daemon=True).start()
-    results: dict[int, T] = {}
-    first_error: BaseException | None = None
-    while len(results) < world_size:
-        try:
-            rank, result, error = outcomes.get(timeout=max(deadline - time.monotonic(), 0))
-        except queue.Empty:
-            comms[0].abort()
-            raise first_error or _unfinished(world_size, results) from None
-        results[rank] = result
-        if error is not None and first_error is None:
-            first_error, deadline = error, time.monotonic() + _FAILURE_GRACE_SEC
-            comms[0].abort()
-    if first_error is not None:
-        raise first_error
+    threads = [
+        threading.Thread(target=run_rank, args=(rank,), name=f"{_RANK_NAME}{rank}", daemon=True)
+        for rank in range(world_size)
+    ]
+    try:
+        for thread in threads:
+            thread.start()
+        for _ in threads:
+            try:
+                rank, result, error = outcomes.get(timeout=max(deadline - time.monotonic(), 0))
+            except queue.Empty:
+                raise _unfinished(world_size, results) from None
+            if error is not None:
+                raise error
+            results[rank] = result
+    except BaseException:
+        comms[0].abort()
+        raise
+    finally:
+        deadline = time.monotonic() + _THREAD_GRACE_SEC
+        for thread in filter(threading.Thread.is_alive, threads):
+            thread.join(max(deadline - time.monotonic(), 0))
     return [results[rank] for rank in range(world_size)]
+
+
+def _running_rank_threads() -> set[threading.Thread]:
+    return {thread for thread in threading.enumerate() if thread.name.startswith(_RANK_NAME)}
 
 
 def _pickled_failure(error: BaseException, rank: int) -> bytes:
@@ -150,6 +164,13 @@ def _process_main(
     environment: dict[str, str],
     parent: multiprocessing.connection.Connection,
 ) -> None:
+    def exit_on_hang_up() -> None:
+        parent.poll(None)
+        os._exit(0)
+
+    # Until the parent hangs up or dies, peers may need this rank's memory and sockets.
+    lifeline = threading.Thread(target=exit_on_hang_up, daemon=True)
+    lifeline.start()
     try:
         os.environ.clear()  # The fork server's environment may be an old one.
         os.environ.update({"GLOO_SOCKET_IFNAME": "lo", **environment})
@@ -166,8 +187,7 @@ def _process_main(
         parent.send_bytes(pickle.dumps((result, None)))
     except BaseException as error:
         parent.send_bytes(_pickled_failure(error, rank))
-    # Stay, with memory and sockets intact, until every peer is done and the parent hangs up.
-    parent.poll(None)
+    lifeline.join()
 
 
 def _run_processes(
@@ -187,13 +207,13 @@ def _run_processes(
         waiting: dict[Any, int] = {}
         for rank in range(world_size):
             ours, theirs = starter.Pipe()
+            waiting[cleanup.enter_context(ours)] = rank
             arguments = (job, rank, world_size, device, store, dict(os.environ), theirs)
             process = starter.Process(target=_process_main, args=arguments, name=f"rank-{rank}")
             process.start()
             theirs.close()
             cleanup.callback(process.join)
             cleanup.callback(process.kill)
-            waiting[cleanup.enter_context(ours)] = rank
         results: dict[int, Any] = {}
         while waiting:
             ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
