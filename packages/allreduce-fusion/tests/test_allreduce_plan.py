@@ -11,6 +11,7 @@ from allreduce_fusion import _kernels, _plan
 from allreduce_fusion._channels import HostChannel
 from allreduce_fusion._kernels import BLOCK_WARPS, MAX_SPREAD_THREADS, Transport
 from allreduce_fusion._plan import Geometry, Layout
+from mnnvl_memory.sizes import round_up
 
 ROOMY = 1 << 60
 
@@ -64,12 +65,12 @@ def test_every_plan_fits_its_memory_and_its_sms(ranks, rows, vectors, sms, trans
         assert threads + 32 <= MAX_SPREAD_THREADS
         assert rows * plan.tables * 64 * 4 <= layout.table_bytes
     else:
-        assert plan.row_threads == min(_plan.round_up(vectors, 32), 32 * BLOCK_WARPS)
+        assert plan.row_threads == min(round_up(vectors, 32), 32 * BLOCK_WARPS)
         assert plan.reducer_threads == 0
         assert plan.lookahead >= plan.group
         assert plan.kept_rows == 0 or plan.kept_rows > plan.lookahead
         assert plan.kept_rows * plan.slice * 16 <= _kernels.MAX_KEPT_BYTES
-    inbox = ranks * _plan.round_up(plan.slice, 8)
+    inbox = ranks * round_up(plan.slice, 8)
     assert inbox + (0 if transport == Transport.ONE_SHOT else vectors) <= plan.pitch // 16
     assert ranks * plan.slice >= vectors
     assert rows * plan.pitch <= layout.buffer_bytes

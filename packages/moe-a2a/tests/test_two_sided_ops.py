@@ -529,7 +529,7 @@ def test_bad_arguments_raise_and_leave_the_workspace_usable():
         (ValueError, "but output of 3", lambda: comm(torch.zeros(2, 3))),
         (ValueError, "dense", lambda: comm(torch.zeros(4, 2).T)),
         (ValueError, "overlap", lambda: comm(rows[1:])),
-        (ValueError, "must be on cpu", lambda: comm(torch.zeros(2, 4, device="meta"))),
+        (ValueError, "is on meta", lambda: comm(torch.zeros(2, 4, device="meta"))),
         (ValueError, "2 entries", lambda: comm(torch.zeros(2, 4), cumsum=int32([1, 1]))),
         (TypeError, "must be int32", lambda: comm(torch.zeros(2, 4), indices=zero.long())),
     ]:

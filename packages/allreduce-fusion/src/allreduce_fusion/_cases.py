@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 
 from mnnvl_memory.formats import ScaleLayout, scale_count
+from mnnvl_memory.sizes import ceil_div, round_up
 
 from ._kernels import DTYPES, Quantizer
 from ._patterns import FINALIZE_PATTERNS, PATTERN_NAMES, QUANTIZER_OF_PATTERN
-from ._plan import ceil_div, round_up
 
 T = TypeVar("T")
 

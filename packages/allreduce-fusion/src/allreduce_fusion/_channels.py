@@ -20,13 +20,14 @@ from mnnvl_memory import (
 )
 from mnnvl_memory.faults import Fault, FaultMonitor
 from mnnvl_memory.host_signals import HostSignals
+from mnnvl_memory.sizes import round_up
 from mnnvl_memory.votes import vote
 
 from . import _kernels
 from ._epilogues import Epilogue, Norm
 from ._kernels import DTYPES, MAX_STASH_BYTES, VECTOR_BYTES, Plan, Transport
 from ._maths import sum_in_order
-from ._plan import Geometry, Layout, round_up
+from ._plan import Geometry, Layout
 from ._sources import Source
 
 FIRST_ROUND = 1

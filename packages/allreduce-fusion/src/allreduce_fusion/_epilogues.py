@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from mnnvl_memory import formats
+from mnnvl_memory.sizes import round_up
 
 from ._kernels import (
     VECTOR_BYTES,
@@ -22,7 +23,6 @@ from ._kernels import (
     StoreOperands,
 )
 from ._maths import inverse_rms
-from ._plan import round_up
 from ._sources import pointer
 
 _SMALLEST_ROW_SCALE = 1 / (512 * formats.E4M3_MAX)

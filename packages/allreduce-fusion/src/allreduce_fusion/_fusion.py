@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import formats, nvtx
+from mnnvl_memory.sizes import ceil_div, round_up
 
 from . import _operators
 from ._checks import TensorChecks, finite, matrix_shape, required
@@ -20,7 +21,7 @@ from ._patterns import (
     MNNVLAllreduceFusionStrategy,
     as_use_oneshot,
 )
-from ._plan import ceil_div, plan_all_reduce, round_up
+from ._plan import plan_all_reduce
 from ._sources import Experts, Rows, Source
 from ._workspace import AllReduceFusionWorkspace, channel_of, whole_number
 

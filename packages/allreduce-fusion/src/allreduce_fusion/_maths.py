@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from mnnvl_memory.sizes import round_up
+
 from ._kernels import HALF_TABLE, VECTOR_BYTES, WARP_SIZE
-from ._plan import round_up
 
 
 def sum_in_order(parts: Sequence[Tensor]) -> Tensor:

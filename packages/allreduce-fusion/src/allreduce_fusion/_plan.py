@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from mnnvl_memory.sizes import ceil_div, round_up
+
 from ._kernels import (
     BLOCK_WARPS,
     DTYPES,
@@ -40,14 +42,6 @@ _BUFFER_ALIGNMENT = 4096  # Slightly faster for large rounds than a cache line.
 _ONE_SHOT_RECEIVED_BYTES = 512 << 10
 # Room for callers that ask for one-shot by thresholds of their own.
 _ONE_SHOT_RESERVE_BYTES = 32 << 20
-
-
-def ceil_div(value: int, divisor: int) -> int:
-    return -(-value // divisor)
-
-
-def round_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
 
 
 class Geometry(NamedTuple):

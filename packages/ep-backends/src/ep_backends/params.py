@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from mnnvl_memory.devices import DeviceLike
+from mnnvl_memory.sizes import ceil_div
 
 
 class QuantFormat(enum.IntEnum):
@@ -107,7 +108,7 @@ class MoEEpCommParams:
     def dispatch_bytes_per_token(self) -> int:
         """The bytes of a dispatched row and its scales."""
         _, block, scale_bytes = self._row_shape
-        return self._value_bytes + -(-self.hidden_size // block) * scale_bytes
+        return self._value_bytes + ceil_div(self.hidden_size, block) * scale_bytes
 
     @property
     def _row_shape(self) -> tuple[int, int, int]:
@@ -117,7 +118,7 @@ class MoEEpCommParams:
 
     @property
     def _value_bytes(self) -> int:
-        return -(-self.hidden_size * self._row_shape[0] // 8)
+        return ceil_div(self.hidden_size * self._row_shape[0], 8)
 
     @property
     def combine_bytes_per_token(self) -> int:

@@ -18,16 +18,12 @@ from ._descriptors import share_descriptors
 from ._driver import call
 from .devices import bytes_at
 from .group import PeerGroup
+from .sizes import round_up
 from .votes import vote
 
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
 _BLANK_PAGES = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE
-
-
-def round_up(size: int, *granules: int) -> int:
-    granule = math.lcm(*granules)
-    return -(-size // granule) * granule
 
 
 class AddressRange(Protocol):
@@ -54,7 +50,7 @@ class DeviceRange:
         self._device = group.device
         with _driver.context_of(group.device):
             granule = _handles.granularity(group.device.index, group.handle_type)
-            self.stride = round_up(size, granule, alignment)
+            self.stride = round_up(size, math.lcm(granule, alignment))
             self._size = self.stride * group.size
             base_alignment = max(granule, alignment & -alignment)
             self.base = int(call("cuMemAddressReserve", self._size, base_alignment, 0, 0))
@@ -97,7 +93,7 @@ class HostRange:
     """Shared memory of one host. A slot without memory reads as zeros instead of faulting."""
 
     def __init__(self, group: PeerGroup, size: int, alignment: int) -> None:
-        self.stride = round_up(size, mmap.PAGESIZE, alignment)
+        self.stride = round_up(size, math.lcm(mmap.PAGESIZE, alignment))
         self._size = self.stride * group.size
         self._reservation = mmap.mmap(-1, self._size, flags=_BLANK_PAGES)
         self.base = ctypes.addressof(ctypes.c_char.from_buffer(self._reservation))

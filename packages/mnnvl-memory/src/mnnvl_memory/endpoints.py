@@ -12,12 +12,12 @@ from contextlib import ExitStack
 from typing import Any
 
 from . import _driver
-from ._address_ranges import round_up
 from ._driver import call, cu
 from ._handles import HandleType
 from .errors import SetupError
 from .group import PeerGroup
 from .peer_memory import PeerMemory
+from .sizes import round_up
 from .votes import gather, vote
 
 __all__ = ["Endpoints", "create_endpoints"]

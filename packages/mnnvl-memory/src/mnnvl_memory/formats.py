@@ -12,6 +12,8 @@ import enum
 import torch
 from torch import Tensor
 
+from .sizes import ceil_div, round_up
+
 E4M3_MAX = 448.0
 E2M1_MAX = 6.0
 #: How many values share a scale.
@@ -39,7 +41,7 @@ def scale_count(rows: int, columns: int, layout: int) -> int:
     if ScaleLayout(layout) == ScaleLayout.LINEAR:
         return rows * columns
     tile_rows = 128 if layout == ScaleLayout.SWIZZLED_128x4 else 8
-    return -(-rows // tile_rows) * tile_rows * -(-columns // 4) * 4
+    return round_up(rows, tile_rows) * round_up(columns, 4)
 
 
 def scale_offsets(
@@ -50,7 +52,7 @@ def scale_offsets(
     column = torch.arange(columns, device=device)
     if ScaleLayout(layout) == ScaleLayout.LINEAR:
         return row * columns + column
-    tiles_across = -(-columns // 4)
+    tiles_across = ceil_div(columns, 4)
     if layout == ScaleLayout.SWIZZLED_8x4:
         return (row // 8 * tiles_across + column // 4) * 32 + row % 8 * 4 + column % 4
     tile = row // 128 * tiles_across + column // 4

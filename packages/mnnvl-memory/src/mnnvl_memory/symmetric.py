@@ -5,12 +5,12 @@ from __future__ import annotations
 import torch
 
 from . import _driver
-from ._address_ranges import round_up
 from .comm import CommBackend, resolve_comm
 from .devices import DeviceLike
 from .group import PeerGroup
 from .multicast import MulticastMemory
 from .peer_memory import PeerMemory
+from .sizes import round_up
 from .votes import require_equal, vote
 
 _SIGNAL_PAD_BYTES = 2048

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 import torch
 
+from mnnvl_memory.sizes import ceil_div
+
 from . import _abi, _tiling
-from ._bytes import ceil_div, widest_unit
 from ._site import Halves, Site
 from .kernels import GENERAL, BoundKernel, Geometry, LoadedKernels
 from .layout import sentinel_record_stride
@@ -125,7 +126,8 @@ class CudaDispatch:
         order = sorted(range(len(shape.row_bytes)), key=precedence)
         widths = [shape.row_bytes[index] for index in order]
         for slot, index, width in zip(args.payloads, order, widths, strict=False):
-            slot.offset, slot.row_bytes, slot.unit = offsets[index], width, widest_unit(width)
+            slot.offset, slot.row_bytes = offsets[index], width
+            slot.unit = _tiling.widest_unit(width)
         cut = {"fence": self._cut_fence, "sentinel": self._cut_sentinel, "cft": self._cut_cft}
         kernel, grid, pieces = cut[protocol](shape, widths, layout.world_size, sms)
         _check_task_count(layout.world_size * shape.rows * pieces)

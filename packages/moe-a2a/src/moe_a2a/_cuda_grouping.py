@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import torch
 
+from mnnvl_memory.sizes import ceil_div, round_up
+
 from . import _abi
-from ._bytes import ceil_div, round_up, widest_unit
+from ._tiling import widest_unit
 from .grouping import GroupedRows, grouped_capacity, scale_matrix
 from .kernels import LoadedKernels
 

@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from mnnvl_memory.sizes import ceil_div, round_up
+
 from . import _abi
-from ._bytes import ceil_div, round_up, widest_unit
 
 PIECE_BYTES = _abi.WARP_SIZE * _abi.VECTOR_BYTES
 
@@ -47,6 +48,11 @@ def _workers(tasks: int, blocks: int, most: int, gated: bool = False) -> int:
     another of this grid. In between, the first SM that fell free would take two blocks."""
     small = _SMALL_WORKERS - gated
     return small if tasks <= blocks * small else most
+
+
+def widest_unit(row_bytes: int) -> int:
+    """The widest access, of 16, 4 and 1 bytes, that rows of this width allow."""
+    return next(unit for unit in (16, 4, 1) if row_bytes % unit == 0)
 
 
 def even_piece(row_bytes: int, most: int, multiple: int = PIECE_BYTES) -> int:

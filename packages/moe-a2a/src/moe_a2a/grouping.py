@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import torch
 
-from ._bytes import round_up
+from mnnvl_memory.sizes import round_up
+
 from .quantization import ScaleMatrix, SfLayout
 from .tensors import as_bytes
 

@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import NamedTuple
 
+from mnnvl_memory.sizes import ceil_div, round_up
+
 from . import _abi
-from ._bytes import ceil_div, round_up
 
 #: Ranks compare this at creation. Raise it with any change to the regions or to a protocol.
 LAYOUT_VERSION = 1

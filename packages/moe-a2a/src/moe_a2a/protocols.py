@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, TypeAlias
 
+from mnnvl_memory.sizes import ceil_div, round_up
+
 from . import _abi
-from ._bytes import ceil_div, round_up
 from .kernels import Geometry
 from .layout import CFT_RECORD_BYTES, WorkspaceLayout
 from .shapes import CombineShape, DispatchShape

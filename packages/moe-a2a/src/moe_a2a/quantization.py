@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple, TypeAlias
 import torch
 
 from mnnvl_memory import formats
+from mnnvl_memory.sizes import round_up
 
 from . import _abi
-from ._bytes import round_up
 from .tensors import as_bytes
 
 Format: TypeAlias = Literal["block_fp8", "mxfp8", "mxfp4", "nvfp4"]

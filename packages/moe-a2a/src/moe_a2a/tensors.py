@@ -5,14 +5,21 @@ from __future__ import annotations
 import torch
 
 
-def check_rows(name: str, tensor: torch.Tensor, tokens: int, device: torch.device) -> None:
-    """Raise unless `tensor` is a matrix on `device` with a row for each token."""
+def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+    """Raise unless `tensor` is a tensor on the workspace's `device`."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.device != device:
         raise ValueError(f"{name} is on {tensor.device}, but the workspace is on {device}")
-    if tensor.dim() != 2 or len(tensor) != tokens or tensor.shape[1] == 0:
-        raise ValueError(f"{name} must be [{tokens}, columns], not {list(tensor.shape)}")
+
+
+def check_rows(name: str, tensor: torch.Tensor, tokens: int | None, device: torch.device) -> None:
+    """Raise unless `tensor` is a matrix on `device` with a row for each of `tokens`, if given."""
+    check_device(name, tensor, device)
+    shape = tensor.shape
+    if len(shape) != 2 or not shape[1] or tokens not in (None, shape[0]):
+        wanted = "rows" if tokens is None else tokens
+        raise ValueError(f"{name} must be [{wanted}, columns], not {list(shape)}")
 
 
 def check_output(

@@ -11,6 +11,7 @@ import torch
 
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, FaultMonitor
 
+from ..tensors import check_device, check_rows
 from ._cuda import CudaTransport
 from ._host import HostTransport
 from ._layout import Layout
@@ -297,23 +298,13 @@ class FifoWorkspace:
             self._check_rows("a payload", rows, tokens)
 
     def _check_rows(self, name: str, tensor: torch.Tensor, rows: int | None = None) -> None:
-        self._check_device(name, tensor)
-        shape = tensor.shape
-        if len(shape) != 2 or not shape[1] or rows not in (None, shape[0]):
-            wanted = "rows" if rows is None else rows
-            raise ValueError(f"{name} must be [{wanted}, columns], not {list(shape)}")
-        if max(shape[0], shape[1] * tensor.itemsize) > _MAX_COUNT:
+        check_rows(name, tensor, rows, self.device)
+        if max(len(tensor), tensor.shape[1] * tensor.itemsize) > _MAX_COUNT:
             raise ValueError(f"{name} has over {_MAX_COUNT} rows, or bytes in a row")
 
     def _check_int32_list(self, name: str, tensor: torch.Tensor) -> None:
-        self._check_device(name, tensor)
+        check_device(name, tensor, self.device)
         if tensor.dtype != torch.int32:
             raise TypeError(f"{name} must be int32, not {tensor.dtype}")
         if tensor.dim() != 1 or tensor.nbytes > _MAX_COUNT:
             raise ValueError(f"{name} must be 1-D and at most 1 GiB, not {list(tensor.shape)}")
-
-    def _check_device(self, name: str, tensor: torch.Tensor) -> None:
-        if not isinstance(tensor, torch.Tensor):
-            raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-        if tensor.device != self.device:
-            raise ValueError(f"{name} must be on {self.device}, not on {tensor.device}")
