@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 # How long threads get to unwind. One that is still inside torch when Python exits aborts it.
 _THREAD_GRACE_SEC = 2.0
-_RANK_NAME = "mnnvl-rank-"
+_RANK_NAME = "rank-"
 
 
 @dataclass(frozen=True)
@@ -209,7 +209,9 @@ def _run_processes(
             ours, theirs = starter.Pipe()
             waiting[cleanup.enter_context(ours)] = rank
             arguments = (job, rank, world_size, device, store, dict(os.environ), theirs)
-            process = starter.Process(target=_process_main, args=arguments, name=f"rank-{rank}")
+            process = starter.Process(
+                target=_process_main, args=arguments, name=f"{_RANK_NAME}{rank}"
+            )
             process.start()
             theirs.close()
             cleanup.callback(process.join)
