@@ -43,6 +43,12 @@ def test_every_operation_on_peer_memory_and_multicast_stand_ins(ranks):
 
 
 @pytest.mark.gpu
+def test_every_operation_on_one_rank():
+    """compute-sanitizer runs one kernel at a time, so this is the case that it can check."""
+    check(every_operation(1, HIDDEN_SIZES, TOKENS), "cuda", backend="trtllm", num_sms=4)
+
+
+@pytest.mark.gpu
 def test_in_switch_reduction_on_stand_ins():
     cases = every_operation(4, HIDDEN_SIZES, TOKENS)
     patterns = [case for case in cases if isinstance(case.operation, int)]
