@@ -27,6 +27,8 @@ T = TypeVar("T")
 
 # How long threads get to unwind. One that is still inside torch when Python exits aborts it.
 _THREAD_GRACE_SEC = 2.0
+# A Ctrl-C that arrives just before a wait is not seen until that wait ends.
+_NAP_SEC = 0.25
 _RANK_NAME = "rank-"
 
 
@@ -86,9 +88,12 @@ def run_ranks(
     raise ValueError(f"mode must be 'threads' or 'processes', not {mode!r}")
 
 
-def _unfinished(world_size: int, finished: Collection[int]) -> TimeoutError:
-    late = [rank for rank in range(world_size) if rank not in finished]
-    return TimeoutError(f"ranks {late} did not finish in time")
+def _next_nap(deadline: float, world_size: int, finished: Collection[int]) -> float:
+    """How long to wait for the next result. Raises TimeoutError after the deadline."""
+    if (left := deadline - time.monotonic()) <= 0:
+        late = [rank for rank in range(world_size) if rank not in finished]
+        raise TimeoutError(f"ranks {late} did not finish in time")
+    return min(left, _NAP_SEC)
 
 
 def _run_threads(
@@ -123,11 +128,11 @@ def _run_threads(
     try:
         for thread in threads:
             thread.start()
-        for _ in threads:
+        while len(results) < world_size:
             try:
-                rank, result, error = outcomes.get(timeout=max(deadline - time.monotonic(), 0))
+                rank, result, error = outcomes.get(timeout=_next_nap(deadline, world_size, results))
             except queue.Empty:
-                raise _unfinished(world_size, results) from None
+                continue
             if error is not None:
                 raise error
             results[rank] = result
@@ -218,10 +223,8 @@ def _run_processes(
             cleanup.callback(process.kill)
         results: dict[int, Any] = {}
         while waiting:
-            ready = multiprocessing.connection.wait(waiting, max(deadline - time.monotonic(), 0))
-            if not ready:
-                raise _unfinished(world_size, results)
-            for pipe in ready:
+            nap = _next_nap(deadline, world_size, results)
+            for pipe in multiprocessing.connection.wait(waiting, nap):
                 rank = waiting.pop(pipe)
                 results[rank] = _receive_result(pipe, rank, rank in may_die)
     return [results[rank] for rank in range(world_size)]
