@@ -30,8 +30,6 @@ from .registry import create_communication
 
 __all__ = ["ShardedExperts", "shard_experts"]
 
-# Configs name their top-k in many ways, so the backend is sized for the largest that it takes.
-
 
 class _Geometry(NamedTuple):
     num_experts: int
@@ -250,6 +248,7 @@ def shard_experts(
     with ExitStack() as on_failure:
         for geometry in distinct:
             count, hidden_size, dtype = geometry
+            # Configs name their top-k in many ways, so size the backend for the largest.
             top_k = min(count, MAX_TOP_K)
             params = MoEEpCommParams(count, top_k, max_tokens_per_rank, hidden_size, dtype)
             created = create_communication(bootstrap, params, backend)
