@@ -113,7 +113,9 @@ def test_multicast_that_gives_a_wrong_answer_is_not_chosen(caplog):
 
 def _on_separate_hosts(context):
     options = {"max_token_num": 4, "hidden_dim": 64, "dtype": BF16, "device": "cpu"}
-    with mock.patch("mnnvl_memory.group._host_identity", return_value=f"host {context.rank}"):
+    with mock.patch(
+        "mnnvl_memory._memory.group._host_identity", return_value=f"host {context.rank}"
+    ):
         with pytest.raises(NoSharedMemoryError):
             fusion.create_allreduce_fusion_workspace("trtllm", **options)
         with fusion.create_allreduce_fusion_workspace(

@@ -39,7 +39,9 @@ def on_one_host_and_on_two(context):
     assert log == ["auto chose nvlink_one_sided: all 2 ranks share memory"]
 
     wanted = NVLinkOneSidedConfig(eplb_stats_num_experts=2, timeout_sec=9)
-    with mock.patch("mnnvl_memory.group._host_identity", return_value=f"host {context.rank}"):
+    with mock.patch(
+        "mnnvl_memory._memory.group._host_identity", return_value=f"host {context.rank}"
+    ):
         config, log = choose_and_run(context, config=wanted)
     assert config == TorchDistributedConfig(eplb_stats_num_experts=2)
     assert log == [

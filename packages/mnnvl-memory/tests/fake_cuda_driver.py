@@ -17,7 +17,9 @@ from dataclasses import dataclass, field
 import torch
 from cuda.bindings import driver as cu
 
-from mnnvl_memory import _address_ranges, _driver, devices, group, peer_memory
+from mnnvl_memory import devices
+from mnnvl_memory._memory import address_ranges, group, peer_memory
+from mnnvl_memory._memory import driver as _driver
 from mnnvl_memory.local import run_ranks
 
 GRANULE = 1 << 16
@@ -121,7 +123,7 @@ class FakeDriver:
         monkeypatch.setattr(peer_memory, "_abandoned", deque())  # Real memory may be waiting there.
         monkeypatch.setattr(group, "_host_identity", lambda: self.process.host)
         monkeypatch.setattr(
-            _address_ranges,
+            address_ranges,
             "bytes_at",
             lambda address, size, _, owner: devices.bytes_at(
                 address, size, torch.device("cpu"), owner
@@ -468,5 +470,5 @@ def _uuid(number):
 
 def _mmap(address, size, flags, file):
     access = mmap.PROT_READ | mmap.PROT_WRITE
-    mapped = _address_ranges._libc_mmap()(address, size, access, flags | _MAP_FIXED, file, 0)
+    mapped = address_ranges._libc_mmap()(address, size, access, flags | _MAP_FIXED, file, 0)
     require(mapped == address, "the fake could map memory")

@@ -2,7 +2,7 @@ import os
 import subprocess
 import sys
 
-from mnnvl_memory._descriptors import share_descriptors
+from mnnvl_memory._memory.descriptors import share_descriptors
 from mnnvl_memory.local import run_ranks
 
 # It knows the socket's name, as any process of the host can, and claims to be rank 1.

@@ -7,7 +7,10 @@ import sys
 import pytest
 from typer.testing import CliRunner
 
-from mnnvl_memory import _cli, _doctor, _nvcc, group
+from mnnvl_memory import _cli
+from mnnvl_memory._cli.doctor import _ask_each_rank, _describe_imex
+from mnnvl_memory._memory import group
+from mnnvl_memory.kernels import _nvcc
 from mnnvl_memory.local import run_ranks
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
@@ -58,17 +61,15 @@ def test_ranks_that_cannot_share_memory_fail_the_command(monkeypatch):
 def test_ranks_in_different_cliques_are_named():
     def rank_main(context):
         clique = f"clique {context.rank // 2}"
-        return _doctor._ask_each_rank(
-            context.comm, "fabric clique", lambda: clique, must_match=True
-        )
+        return _ask_each_rank(context.comm, "fabric clique", lambda: clique, must_match=True)
 
     (check,) = set(run_ranks(rank_main, 3, device="cpu"))
     assert (check.status, check.detail) == ("no", "ranks 0, 1: clique 0; rank 2: clique 1")
 
 
 def test_an_imex_channel_is_found(tmp_path, monkeypatch):
-    monkeypatch.setattr(_doctor, "_IMEX_CHANNELS", tmp_path)
+    monkeypatch.setattr(_cli._doctor, "_IMEX_CHANNELS", tmp_path)
     with pytest.raises(RuntimeError, match="no channel"):
-        _doctor._describe_imex()
+        _describe_imex()
     (tmp_path / "channel3").touch()
-    assert _doctor._describe_imex() == "channel3"
+    assert _describe_imex() == "channel3"

@@ -19,12 +19,12 @@ from mnnvl_memory import (
     PeerMemory,
     PeerMismatchError,
     SetupError,
-    _doctor,
     endpoints,
     is_multicast_supported,
     remap_mnnvl_memory,
     unmap_mnnvl_memory,
 )
+from mnnvl_memory._cli.doctor import check_sharing
 from mnnvl_memory.endpoints import Endpoints, create_endpoints
 
 pytestmark = pytest.mark.skipif(
@@ -349,7 +349,7 @@ def test_a_multicast_buffer_gives_pointers_to_every_rank(fake):
 def test_the_doctor_tries_each_way_of_sharing(fake, imex):
     fake.boot(2)
     fake.processes[1].imex = imex
-    checks, others = fake.run(_doctor.check_sharing)
+    checks, others = fake.run(check_sharing)
     assert checks == others
     refused = {it.name: it.detail for it in checks if it.status != "yes"}
     assert list(refused) == ([] if imex else ["FABRIC handles", "CFT endpoints"])

@@ -11,8 +11,8 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from mnnvl_memory import BuildError, _cli, _nvcc, kernels
-from mnnvl_memory.kernels import KernelLibrary
+from mnnvl_memory import BuildError, _cli, kernels
+from mnnvl_memory.kernels import KernelLibrary, _nvcc
 from mnnvl_memory.local import run_ranks
 
 EXPORTS_TWICE = """

@@ -15,12 +15,11 @@ from mnnvl_memory import (
     PeerGroup,
     PeerMemory,
     SetupError,
-    _driver,
-    _handles,
-    group,
     remap_mnnvl_memory,
     unmap_mnnvl_memory,
 )
+from mnnvl_memory._memory import group, handles
+from mnnvl_memory._memory.driver import DriverError
 from mnnvl_memory.endpoints import Endpoints, create_endpoints
 from mnnvl_memory.local import run_ranks
 
@@ -154,8 +153,8 @@ def _fabric_is_refused():
     torch.zeros(1, device="cuda")
     with ExitStack() as cleanup:
         try:
-            _handles.allocate(0, HandleType.FABRIC, 2 << 20, cleanup)
-        except _driver.DriverError:
+            handles.allocate(0, HandleType.FABRIC, 2 << 20, cleanup)
+        except DriverError:
             return
     pytest.skip("FABRIC handles work here")
 

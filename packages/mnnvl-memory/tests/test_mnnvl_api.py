@@ -15,12 +15,12 @@ from mnnvl_memory import (
     SetupError,
     SymmDeviceMemory,
     ThreadBackend,
-    _probes,
     checkCudaErrors,
     create_tensor_from_cuda_memory,
     is_mnnvl_fabric_supported,
     is_multicast_supported,
 )
+from mnnvl_memory._memory import probes
 from mnnvl_memory.local import run_ranks
 
 
@@ -128,9 +128,9 @@ def nvml(monkeypatch):
     """The real module, with its structures and errors, over one imagined GPU."""
     pynvml = pytest.importorskip("pynvml")
     gpu = uuid.UUID(int=5)
-    monkeypatch.setattr(_probes, "gpu_uuid", lambda index: gpu)
-    monkeypatch.setattr(_probes, "attribute", lambda name, index: 1)
-    monkeypatch.setattr(_probes, "resolve_device", lambda _: torch.device("cuda", 0))
+    monkeypatch.setattr(probes, "gpu_uuid", lambda index: gpu)
+    monkeypatch.setattr(probes, "attribute", lambda name, index: 1)
+    monkeypatch.setattr(probes, "resolve_device", lambda _: torch.device("cuda", 0))
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
     monkeypatch.setattr(pynvml, "nvmlShutdown", lambda: None)
     monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", {f"GPU-{gpu}": "gpu"}.__getitem__)

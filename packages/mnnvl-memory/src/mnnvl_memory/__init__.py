@@ -5,18 +5,22 @@ The top level holds what applications use. The submodules `devices`, `endpoints`
 collectives on it.
 """
 
-from ._driver import checkCudaErrors
-from ._handles import HandleType
-from ._probes import all_ranks_support_mnnvl, is_mnnvl_fabric_supported, is_multicast_supported
+from ._errors import BuildError, PeerMismatchError, PeerTimeoutError, SetupError, TransferError
+from ._flashinfer.mapping import Mapping
+from ._flashinfer.mnnvl import MnnvlConfig, MnnvlMemory
+from ._flashinfer.symmetric import McastGPUBuffer, SymmDeviceMemory
+from ._memory.driver import checkCudaErrors
+from ._memory.group import NoSharedMemoryError, PeerGroup, spans_hosts
+from ._memory.handles import HandleType
+from ._memory.multicast import MulticastMemory
+from ._memory.peer_memory import PeerMemory, remap_mnnvl_memory, unmap_mnnvl_memory
+from ._memory.probes import (
+    all_ranks_support_mnnvl,
+    is_mnnvl_fabric_supported,
+    is_multicast_supported,
+)
 from .comm import CommBackend, MPIBackend, ThreadBackend, TorchDistBackend
 from .devices import create_tensor_from_cuda_memory
-from .errors import BuildError, PeerMismatchError, PeerTimeoutError, SetupError, TransferError
-from .group import NoSharedMemoryError, PeerGroup, spans_hosts
-from .mapping import Mapping
-from .mnnvl import MnnvlConfig, MnnvlMemory
-from .multicast import MulticastMemory
-from .peer_memory import PeerMemory, remap_mnnvl_memory, unmap_mnnvl_memory
-from .symmetric import McastGPUBuffer, SymmDeviceMemory
 from .votes import all_ranks_agree, create_on_all_ranks
 
 __all__ = [

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import torch
 
-from ._driver import call, cu
+from ._memory.driver import call, cu
 
 DeviceLike: TypeAlias = torch.device | str | int | None
 

@@ -11,12 +11,12 @@ from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from . import _driver
-from ._driver import call, cu
-from ._handles import HandleType
-from .errors import SetupError
-from .group import PeerGroup
-from .peer_memory import PeerMemory
+from ._errors import SetupError
+from ._memory import driver
+from ._memory.driver import call, cu
+from ._memory.group import PeerGroup
+from ._memory.handles import HandleType
+from ._memory.peer_memory import PeerMemory
 from .sizes import round_up
 from .votes import gather, vote
 
@@ -44,9 +44,9 @@ def _clique(group: PeerGroup) -> tuple[bytes, int]:
         raise RuntimeError("the memory is not shared by FABRIC handles")
     # The first two are flags; the third is a mask in which FABRIC is bit 0.
     for feature in ("UNICAST_SUPPORTED", "COUNTED_OPS_SUPPORTED", "SUPPORTED_HANDLE_TYPES"):
-        if not _driver.attribute(f"LOGICAL_ENDPOINT_{feature}", group.device.index) & 1:
+        if not driver.attribute(f"LOGICAL_ENDPOINT_{feature}", group.device.index) & 1:
             raise RuntimeError(f"the GPU lacks LOGICAL_ENDPOINT_{feature}")
-    device = _driver.device_handle(group.device.index)
+    device = driver.device_handle(group.device.index)
     cluster = bytes(call("cuDeviceGetFabricClusterUuid", device).bytes)
     cliques, count = call("cuDeviceGetCliqueInfo", call("cuDeviceGetCliqueCount", device), device)
     for clique in cliques[:count]:
@@ -72,7 +72,7 @@ class _EndpointSet:
         self._allocated = memory.rank_stride
         self._live = ExitStack()
         self._ids = ExitStack()
-        with _driver.context_of(memory.device):
+        with driver.context_of(memory.device):
             self.base_id = int(call("cuLogicalEndpointIdReserve", memory.world_size))
         self._ids.callback(call, "cuLogicalEndpointIdRelease", self.base_id, memory.world_size)
 
@@ -99,7 +99,7 @@ class _EndpointSet:
             self._live.close()
 
     def _create(self, id: int, device_index: int, handle: Any) -> bytes:
-        device = _driver.device_handle(device_index)
+        device = driver.device_handle(device_index)
         properties = cu.CUlogicalEndpointProp()
         properties.type = cu.CUlogicalEndpointType.CU_LOGICAL_ENDPOINT_TYPE_UNICAST
         properties.unicast.device = device
@@ -162,8 +162,8 @@ class Endpoints:
         memory = self._memory
         if self._set in memory._attachments:
             memory._attachments.remove(self._set)
-            with _driver.context_of(memory.device):
-                _driver.synchronize(memory.device)
+            with driver.context_of(memory.device):
+                driver.synchronize(memory.device)
                 self._set.release()
 
 

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import torch
 
-from .errors import PeerMismatchError, PeerTimeoutError, TransferError
+from ._errors import PeerMismatchError, PeerTimeoutError, TransferError
 
 DEFAULT_TIMEOUT_SEC = 300
 _MAX_TIMEOUT_SEC = 86400

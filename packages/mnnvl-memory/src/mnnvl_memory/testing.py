@@ -9,7 +9,7 @@ from __future__ import annotations
 import pytest
 import torch
 
-from ._lanes import reserve_hardware_queues
+from .local._lanes import reserve_hardware_queues
 
 
 def pytest_configure(config: pytest.Config) -> None:

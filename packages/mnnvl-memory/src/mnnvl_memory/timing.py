@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from ._driver import call
+from ._memory.driver import call
 from .local import RankContext
 
 logger = logging.getLogger(__name__)

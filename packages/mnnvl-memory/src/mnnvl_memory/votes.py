@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeVar
 
+from ._errors import InvalidSetupError, PeerMismatchError, SetupError
 from .comm import CommBackend
-from .errors import InvalidSetupError, PeerMismatchError, SetupError
 
 T = TypeVar("T")
 

@@ -8,12 +8,12 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from . import _handles
-from ._handles import HandleType
-from .comm import CommBackend
-from .devices import DeviceLike, resolve_device
-from .errors import SetupError
-from .votes import require_equal, vote
+from .._errors import SetupError
+from ..comm import CommBackend
+from ..devices import DeviceLike, resolve_device
+from ..votes import require_equal, vote
+from . import handles
+from .handles import HandleType
 
 logger = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ class PeerGroup:
                 raise NoSharedMemoryError("CPU ranks on different hosts cannot share memory")
             return HandleType.POSIX_FD
         try:
-            _handles.prove(self.comm, self.device, HandleType.FABRIC)
+            handles.prove(self.comm, self.device, HandleType.FABRIC)
             return HandleType.FABRIC
         except SetupError as refusal:
             if self.spans_hosts:
@@ -71,7 +71,7 @@ class PeerGroup:
                 ) from refusal
             logger.debug("sharing memory by POSIX descriptor, because %s", refusal)
         try:
-            _handles.prove(self.comm, self.device, HandleType.POSIX_FD)
+            handles.prove(self.comm, self.device, HandleType.POSIX_FD)
         except SetupError as refusal:
             raise NoSharedMemoryError(
                 f"the ranks cannot map each other's memory: {refusal.reason}",

@@ -15,19 +15,19 @@ import torch
 from rich.table import Table
 from rich.text import Text
 
-from . import _driver, _handles, _probes
-from ._handles import HandleType
-from ._nvcc import OLDEST_NVCC, find_nvcc
-from .comm import CommBackend
-from .devices import DeviceLike, resolve_device
-from .endpoints import Endpoints
-from .errors import BuildError, SetupError
-from .group import PeerGroup, spans_hosts
-from .kernels import architecture_of
-from .local import RankContext
-from .multicast import MulticastMemory
-from .peer_memory import PeerMemory
-from .votes import _ranks_by_value, gather, vote
+from .._errors import BuildError, SetupError
+from .._memory import driver, handles, probes
+from .._memory.group import PeerGroup, spans_hosts
+from .._memory.handles import HandleType
+from .._memory.multicast import MulticastMemory
+from .._memory.peer_memory import PeerMemory
+from ..comm import CommBackend
+from ..devices import DeviceLike, resolve_device
+from ..endpoints import Endpoints
+from ..kernels import architecture_of
+from ..kernels._nvcc import OLDEST_NVCC, find_nvcc
+from ..local import RankContext
+from ..votes import _ranks_by_value, gather, vote
 
 _IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")
 _TRIAL_BYTES = 4096
@@ -93,12 +93,12 @@ def _gpu_index(device: torch.device) -> int:
 
 def _describe_driver() -> str:
     try:
-        version = int(_driver.call("cuDriverGetVersion"))
-    except _driver.DriverError:
+        version = int(driver.call("cuDriverGetVersion"))
+    except driver.DriverError:
         raise
     except RuntimeError:  # Its text lists every folder that was searched.
         raise RuntimeError("libcuda.so.1 cannot be loaded") from None
-    _driver.call("cuInit", 0)
+    driver.call("cuInit", 0)
     return f"for CUDA {version // 1000}.{version % 1000 // 10}"
 
 
@@ -124,7 +124,7 @@ def _try_compiler(minimum: tuple[int, int]) -> str:
 
 
 def _describe_nvlinks(device: torch.device) -> str:
-    states = _probes.nvlink_states(_gpu_index(device))
+    states = probes.nvlink_states(_gpu_index(device))
     if not states:
         raise RuntimeError("the GPU has no NVLink in use")
     if not all(states):
@@ -142,7 +142,7 @@ def _describe_imex() -> str:
 
 
 def _describe_clique(device: torch.device) -> str:
-    clique = _probes.fabric_clique(_gpu_index(device))
+    clique = probes.fabric_clique(_gpu_index(device))
     return f"clique {clique.id} of cluster {clique.cluster}"
 
 
@@ -178,7 +178,7 @@ def _try_handles(comm: CommBackend, device: torch.device, handle_type: HandleTyp
     _require_gpus(device)
     if handle_type is HandleType.POSIX_FD and spans_hosts(comm):
         raise SetupError("the ranks span hosts")
-    _handles.prove(comm, device, handle_type)
+    handles.prove(comm, device, handle_type)
     return "created, exported, imported and mapped"
 
 
@@ -190,7 +190,7 @@ def _try_memory(comm: CommBackend, device: torch.device) -> str:
 
         def write() -> None:
             memory.as_torch_strided_tensor(torch.int64)[:, group.rank] = marks[group.rank]
-            _driver.synchronize(memory.device)
+            driver.synchronize(memory.device)
 
         def read() -> None:
             seen = memory.as_torch_strided_tensor(torch.int64)[group.rank].tolist()
@@ -222,7 +222,7 @@ def check_sharing(comm: CommBackend, device: torch.device) -> list[Check]:
     if (
         comm.Get_size() == 1
         and device.type == "cuda"
-        and _probes.is_multicast_supported(device.index)
+        and probes.is_multicast_supported(device.index)
     ):
         remedy = "Run the doctor with a rank on each of two or more GPUs."
         multicast = Check("multicast", "untested", "offered, but one rank cannot try it", remedy)

@@ -11,11 +11,11 @@ from typing import Any, Protocol
 
 import torch
 
-from . import _driver
-from ._address_ranges import AddressRange, DeviceRange, HostRange
-from .comm import CommBackend
+from ..comm import CommBackend
+from ..votes import create_on_all_ranks, require_equal, vote
+from . import driver
+from .address_ranges import AddressRange, DeviceRange, HostRange
 from .group import PeerGroup
-from .votes import create_on_all_ranks, require_equal, vote
 
 logger = logging.getLogger(__name__)
 
@@ -36,8 +36,8 @@ class _Holdings:
         self.reserved = ExitStack()  # What outlives a checkpoint: addresses and endpoint IDs.
 
     def release(self) -> None:
-        with _driver.context_of(self.device), self.reserved, self.physical:
-            _driver.synchronize(self.device)
+        with driver.context_of(self.device), self.reserved, self.physical:
+            driver.synchronize(self.device)
 
 
 # Freeing GPU memory waits for the device, which a finaliser must not do: it can run inside a graph
@@ -134,7 +134,7 @@ class PeerMemory:
                 f"the communicator holds ranks {sorted(members)}, not {sorted(set(ranks))}"
             )
         vote(comm_backend, "reconnecting", self._require_open)
-        vote(comm_backend, "finishing queued work", lambda: _driver.synchronize(self.device))
+        vote(comm_backend, "finishing queued work", lambda: driver.synchronize(self.device))
         group = PeerGroup(comm_backend, device=self.device)
         vote(comm_backend, "releasing memory", self._unmap)
         self._map(group, members)
@@ -158,13 +158,13 @@ class PeerMemory:
 
     def _attach(self, attachment: Attachment) -> None:
         """Bind `attachment` now, and again whenever the physical memory is replaced."""
-        with _driver.context_of(self.device), ExitStack() as cleanup:
+        with driver.context_of(self.device), ExitStack() as cleanup:
             attachment.bind(self.group, self._slots, self._handle, cleanup)
             self._holdings.physical.push(cleanup.pop_all())
         self._attachments.append(attachment)
 
     def _map(self, group: PeerGroup, slots: Sequence[int]) -> None:
-        with _driver.context_of(self.device), ExitStack() as cleanup:
+        with driver.context_of(self.device), ExitStack() as cleanup:
             self._handle = self._addresses.back(group, slots, cleanup)
             for attachment in self._attachments:
                 attachment.bind(group, slots, self._handle, cleanup)
@@ -176,7 +176,7 @@ class PeerMemory:
 
     def _unmap(self) -> None:
         self._mapped = False
-        with _driver.context_of(self.device):
+        with driver.context_of(self.device):
             self._holdings.physical.close()
         _release_abandoned()
 
@@ -192,7 +192,7 @@ def unmap_mnnvl_memory(
     if not memory.mapped:
         return False
     comm = memory.group.comm
-    vote(comm, "finishing queued work", lambda: _driver.synchronize(memory.device))
+    vote(comm, "finishing queued work", lambda: driver.synchronize(memory.device))
     if before_release is not None:
         vote(comm, "preparing to release memory", before_release)
     vote(comm, "releasing memory", memory._unmap)

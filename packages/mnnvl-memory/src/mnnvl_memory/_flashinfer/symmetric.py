@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import torch
 
-from . import _driver
-from .comm import CommBackend, resolve_comm
-from .devices import DeviceLike
-from .group import PeerGroup
-from .multicast import MulticastMemory
-from .peer_memory import PeerMemory
-from .sizes import round_up
-from .votes import require_equal, vote
+from .._memory import driver
+from .._memory.group import PeerGroup
+from .._memory.multicast import MulticastMemory
+from .._memory.peer_memory import PeerMemory
+from ..comm import CommBackend, resolve_comm
+from ..devices import DeviceLike
+from ..sizes import round_up
+from ..votes import require_equal, vote
 
 _SIGNAL_PAD_BYTES = 2048
 _SIGNAL_PAD_ALIGNMENT = 16
@@ -82,7 +82,7 @@ class SymmDeviceMemory:
             raise ValueError(f"dtype must be one of {_LAMPORT_DTYPES}, not {dtype}")
         rows = self.memory.as_torch_strided_tensor(dtype)
         rows[rank, : self.buf_size // dtype.itemsize].fill_(-0.0)
-        _driver.synchronize(self.memory.device)
+        driver.synchronize(self.memory.device)
 
     def close(self) -> None:
         """Free this rank's mappings. Local and repeatable."""
@@ -108,7 +108,7 @@ class SymmDeviceMemory:
         self.uc_ptrs_dev = self._pointers.data_ptr()
         pads = self._pointers[self.group_size :]
         self.signal_pads_dev = pads.data_ptr() if self.signal_pads else 0
-        _driver.synchronize(self.memory.device)
+        driver.synchronize(self.memory.device)
 
 
 class McastGPUBuffer(SymmDeviceMemory):

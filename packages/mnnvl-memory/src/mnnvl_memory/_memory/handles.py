@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from ._descriptors import share_descriptors
-from ._driver import call, context_of, cu
-from .comm import CommBackend
-from .votes import gather, vote
+from ..comm import CommBackend
+from ..votes import gather, vote
+from .descriptors import share_descriptors
+from .driver import call, context_of, cu
 
 
 class HandleType(enum.Enum):

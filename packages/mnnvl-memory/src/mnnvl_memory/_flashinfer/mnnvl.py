@@ -5,13 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ._driver import call
-from ._probes import has_working_nvlinks
-from .comm import CommBackend, resolve_comm
-from .devices import DeviceLike, resolve_device
-from .group import PeerGroup
+from .._memory.driver import call
+from .._memory.group import PeerGroup
+from .._memory.peer_memory import PeerMemory
+from .._memory.probes import has_working_nvlinks
+from ..comm import CommBackend, resolve_comm
+from ..devices import DeviceLike, resolve_device
 from .mapping import Mapping
-from .peer_memory import PeerMemory
 
 
 @dataclass

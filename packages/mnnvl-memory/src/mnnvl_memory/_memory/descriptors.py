@@ -17,8 +17,8 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from .comm import CommBackend
-from .votes import gather, vote
+from ..comm import CommBackend
+from ..votes import gather, vote
 
 _SECRET_BYTES = 32
 _RANK_BYTES = 4

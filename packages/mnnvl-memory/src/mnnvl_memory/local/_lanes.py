@@ -7,7 +7,7 @@ import os
 
 import torch
 
-from ._driver import call, cu
+from .._memory.driver import call, cu
 
 _SM_GROUP = 8  # Hopper and Blackwell hand out SMs in eights.
 

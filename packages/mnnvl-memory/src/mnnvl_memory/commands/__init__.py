@@ -32,11 +32,11 @@ import typer
 from rich.console import Console
 from rich.logging import RichHandler
 
-from ._lanes import reserve_hardware_queues
-from ._launchers import end_job, find_launcher, gpu_identity, join
-from .devices import DeviceLike, resolve_device
-from .errors import SetupError
-from .local import RankContext, _running_rank_threads, run_ranks
+from .._errors import SetupError
+from ..devices import DeviceLike, resolve_device
+from ..local import RankContext, _running_rank_threads, run_ranks
+from ..local._lanes import reserve_hardware_queues
+from ..local._launchers import end_job, find_launcher, gpu_identity, join
 
 T = TypeVar("T")
 

@@ -13,13 +13,13 @@ from typing import Any, Protocol
 
 import torch
 
-from . import _driver, _handles
-from ._descriptors import share_descriptors
-from ._driver import call
-from .devices import bytes_at
+from ..devices import bytes_at
+from ..sizes import round_up
+from ..votes import vote
+from . import driver, handles
+from .descriptors import share_descriptors
+from .driver import call
 from .group import PeerGroup
-from .sizes import round_up
-from .votes import vote
 
 _MAP_FIXED = 0x10
 _MAP_NORESERVE = 0x4000
@@ -48,8 +48,8 @@ class DeviceRange:
 
     def __init__(self, group: PeerGroup, size: int, alignment: int) -> None:
         self._device = group.device
-        with _driver.context_of(group.device):
-            granule = _handles.granularity(group.device.index, group.handle_type)
+        with driver.context_of(group.device):
+            granule = handles.granularity(group.device.index, group.handle_type)
             self.stride = round_up(size, math.lcm(granule, alignment))
             self._size = self.stride * group.size
             base_alignment = max(granule, alignment & -alignment)
@@ -60,15 +60,15 @@ class DeviceRange:
         own = vote(
             group.comm,
             f"allocating {self.stride} bytes of GPU memory",
-            lambda: _handles.allocate(index, group.handle_type, self.stride, cleanup),
+            lambda: handles.allocate(index, group.handle_type, self.stride, cleanup),
             remedy="Free GPU memory, or lower the capacity.",
         )
-        handles = _handles.share(group.comm, group.handle_type, own, cleanup)
+        shared = handles.share(group.comm, group.handle_type, own, cleanup)
 
         def map_all() -> None:
-            for peer, handle in handles.items():
+            for peer, handle in shared.items():
                 address = self.base + slots[peer] * self.stride
-                _handles.map_read_write(address, self.stride, handle, index, cleanup)
+                handles.map_read_write(address, self.stride, handle, index, cleanup)
 
         vote(group.comm, "mapping the peers' memory", map_all)
         return own

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from . import _driver, _handles
-from ._driver import call, cu
-from ._probes import gpu_uuid
-from .errors import SetupError
+from .._errors import SetupError
+from ..votes import gather, require_equal, vote
+from . import driver, handles
+from .driver import call, cu
 from .group import PeerGroup
 from .peer_memory import PeerMemory
-from .votes import gather, require_equal, vote
+from .probes import gpu_uuid
 
 _REMEDY = (
     "Multicast needs one GPU a rank, all on one NVSwitch fabric with its fabric manager running; "
@@ -37,11 +37,11 @@ def _granularity(group: PeerGroup, size: int) -> int:
     def probe() -> tuple[int, object]:
         if group.device.type != "cuda":
             raise RuntimeError("CPU ranks have no multicast")
-        if not _driver.attribute("MULTICAST_SUPPORTED", group.device.index):
+        if not driver.attribute("MULTICAST_SUPPORTED", group.device.index):
             raise RuntimeError("the driver offers no multicast on this GPU")
         # The recommended granularity can be 512 MiB.
         minimum = cu.CUmulticastGranularity_flags.CU_MULTICAST_GRANULARITY_MINIMUM
-        with _driver.context_of(group.device):
+        with driver.context_of(group.device):
             granule = int(call("cuMulticastGetGranularity", _properties(group, size), minimum))
         return granule, gpu_uuid(group.device.index)
 
@@ -70,16 +70,16 @@ class _MulticastMapping:
             return created
 
         created = vote(comm, "creating a multicast object", create, remedy=_REMEDY)
-        team = _handles.share(comm, group.handle_type, created, cleanup)[0]
+        team = handles.share(comm, group.handle_type, created, cleanup)[0]
 
         def join() -> None:
-            call("cuMulticastAddDevice", team, _driver.device_handle(index))
+            call("cuMulticastAddDevice", team, driver.device_handle(index))
 
         def bind_and_map() -> None:
-            device = _driver.device_handle(index)
+            device = driver.device_handle(index)
             call("cuMulticastBindMem", team, 0, handle, 0, size, 0)
             cleanup.callback(call, "cuMulticastUnbind", team, device, 0, size)
-            _handles.map_read_write(self._address, size, team, index, cleanup)
+            handles.map_read_write(self._address, size, team, index, cleanup)
 
         # Binding and mapping block until every device has joined, so joining is voted on first.
         vote(comm, "joining the multicast object", join, remedy=_REMEDY)
@@ -101,7 +101,7 @@ class MulticastMemory(PeerMemory):
         super().__init__(group, size, alignment=granule)
 
         def reserve() -> int:
-            with _driver.context_of(self.device):
+            with driver.context_of(self.device):
                 address = int(call("cuMemAddressReserve", self.rank_stride, granule, 0, 0))
             self._holdings.reserved.callback(call, "cuMemAddressFree", address, self.rank_stride)
             return address

@@ -20,13 +20,13 @@ from typing import Any
 import filelock
 import torch
 
+from .._errors import BuildError
 from ._nvcc import OLDEST_NVCC, find_nvcc
-from .errors import BuildError
 
 logger = logging.getLogger(__name__)
 
 ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a")
-_SHARED_HEADERS = Path(__file__).with_name("include")
+_SHARED_HEADERS = Path(__file__).parents[1] / "include"
 _FLAGS = ("-std=c++17", "-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden")
 # torch pins the wheel that holds the runtime's headers, so nvcc's own wheels can be newer.
 _ALLOW_OLDER_RUNTIME = "-DCCCL_DISABLE_CTK_COMPATIBILITY_CHECK"

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
-from ._driver import attribute, call, device_handle
-from .comm import CommBackend, resolve_comm
-from .devices import resolve_device
-from .votes import all_ranks_agree
+from ..comm import CommBackend, resolve_comm
+from ..devices import resolve_device
+from ..votes import all_ranks_agree
+from .driver import attribute, call, device_handle
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from .errors import BuildError
+from .._errors import BuildError
 
 OLDEST_NVCC = (12, 8)
 

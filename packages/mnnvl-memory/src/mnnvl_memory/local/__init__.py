@@ -19,9 +19,9 @@ from typing import Any, Literal, TypeVar
 import torch
 import torch.distributed as dist
 
+from ..comm import CommBackend, ThreadBackend, TorchDistBackend
+from ..devices import DeviceLike, resolve_device
 from ._lanes import lanes, reserve_hardware_queues
-from .comm import CommBackend, ThreadBackend, TorchDistBackend
-from .devices import DeviceLike, resolve_device
 
 T = TypeVar("T")
 

@@ -9,9 +9,8 @@ from typing import Annotated
 
 import typer
 
-from . import _doctor
-from ._nvcc import OLDEST_NVCC, find_nvcc
-from .commands import (
+from .._errors import BuildError
+from ..commands import (
     CommandLine,
     DeviceOption,
     JsonOption,
@@ -20,8 +19,9 @@ from .commands import (
     print_json,
     run_on_ranks,
 )
-from .errors import BuildError
-from .kernels import ARCHITECTURES, KernelLibrary, cache_directory
+from ..kernels import ARCHITECTURES, KernelLibrary, cache_directory
+from ..kernels._nvcc import OLDEST_NVCC, find_nvcc
+from . import doctor as _doctor
 
 _KERNELS_GROUP = "mnnvl_memory.kernels"
 _DOCTOR_FORMAT_VERSION = 1

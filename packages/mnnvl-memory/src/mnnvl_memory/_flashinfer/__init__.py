@@ -1,0 +1,1 @@
+"""FlashInfer's memory classes, as fronts on `PeerMemory`."""
