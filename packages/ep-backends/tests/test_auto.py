@@ -20,7 +20,7 @@ PARAMS = MoEEpCommParams(num_experts=2, top_k=2, max_tokens_per_rank=1, hidden_s
 
 def choose_and_run(context, **options):
     """The backend's config and what was logged, once it has run a round."""
-    logger, handler = logging.getLogger("ep_backends.auto"), mock.Mock(level=0)
+    logger, handler = logging.getLogger("ep_backends._create"), mock.Mock(level=0)
     logger.setLevel(logging.INFO)
     place = (context.world_size, context.rank)
     bootstrap = BootstrapConfig(*place, process_group=context.process_group, device="cpu")
@@ -49,7 +49,7 @@ def on_one_host_and_on_two(context):
         "torch_distributed ignores timeout_sec",
     ]
 
-    with mock.patch("ep_backends.auto._has_kernels", return_value=context.rank == 0):
+    with mock.patch("ep_backends._create._has_kernels", return_value=context.rank == 0):
         _, log = choose_and_run(context)
     assert log == ["auto chose torch_distributed: the GPU of rank 1 is older than SM90"]
 

@@ -155,7 +155,7 @@ def test_bench_refuses_in_one_line(command, options, message):
 
 @pytest.mark.gpu
 def test_tuning_stores_a_table_that_the_next_backend_follows(command, tmp_path, monkeypatch):
-    monkeypatch.setattr("ep_backends.tuning.cache_directory", lambda: tmp_path)
+    monkeypatch.setattr("ep_backends._backends.one_sided.tuning.cache_directory", lambda: tmp_path)
     if torch.cuda.device_count() >= 3:
         pytest.skip("the ranks would be processes, which do not see the patched cache")
     tuning = json_of(command("bench", *SMALL, "--tune", "--cft=off", "--json"))

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from ep_backends import MoEEpCommParams, NVLinkOneSidedConfig
+from ep_backends._backends.one_sided.config import thresholds_for
+from ep_backends._backends.one_sided.tuning import load_thresholds, store_thresholds
 from ep_backends._cli.tune import best_threshold, find_limits
-from ep_backends.configs import thresholds_for
-from ep_backends.tuning import load_thresholds, store_thresholds
 from mnnvl_memory import SetupError, ThreadBackend
 from mnnvl_memory.local import run_ranks
 from moe_a2a import Thresholds

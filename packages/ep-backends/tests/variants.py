@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import ep_backends
-from ep_backends import _workspace
+from ep_backends._backends.one_sided import workspace as _workspace
 from mnnvl_memory.kernels import KernelLibrary, architecture_of
 from moe_a2a import kernels, two_sided
 

@@ -5,25 +5,29 @@ from typing import TYPE_CHECKING
 from moe_a2a import SfLayout
 from moe_a2a.removed import missing_name_error
 
-from .base import MoEEpCommunication
-from .configs import CakeAlltoAllConfig, NVLinkOneSidedConfig
-from .one_sided import CakeAlltoAll, NVLinkOneSidedAlltoAll, get_workspace_size_per_rank
-from .params import (
+from ._backends.distributed import TorchDistributedAlltoAll, TorchDistributedConfig
+from ._backends.one_sided.backend import (
+    CakeAlltoAll,
+    NVLinkOneSidedAlltoAll,
+    get_workspace_size_per_rank,
+)
+from ._backends.one_sided.config import CakeAlltoAllConfig, NVLinkOneSidedConfig
+from ._backends.two_sided import NVLinkTwoSidedAlltoAll, NVLinkTwoSidedConfig
+from ._contract import MoEEpCommunication
+from ._create import create_communication
+from ._params import (
     BootstrapConfig,
     MoEEpCommParams,
     MoEEpDispatchResult,
     MoEEpGroupedResult,
     QuantFormat,
 )
-from .registry import (
+from ._registry import (
     available_communication_backends,
     communication_backend_name,
-    create_communication,
     is_communication_backend,
     register_communication,
 )
-from .torch_distributed import TorchDistributedAlltoAll, TorchDistributedConfig
-from .two_sided import NVLinkTwoSidedAlltoAll, NVLinkTwoSidedConfig
 
 __all__ = [
     "BootstrapConfig",

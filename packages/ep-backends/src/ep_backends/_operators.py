@@ -19,12 +19,12 @@ from mnnvl_memory.operators import TOKEN, define, detached, owner_of, split_scal
 from moe_a2a import SfLayout, grouping
 from moe_a2a.quantization import GlobalScale, ScaleMatrix
 
-from ._rounds import quantization_for
-from .params import MoEEpDispatchResult, MoEEpGroupedResult, QuantFormat
+from ._backends.one_sided.rounds import quantization_for
+from ._params import MoEEpDispatchResult, MoEEpGroupedResult, QuantFormat
 
 if TYPE_CHECKING:
-    from ._one_sided_base import OneSidedBase
-    from .base import MoEEpCommunication
+    from ._backends.one_sided.base import OneSidedBase
+    from ._contract import MoEEpCommunication
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 _LINEAR = int(SfLayout.layout_linear)

@@ -24,9 +24,9 @@ from mnnvl_memory.devices import DeviceLike, resolve_device
 from mnnvl_memory.votes import require_equal, vote
 from moe_a2a.shapes import MAX_TOP_K, SUMMABLE_DTYPES
 
-from .base import MoEEpCommunication
-from .params import BootstrapConfig, MoEEpCommParams, MoEEpGroupedResult
-from .registry import create_communication
+from ._contract import MoEEpCommunication
+from ._create import create_communication
+from ._params import BootstrapConfig, MoEEpCommParams, MoEEpGroupedResult
 
 __all__ = ["ShardedExperts", "shard_experts"]
 

@@ -13,10 +13,13 @@ from typing import Any
 
 from mnnvl_memory.overlay import Overlay, is_switched_on, misfits
 
-from . import one_sided, registry, two_sided
-from .configs import CakeAlltoAllConfig, NVLinkOneSidedConfig
-from .params import MoEEpCommParams, MoEEpDispatchResult
-from .two_sided import NVLinkTwoSidedConfig
+from . import _create
+from . import _registry as registry
+from ._backends import two_sided
+from ._backends.one_sided import backend as one_sided
+from ._backends.one_sided.config import CakeAlltoAllConfig, NVLinkOneSidedConfig
+from ._backends.two_sided import NVLinkTwoSidedConfig
+from ._params import MoEEpCommParams, MoEEpDispatchResult
 
 __all__ = ["install", "register"]
 
@@ -74,7 +77,7 @@ _BACKENDS: dict[str, Any] = {
 
 def _check(theirs: ModuleType) -> Iterator[str]:
     yield from misfits(
-        "create_communication", theirs.create_communication, registry.create_communication
+        "create_communication", theirs.create_communication, _create.create_communication
     )
     for name, ours in _BACKENDS.items():
         for method in _METHODS:

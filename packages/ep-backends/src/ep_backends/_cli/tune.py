@@ -22,7 +22,7 @@ from mnnvl_memory.commands import (
 from mnnvl_memory.local import RankContext
 from moe_a2a import Thresholds
 
-from ..tuning import load_thresholds, store_thresholds
+from .._backends.one_sided.tuning import load_thresholds, store_thresholds
 from .measure import Timer, Workload
 
 _JSON_VERSION = 1

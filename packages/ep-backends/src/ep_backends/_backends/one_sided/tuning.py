@@ -23,7 +23,7 @@ from mnnvl_memory.kernels import cache_directory
 from mnnvl_memory.votes import gather
 from moe_a2a import Thresholds
 
-from .params import MoEEpCommParams
+from ..._params import MoEEpCommParams
 
 __all__ = ["load_thresholds", "store_thresholds"]
 

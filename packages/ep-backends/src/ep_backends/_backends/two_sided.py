@@ -27,8 +27,8 @@ from moe_a2a.shapes import SUMMABLE_DTYPES
 from moe_a2a.tensors import int32_ids
 from moe_a2a.two_sided import LAYOUT_VERSION, FifoWorkspace, Routing
 
-from . import _operators
-from ._arguments import (
+from .. import _operators
+from .._checks import (
     check_combine,
     check_dispatch,
     check_room,
@@ -36,10 +36,10 @@ from ._arguments import (
     dispatch_row_capacity,
     meet,
 )
-from ._sharing import Shared, close_unless_busy, join
-from .base import MoEEpCommunication
-from .params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult
-from .registry import register_communication
+from .._contract import MoEEpCommunication
+from .._params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult
+from .._registry import register_communication
+from .sharing import Shared, close_unless_busy, join
 
 
 @dataclass

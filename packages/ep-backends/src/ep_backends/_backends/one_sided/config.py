@@ -12,8 +12,8 @@ from moe_a2a import Thresholds
 from moe_a2a.layout import WorkspaceLayout
 from moe_a2a.shapes import LowPrecision, check_low_precision
 
-from ._arguments import dispatch_row_capacity
-from .params import MoEEpCommParams
+from ..._checks import dispatch_row_capacity
+from ..._params import MoEEpCommParams
 
 _SYNC_PROTOCOLS = ("auto", "fence", "sentinel")
 _DEFAULTS = Thresholds()

@@ -9,10 +9,10 @@ from mnnvl_memory.votes import vote
 from moe_a2a.kernels import Geometry
 from moe_a2a.protocols import Options, sentinel_limit
 
-from ._one_sided_base import OneSidedBase
-from .configs import CakeAlltoAllConfig, NVLinkOneSidedConfig, layout_for, thresholds_for
-from .params import BootstrapConfig, MoEEpCommParams
-from .registry import register_communication
+from ..._params import BootstrapConfig, MoEEpCommParams
+from ..._registry import register_communication
+from .base import OneSidedBase
+from .config import CakeAlltoAllConfig, NVLinkOneSidedConfig, layout_for, thresholds_for
 from .tuning import load_thresholds
 
 

@@ -20,12 +20,14 @@ from moe_a2a.quantization import GlobalScale, check_global_scale, output_quantiz
 from moe_a2a.shapes import CombineShape
 from moe_a2a.tensors import check_output, int32_ids
 
-from . import _operators, _sharing, _workspace
-from ._arguments import check_combine, check_top_k, meet
-from ._rounds import Round, plan_round
-from .base import MoEEpCommunication
-from .configs import OneSidedConfig, layout_for
-from .params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult
+from ... import _operators
+from ..._checks import check_combine, check_top_k, meet
+from ..._contract import MoEEpCommunication
+from ..._params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult
+from .. import sharing as _sharing
+from . import workspace as _workspace
+from .config import OneSidedConfig, layout_for
+from .rounds import Round, plan_round
 
 _CACHED_ROUNDS = 1024
 _LINEAR = SfLayout.layout_linear

@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .base import MoEEpCommunication
-from .params import BootstrapConfig, MoEEpCommParams
+from ._contract import MoEEpCommunication
 
 _Backend = TypeVar("_Backend", bound=type[MoEEpCommunication])
 _backends: dict[str, type[MoEEpCommunication]] = {}
-_AUTO = "auto"
+AUTO = "auto"
 
 
 def register_communication(name: str) -> Callable[[_Backend], _Backend]:
@@ -31,7 +30,7 @@ def communication_backend_name(backend: Any) -> str | None:
 
 def is_communication_backend(backend: Any) -> bool:
     """Whether `backend`, a name or a config, is registered or is "auto"."""
-    return backend == _AUTO or communication_backend_name(backend) in _backends
+    return backend == AUTO or communication_backend_name(backend) in _backends
 
 
 def available_communication_backends() -> list[str]:
@@ -39,22 +38,10 @@ def available_communication_backends() -> list[str]:
     return sorted(name for name, backend in _backends.items() if backend.is_platform_supported())
 
 
-def create_communication(
-    bootstrap: BootstrapConfig, params: MoEEpCommParams, backend: Any, **options: Any
-) -> MoEEpCommunication:
-    """Create the backend that `backend` names. A config is passed on as `config=`. Collective.
-
-    "auto" is the one-sided backend, whose `config=` it takes, or "torch_distributed" where the
-    ranks cannot share memory.
-    """
-    if backend == _AUTO:
-        from .auto import create_best_backend  # The backends import this module.
-
-        return create_best_backend(bootstrap, params, **options)
+def backend_named(backend: Any) -> type[MoEEpCommunication]:
+    """The class that `backend`, a name or a config, stands for."""
     name = communication_backend_name(backend)
     if name not in _backends:
-        known = [_AUTO, *sorted(_backends)]
+        known = [AUTO, *sorted(_backends)]
         raise KeyError(f"unknown backend {name or backend!r}: choose from {known}")
-    if not isinstance(backend, str):
-        options["config"] = backend
-    return _backends[name](bootstrap, params, **options)
+    return _backends[name]

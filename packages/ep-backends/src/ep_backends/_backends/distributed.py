@@ -19,11 +19,11 @@ from mnnvl_memory import CommBackend, PeerMismatchError, nvtx
 from mnnvl_memory.votes import vote
 from moe_a2a.tensors import as_bytes, int32_ids
 
-from . import _operators
-from ._arguments import check_combine, check_dispatch, check_room, dispatch_row_capacity, meet
-from .base import MoEEpCommunication
-from .params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult
-from .registry import register_communication
+from .. import _operators
+from .._checks import check_combine, check_dispatch, check_room, dispatch_row_capacity, meet
+from .._contract import MoEEpCommunication
+from .._params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult
+from .._registry import register_communication
 
 
 @dataclass

@@ -16,9 +16,9 @@ from moe_a2a.quantization import GlobalScale, check_global_scale
 from moe_a2a.tensors import check_rows
 
 from . import _operators
-from ._arguments import check_grouped_output
-from ._rounds import quantization_for
-from .params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult, MoEEpGroupedResult
+from ._backends.one_sided.rounds import quantization_for
+from ._checks import check_grouped_output
+from ._params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult, MoEEpGroupedResult
 
 
 class MoEEpCommunication(abc.ABC):

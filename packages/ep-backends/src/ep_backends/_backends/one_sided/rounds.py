@@ -12,8 +12,8 @@ from moe_a2a.protocols import Options
 from moe_a2a.quantization import Format, Quantization
 from moe_a2a.shapes import DispatchShape
 
-from ._arguments import check_dispatch, check_room
-from .params import MoEEpCommParams, MoEEpDispatchResult, QuantFormat, as_quant_format
+from ..._checks import check_dispatch, check_room
+from ..._params import MoEEpCommParams, MoEEpDispatchResult, QuantFormat, as_quant_format
 
 _FUSED_FORMATS: dict[QuantFormat, Format] = {
     QuantFormat.DeepSeekFp8: "block_fp8",

@@ -26,8 +26,8 @@ from moe_a2a.layout import WorkspaceLayout
 from moe_a2a.protocols import Options
 from moe_a2a.shapes import CombineShape, DispatchShape
 
-from ._rounds import Round
-from ._sharing import close_unless_busy
+from ..sharing import close_unless_busy
+from .rounds import Round
 
 logger = logging.getLogger(__name__)
 

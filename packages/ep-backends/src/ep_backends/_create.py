@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+from typing import Any
 
 import torch
 
 from mnnvl_memory import NoSharedMemoryError
 from mnnvl_memory.devices import resolve_device
 
-from ._arguments import meet
-from .base import MoEEpCommunication
-from .configs import NVLinkOneSidedConfig
-from .one_sided import NVLinkOneSidedAlltoAll
-from .params import BootstrapConfig, MoEEpCommParams
-from .torch_distributed import TorchDistributedAlltoAll, TorchDistributedConfig
+from ._backends.distributed import TorchDistributedAlltoAll, TorchDistributedConfig
+from ._backends.one_sided.backend import NVLinkOneSidedAlltoAll
+from ._backends.one_sided.config import NVLinkOneSidedConfig
+from ._checks import meet
+from ._contract import MoEEpCommunication
+from ._params import BootstrapConfig, MoEEpCommParams
+from ._registry import AUTO, backend_named
 
 logger = logging.getLogger(__name__)
 
@@ -58,3 +60,18 @@ def create_best_backend(
         logger.log(level, "torch_distributed ignores %s", ", ".join(ignored))
     fallback = TorchDistributedConfig(**{name: options[name] for name in options.keys() & known})
     return TorchDistributedAlltoAll(bootstrap, params, fallback)
+
+
+def create_communication(
+    bootstrap: BootstrapConfig, params: MoEEpCommParams, backend: Any, **options: Any
+) -> MoEEpCommunication:
+    """Create the backend that `backend` names. A config is passed on as `config=`. Collective.
+
+    "auto" is the one-sided backend, whose `config=` it takes, or "torch_distributed" where the
+    ranks cannot share memory.
+    """
+    if backend == AUTO:
+        return create_best_backend(bootstrap, params, **options)
+    if not isinstance(backend, str):
+        options["config"] = backend
+    return backend_named(backend)(bootstrap, params, **options)

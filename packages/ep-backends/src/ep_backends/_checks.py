@@ -14,7 +14,7 @@ from mnnvl_memory.votes import require_equal, vote
 from moe_a2a.shapes import MAX_TOP_K, SUMMABLE_DTYPES
 from moe_a2a.tensors import check_output, check_rows, check_stats
 
-from .params import BootstrapConfig, MoEEpCommParams, as_quant_format
+from ._params import BootstrapConfig, MoEEpCommParams, as_quant_format
 
 _LOCAL_FIELDS = ("comm_backend", "enable_pdl", "timeout_sec")
 

@@ -1,0 +1,1 @@
+"""The backends: one front, and how each moves rows."""

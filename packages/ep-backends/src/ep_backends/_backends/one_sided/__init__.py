@@ -1,0 +1,1 @@
+"""The one-sided and Cake backends."""
