@@ -6,11 +6,13 @@ from unittest import mock
 
 import torch
 
-from allreduce_fusion import _kernels, _setup, allreduce_fusion, create_allreduce_fusion_workspace
-from allreduce_fusion._conformance import warm_allocator
+from allreduce_fusion import allreduce_fusion, create_allreduce_fusion_workspace
+from allreduce_fusion._channels import choose
+from allreduce_fusion._cli.conformance import warm_allocator
+from allreduce_fusion._round import abi
 from mnnvl_memory import PeerMemory
 
-STAND_IN_LIBRARY = dataclasses.replace(_kernels.LIBRARY, defines={"MNNVL_MULTICAST_STAND_IN": 1})
+STAND_IN_LIBRARY = dataclasses.replace(abi.LIBRARY, defines={"MNNVL_MULTICAST_STAND_IN": 1})
 BF16 = torch.bfloat16
 
 
@@ -21,8 +23,8 @@ class StandInMemory(PeerMemory):
 @contextmanager
 def multicast_stand_ins():
     with (
-        mock.patch.object(_setup, "MulticastMemory", StandInMemory),
-        mock.patch.object(_kernels, "LIBRARY", STAND_IN_LIBRARY),
+        mock.patch.object(choose, "MulticastMemory", StandInMemory),
+        mock.patch.object(abi, "LIBRARY", STAND_IN_LIBRARY),
     ):
         yield
 

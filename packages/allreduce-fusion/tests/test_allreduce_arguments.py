@@ -6,8 +6,8 @@ from allreduce_support import BF16, randn, same_bits
 
 import allreduce_fusion as fusion
 from allreduce_fusion import allreduce_fusion, create_allreduce_fusion_workspace
-from allreduce_fusion._cases import DUAL_NORM, MOE_FINALIZE, NORM_QUANT, POISON, TOP_K, Case
-from allreduce_fusion._reference import verify
+from allreduce_fusion._cli.cases import DUAL_NORM, MOE_FINALIZE, NORM_QUANT, POISON, TOP_K, Case
+from allreduce_fusion._cli.reference import verify
 from mnnvl_memory import formats
 
 CPU = torch.device("cpu")

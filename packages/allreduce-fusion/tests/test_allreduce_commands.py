@@ -3,8 +3,8 @@ from unittest import mock
 
 import pytest
 
-from allreduce_fusion import _epilogues
 from allreduce_fusion._cli import app
+from allreduce_fusion._round import epilogues
 
 SMALL = ["--hidden-size=256", "--tokens=1,9", "--ranks=2"]
 
@@ -24,8 +24,8 @@ def command(capsys, monkeypatch):
 
 @pytest.fixture
 def norms_two_percent_off():
-    right = _epilogues.inverse_rms
-    with mock.patch.object(_epilogues, "inverse_rms", lambda *args: right(*args) * 1.02):
+    right = epilogues.inverse_rms
+    with mock.patch.object(epilogues, "inverse_rms", lambda *args: right(*args) * 1.02):
         yield
 
 

@@ -5,8 +5,8 @@ import torch
 from allreduce_support import create, randn
 
 from allreduce_fusion import allreduce_fusion, trtllm_mnnvl_fused_allreduce_add_rmsnorm
-from allreduce_fusion._cases import Case
-from allreduce_fusion._patterns import PATTERN_NAMES
+from allreduce_fusion._cli.cases import Case
+from allreduce_fusion._ops.patterns import PATTERN_NAMES
 from mnnvl_memory.local import run_ranks
 
 HIDDEN = 128

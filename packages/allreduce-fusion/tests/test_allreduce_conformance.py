@@ -4,10 +4,10 @@ import pytest
 import torch
 from allreduce_support import multicast_stand_ins
 
-from allreduce_fusion import _kernels
-from allreduce_fusion._cases import DUAL_NORM, MOE_FINALIZE, NORM_QUANT, Case, every_operation
-from allreduce_fusion._conformance import check_cases
-from allreduce_fusion._reference import WrongResultError, _in_float64, require_close, verify
+from allreduce_fusion._cli.cases import DUAL_NORM, MOE_FINALIZE, NORM_QUANT, Case, every_operation
+from allreduce_fusion._cli.conformance import check_cases
+from allreduce_fusion._cli.reference import WrongResultError, _in_float64, require_close, verify
+from allreduce_fusion._round import abi
 from mnnvl_memory import formats
 from mnnvl_memory.local import run_ranks
 
@@ -102,12 +102,12 @@ def test_scale_layouts_beyond_one_tile(device):
     cases = [
         Case(pattern, 2, 133, 96, dtype, seed=layout)
         for pattern in (3, 8, 13)
-        for layout, dtype in enumerate(_kernels.DTYPES)
+        for layout, dtype in enumerate(abi.DTYPES)
     ]
     check(cases, device)
 
 
-@pytest.mark.parametrize("dtype", _kernels.DTYPES)
+@pytest.mark.parametrize("dtype", abi.DTYPES)
 def test_the_tolerance_catches_a_scale_error_of_one_percent(dtype):
     exact = torch.randn(3, 64, dtype=torch.float64)
     require_close("x", exact.to(dtype), exact)

@@ -7,10 +7,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from allreduce_fusion import _kernels, _plan
-from allreduce_fusion._channels import HostChannel
-from allreduce_fusion._kernels import BLOCK_WARPS, MAX_SPREAD_THREADS, Transport
-from allreduce_fusion._plan import Geometry, Layout
+from allreduce_fusion._channels.base import HostChannel
+from allreduce_fusion._round import abi
+from allreduce_fusion._round import plan as planning
+from allreduce_fusion._round.abi import BLOCK_WARPS, MAX_SPREAD_THREADS, Transport
+from allreduce_fusion._round.plan import Geometry, Layout
 from mnnvl_memory.sizes import round_up
 
 ROOMY = 1 << 60
@@ -30,7 +31,7 @@ ROOMY = 1 << 60
 )
 def test_the_choice_of_transport(ranks, rows, use_oneshot, in_switch, expected):
     geometry = Geometry(ranks, ROOMY, in_switch=in_switch)
-    assert _plan.choose_transport(geometry, rows, 896, use_oneshot) == expected
+    assert planning.choose_transport(geometry, rows, 896, use_oneshot) == expected
 
 
 @pytest.mark.parametrize(
@@ -38,7 +39,7 @@ def test_the_choice_of_transport(ranks, rows, use_oneshot, in_switch, expected):
     [(16, 32, False), (16, 64, True), (132, 256, False), (132, 512, True)],
 )
 def test_only_rounds_that_overflow_their_share_of_l2_stream(sms, rows, expected):
-    plan = _plan.plan_all_reduce(Geometry(8, ROOMY, sms), rows, 7168, torch.bfloat16, None)
+    plan = planning.plan_all_reduce(Geometry(8, ROOMY, sms), rows, 7168, torch.bfloat16, None)
     assert plan.streams == expected
 
 
@@ -50,9 +51,9 @@ def test_only_rounds_that_overflow_their_share_of_l2_stream(sms, rows, expected)
     st.sampled_from([Transport.ONE_SHOT, Transport.TWO_SHOT, Transport.IN_SWITCH]),
 )
 def test_every_plan_fits_its_memory_and_its_sms(ranks, rows, vectors, sms, transport):
-    need = _plan.bytes_needed(transport, ranks, rows, vectors)
+    need = planning.bytes_needed(transport, ranks, rows, vectors)
     geometry = Geometry(ranks, need, sms)
-    plan = _plan.make_plan(geometry, transport, rows, 8 * vectors, torch.bfloat16)
+    plan = planning.make_plan(geometry, transport, rows, 8 * vectors, torch.bfloat16)
     layout, threads = Layout.of(geometry), plan.row_threads + plan.reducer_threads
     assert plan.row_threads % 32 == plan.reducer_threads % 32 == 0
     assert 1 <= plan.blocks <= layout.max_blocks
@@ -69,7 +70,7 @@ def test_every_plan_fits_its_memory_and_its_sms(ranks, rows, vectors, sms, trans
         assert plan.reducer_threads == 0
         assert plan.lookahead >= plan.group
         assert plan.kept_rows == 0 or plan.kept_rows > plan.lookahead
-        assert plan.kept_rows * plan.slice * 16 <= _kernels.MAX_KEPT_BYTES
+        assert plan.kept_rows * plan.slice * 16 <= abi.MAX_KEPT_BYTES
     inbox = ranks * round_up(plan.slice, 8)
     assert inbox + (0 if transport == Transport.ONE_SHOT else vectors) <= plan.pitch // 16
     assert ranks * plan.slice >= vectors
@@ -79,9 +80,9 @@ def test_every_plan_fits_its_memory_and_its_sms(ranks, rows, vectors, sms, trans
 
 @given(st.integers(1, 64), st.integers(1, 2**24), st.integers(1, 5000), st.booleans())
 def test_a_workspace_holds_what_it_was_sized_for(ranks, rows, vectors, force):
-    geometry = Geometry(ranks, _plan.all_reduce_buffer_bytes(ranks, rows, vectors, force))
-    assert _plan.choose_transport(geometry, rows, vectors, False) == Transport.TWO_SHOT
-    assert _plan.choose_transport(geometry, rows, vectors, force or None) in Transport
+    geometry = Geometry(ranks, planning.all_reduce_buffer_bytes(ranks, rows, vectors, force))
+    assert planning.choose_transport(geometry, rows, vectors, False) == Transport.TWO_SHOT
+    assert planning.choose_transport(geometry, rows, vectors, force or None) in Transport
 
 
 def test_importing_starts_no_driver_and_loads_no_kernels():
@@ -93,7 +94,7 @@ def test_importing_starts_no_driver_and_loads_no_kernels():
 
 
 def test_the_real_build_holds_the_multimem_instructions():
-    sources = [it for it in _kernels.LIBRARY.sources if it.stem == "all_reduce_bfloat16"]
-    ptx = dataclasses.replace(_kernels.LIBRARY, sources=sources).ptx("sm_100a")
+    sources = [it for it in abi.LIBRARY.sources if it.stem == "all_reduce_bfloat16"]
+    ptx = dataclasses.replace(abi.LIBRARY, sources=sources).ptx("sm_100a")
     assert "multimem.st.relaxed.sys" in ptx
     assert "multimem.ld_reduce.relaxed.sys" in ptx

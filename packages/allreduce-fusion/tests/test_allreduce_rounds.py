@@ -20,13 +20,12 @@ from allreduce_support import (
 
 from allreduce_fusion import (
     AllGatherDualNormWorkspace,
-    _channels,
-    _setup,
     allreduce_fusion,
     trtllm_mnnvl_fused_allreduce_add_rmsnorm,
 )
-from allreduce_fusion._kernels import DTYPES, Transport
-from allreduce_fusion._reference import require_close
+from allreduce_fusion._channels import base, choose
+from allreduce_fusion._cli.reference import require_close
+from allreduce_fusion._round.abi import DTYPES, Transport
 from mnnvl_memory import PeerMismatchError, PeerTimeoutError
 from mnnvl_memory.kernels import KernelLibrary
 from mnnvl_memory.local import run_ranks
@@ -83,7 +82,7 @@ def test_round_numbers_wrap(way, first_round):
                 run_sums(context, workspace, sums, use_oneshot=one_shot)
                 workspace.recover()
 
-    with mock.patch.object(_channels, "FIRST_ROUND", first_round):
+    with mock.patch.object(base, "FIRST_ROUND", first_round):
         on_ranks(way, 2, rank)
 
 
@@ -434,7 +433,7 @@ def test_a_grid_need_not_be_resident_at_once():
                 run_sums(context, workspace, sums, use_oneshot=one_shot)
 
     # As if other work held most of the SMs that were counted at creation.
-    with mock.patch.object(_setup, "available_sms", return_value=160):
+    with mock.patch.object(choose, "available_sms", return_value=160):
         run_ranks(rank, 4, device="cuda")
 
 

@@ -11,7 +11,9 @@ from allreduce_support import BF16, Sum, create, multicast_stand_ins, run_sums
 
 import allreduce_fusion as fusion
 from allreduce_fusion import MNNVLAllreduceFusionStrategy as Strategy
-from allreduce_fusion import _channels, _plan, _setup, _workspace
+from allreduce_fusion import _workspace
+from allreduce_fusion._channels import base, choose
+from allreduce_fusion._round import plan as planning
 from mnnvl_memory import NoSharedMemoryError, PeerMismatchError, SetupError, TorchDistBackend
 from mnnvl_memory.local import RankContext, run_ranks
 
@@ -46,13 +48,13 @@ def test_one_bad_rank_fails_creation_on_all(changes, error, complaint):
 def test_ranks_with_different_layouts_refuse_each_other():
     class Versions:
         def __getattr__(self, name):
-            return -1 if name == "LAYOUT_VERSION" and is_rank_1() else getattr(_plan, name)
+            return -1 if name == "LAYOUT_VERSION" and is_rank_1() else getattr(planning, name)
 
     def rank(context):
         with pytest.raises(PeerMismatchError, match=r"upgrade allreduce-fusion on ranks \[1\]"):
             create(context, 4, 64)
 
-    with mock.patch.object(_workspace, "_plan", Versions()):
+    with mock.patch.object(_workspace, "plan", Versions()):
         run_ranks(rank, 2, device="cpu")
 
 
@@ -102,10 +104,10 @@ def test_multicast_that_gives_a_wrong_answer_is_not_chosen(caplog):
             run_sums(context, workspace, [Sum(context, 0, 4, 64)])
             return workspace.backend
 
-    real = _setup.Store
+    real = choose.Store
     with (
         multicast_stand_ins(),
-        mock.patch.object(_setup, "Store", lambda it: real(it[8:] if is_rank_1() else it)),
+        mock.patch.object(choose, "Store", lambda it: real(it[8:] if is_rank_1() else it)),
     ):
         assert run_ranks(rank, 2, device="cuda") == ["trtllm"] * 2
     assert "rank 1: RuntimeError: a ONE_SHOT round gave a wrong result" in caplog.text
@@ -204,7 +206,7 @@ def test_checkpoints_repeat_and_a_closed_workspace_refuses(device):
 
 
 def test_creations_that_succeed_or_fail_leave_nothing_behind(device):
-    kind = _channels.HostChannel if device == "cpu" else _channels.KernelChannel
+    kind = base.HostChannel if device == "cpu" else base.KernelChannel
     initialize, failing = kind._initialize, threading.local()
 
     def sometimes_fail(self):

@@ -3,7 +3,7 @@
 A token's result has the same bits on every rank, in any batch and with any strategy.
 """
 
-from ._all_gather import (
+from ._ops.all_gather import (
     AllGatherDualNormWorkspace,
     AllGatherNormQuantWorkspace,
     LLAllGatherDualNormTuning,
@@ -12,13 +12,17 @@ from ._all_gather import (
     supports_all_gather_gated_residual_next_rmsnorm,
     supports_all_gather_rmsnorm_fp4_quantize,
 )
-from ._fusion import allreduce_fusion, trtllm_mnnvl_fused_allreduce_add_rmsnorm
-from ._moe_finalize import (
+from ._ops.all_reduce import allreduce_fusion, trtllm_mnnvl_fused_allreduce_add_rmsnorm
+from ._ops.moe_finalize import (
     MoEFinalizeAllReduceWorkspace,
     moe_finalize_rmsnorm_allreduce,
     supports_moe_finalize_rmsnorm_allreduce,
 )
-from ._patterns import AllReduceFusionPattern, MNNVLAllreduceFusionStrategy, QuantizationSFLayout
+from ._ops.patterns import (
+    AllReduceFusionPattern,
+    MNNVLAllreduceFusionStrategy,
+    QuantizationSFLayout,
+)
 from ._workspace import AllReduceFusionWorkspace, create_allreduce_fusion_workspace
 
 __all__ = [

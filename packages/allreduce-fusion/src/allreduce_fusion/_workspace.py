@@ -16,12 +16,12 @@ from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, check_timeout
 from mnnvl_memory.operators import new_handle
 from mnnvl_memory.votes import require_equal, require_same_layout, vote
 
-from . import _plan
-from ._channels import Channel, DistributedChannel
-from ._kernels import Transport
-from ._patterns import MNNVLAllreduceFusionStrategy, as_use_oneshot
-from ._plan import MAX_RANKS, MAX_ROWS, Geometry, choose_transport, row_vectors
-from ._setup import BACKENDS, Request, open_channel
+from ._channels.base import Channel, DistributedChannel
+from ._channels.choose import BACKENDS, Request, open_channel
+from ._ops.patterns import MNNVLAllreduceFusionStrategy, as_use_oneshot
+from ._round import plan
+from ._round.abi import Transport
+from ._round.plan import MAX_RANKS, MAX_ROWS, Geometry, choose_transport, row_vectors
 
 W = TypeVar("W", bound="Workspace")
 
@@ -57,7 +57,7 @@ class Workspace:
         """`size_buffer(ranks)` checks the subclass's `settings` and gives a buffer's bytes."""
         comm = resolve_comm(world_size or 0, comm_backend, group)
         self.world_size, self.rank = comm.Get_size(), comm.Get_rank()
-        require_same_layout(comm, "allreduce-fusion", _plan.LAYOUT_VERSION)
+        require_same_layout(comm, "allreduce-fusion", plan.LAYOUT_VERSION)
 
         def check_arguments() -> Request:
             if world_size not in (None, self.world_size) or rank not in (None, self.rank):
@@ -260,7 +260,7 @@ def create_allreduce_fusion_workspace(
         vectors = row_vectors(hidden, metadata["dtype"])
         if use_fp32_lamport:
             vectors = row_vectors(hidden, torch.float32)
-        return _plan.all_reduce_buffer_bytes(ranks, rows, vectors, force_oneshot_support)
+        return plan.all_reduce_buffer_bytes(ranks, rows, vectors, force_oneshot_support)
 
     workspace = AllReduceFusionWorkspace(
         world_size,

@@ -13,10 +13,11 @@ from typing import Any
 
 from mnnvl_memory.overlay import Overlay, is_switched_on, misfits
 
-from . import _all_gather, _moe_finalize
-from ._fusion import allreduce_fusion
-from ._patterns import AllReduceFusionPattern, QuantizationSFLayout
-from ._setup import BACKENDS
+from ._channels.choose import BACKENDS
+from ._ops import all_gather as _all_gather
+from ._ops import moe_finalize as _moe_finalize
+from ._ops.all_reduce import allreduce_fusion
+from ._ops.patterns import AllReduceFusionPattern, QuantizationSFLayout
 from ._workspace import Workspace, create_allreduce_fusion_workspace
 
 __all__ = ["install", "register"]

@@ -33,9 +33,9 @@ from mnnvl_memory.timing import time_step
 from mnnvl_memory.votes import vote
 
 from .. import AllReduceFusionWorkspace, allreduce_fusion, create_allreduce_fusion_workspace
-from .._cases import Case
-from .._patterns import PATTERN_NAMES
-from .._reference import verify
+from .._ops.patterns import PATTERN_NAMES
+from .cases import Case
+from .reference import verify
 
 _JSON_VERSION = 1
 

@@ -21,7 +21,7 @@ from mnnvl_memory.commands import (
 from mnnvl_memory.local import RankContext
 
 from .. import AllReduceFusionPattern, allreduce_fusion, create_allreduce_fusion_workspace
-from .._conformance import digest
+from .conformance import digest
 
 _JSON_VERSION = 1
 _INNER_SIZE_PER_RANK = 64

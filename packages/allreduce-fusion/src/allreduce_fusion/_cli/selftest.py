@@ -24,8 +24,8 @@ from mnnvl_memory.commands import (
 from mnnvl_memory.faults import check_timeout
 from mnnvl_memory.local import RankContext
 
-from .._cases import every_operation
-from .._conformance import check_cases
+from .cases import every_operation
+from .conformance import check_cases
 
 _JSON_VERSION = 1
 _TOKENS = (1, 7, 0, 2, 150)

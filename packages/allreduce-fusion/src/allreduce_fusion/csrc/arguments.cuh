@@ -1,4 +1,4 @@
-// What a launch is given. _kernels.py mirrors these structs.
+// What a launch is given. abi.py mirrors these structs.
 #pragma once
 
 #include <mnnvl/formats.cuh>

@@ -4,11 +4,11 @@
 // same rows. A thread that gives up a wait goes on with NaN, so every barrier is reached.
 #pragma once
 
-#include "all_gather.cuh"
 #include "epilogues.cuh"
-#include "one_shot.cuh"
 #include "sources.cuh"
-#include "two_shot.cuh"
+#include "transports/all_gather.cuh"
+#include "transports/one_shot.cuh"
+#include "transports/two_shot.cuh"
 
 namespace allreduce {
 

@@ -2,7 +2,7 @@
 //
 // Either team adds a row's squares in the same order, so its norm has the same bits in any batch:
 // the values of a vector by halves; vectors 1792 apart in sequence; 32 neighbours by halves; then
-// those 56 sums, 28 apart first and by halves. _maths.py does the same. No product may fuse with a
+// those 56 sums, 28 apart first and by halves. maths.py does the same. No product may fuse with a
 // following sum.
 #pragma once
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from ._kernels import VECTOR_BYTES
+from .._round.abi import VECTOR_BYTES
 
 T = TypeVar("T")
 

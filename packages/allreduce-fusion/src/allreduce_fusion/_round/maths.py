@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 
 from mnnvl_memory.sizes import round_up
 
-from ._kernels import HALF_TABLE, VECTOR_BYTES, WARP_SIZE
+from .abi import HALF_TABLE, VECTOR_BYTES, WARP_SIZE
 
 
 def sum_in_order(parts: Sequence[Tensor]) -> Tensor:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._cases import DUAL_NORM, MOE_FINALIZE, NORM_QUANT, POISON, Case
-from ._kernels import Quantizer
+from .._round.abi import Quantizer
+from .cases import DUAL_NORM, MOE_FINALIZE, NORM_QUANT, POISON, Case
 
 # The magnitudes of each format, by code.
 _E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]

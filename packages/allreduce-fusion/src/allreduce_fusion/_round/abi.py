@@ -117,7 +117,7 @@ _SOURCES = (
 _MIRRORS = (Channel, Plan, SourceOperands, StoreOperands, NormOperands, DualNormOperands)
 LIBRARY = KernelLibrary(
     "allreduce_fusion",
-    [Path(__file__).with_name("csrc") / f"{name}.cu" for name in _SOURCES],
+    [Path(__file__).parents[1] / "csrc" / f"{name}.cu" for name in _SOURCES],
     mirrors={f"allreduce::{mirror.__name__}": mirror for mirror in _MIRRORS},
 )
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from mnnvl_memory.formats import ScaleLayout, scale_count
 from mnnvl_memory.sizes import ceil_div, round_up
 
-from ._kernels import DTYPES, Quantizer
-from ._patterns import FINALIZE_PATTERNS, PATTERN_NAMES, QUANTIZER_OF_PATTERN
+from .._ops.patterns import FINALIZE_PATTERNS, PATTERN_NAMES, QUANTIZER_OF_PATTERN
+from .._round.abi import DTYPES, Quantizer
 
 T = TypeVar("T")
 

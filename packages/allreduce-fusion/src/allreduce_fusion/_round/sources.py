@@ -8,8 +8,8 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from ._kernels import VECTOR_BYTES, SourceKind, SourceOperands
-from ._maths import inverse_rms
+from .abi import VECTOR_BYTES, SourceKind, SourceOperands
+from .maths import inverse_rms
 
 
 def pointer(tensor: Tensor | None) -> int | None:

@@ -15,11 +15,11 @@ from mnnvl_memory.local import RankContext
 from mnnvl_memory.timing import capture_graph
 from mnnvl_memory.votes import vote
 
-from . import _all_gather, _moe_finalize
-from ._cases import DUAL_NORM, MOE_FINALIZE, NORM_QUANT, TOP_K, Case
-from ._fusion import allreduce_fusion
-from ._reference import WrongResultError, verify
-from ._workspace import Workspace, create_allreduce_fusion_workspace
+from .._ops import all_gather, moe_finalize
+from .._ops.all_reduce import allreduce_fusion
+from .._workspace import Workspace, create_allreduce_fusion_workspace
+from .cases import DUAL_NORM, MOE_FINALIZE, NORM_QUANT, TOP_K, Case
+from .reference import WrongResultError, verify
 
 
 class Verdict(NamedTuple):
@@ -82,10 +82,10 @@ def check_cases(
 def _workspace_for(context: RankContext, case: Case, options: Mapping[str, Any]) -> Workspace:
     shape = (context.world_size, context.rank, max(case.tokens, 1), case.hidden)
     if case.operation == DUAL_NORM:
-        return _all_gather.AllGatherDualNormWorkspace(*shape, **options)
+        return all_gather.AllGatherDualNormWorkspace(*shape, **options)
     if case.operation == NORM_QUANT:
-        return _all_gather.AllGatherNormQuantWorkspace(*shape, **options)
-    return _moe_finalize.MoEFinalizeAllReduceWorkspace(*shape, TOP_K, **options)
+        return all_gather.AllGatherNormQuantWorkspace(*shape, **options)
+    return moe_finalize.MoEFinalizeAllReduceWorkspace(*shape, TOP_K, **options)
 
 
 def _run_four_ways(
@@ -154,15 +154,13 @@ def _call(
         )
     elif case.operation == MOE_FINALIZE:
         output = outputs["output"]
-        _moe_finalize.moe_finalize_rmsnorm_allreduce(
-            output=output, workspace=workspace, **arguments
-        )
+        moe_finalize.moe_finalize_rmsnorm_allreduce(output=output, workspace=workspace, **arguments)
     elif case.operation == DUAL_NORM:
         outputs["residual_out"], outputs["norm_out"] = (
-            _all_gather.all_gather_gated_residual_next_rmsnorm(workspace=workspace, **arguments)
+            all_gather.all_gather_gated_residual_next_rmsnorm(workspace=workspace, **arguments)
         )
     else:
-        outputs["quant_out"], outputs["scale_out"] = _all_gather.all_gather_rmsnorm_fp4_quantize(
+        outputs["quant_out"], outputs["scale_out"] = all_gather.all_gather_rmsnorm_fp4_quantize(
             workspace=workspace, **arguments
         )
 

@@ -13,15 +13,15 @@
 // sender cannot end that round before our reducers, having seen the flag, send their sums.
 #pragma once
 
-#include "round.cuh"
-#include "row_team.cuh"
+#include "../round.cuh"
+#include "../row_team.cuh"
 
 namespace allreduce {
 
 template <class T>
 struct TwoShot {
   static constexpr bool kHasReducers = true;
-  static constexpr int kRowBits = 25;  // Of a flag. _plan.py limits the rows to match.
+  static constexpr int kRowBits = 25;  // Of a flag. plan.py limits the rows to match.
 
   const Args& args;
   Round& round;

@@ -4,8 +4,8 @@
 // is all that reuse needs (see round.cuh).
 #pragma once
 
-#include "round.cuh"
-#include "row_team.cuh"
+#include "../round.cuh"
+#include "../row_team.cuh"
 
 namespace allreduce {
 

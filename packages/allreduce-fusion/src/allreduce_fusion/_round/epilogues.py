@@ -14,7 +14,7 @@ from torch.nn.functional import pad
 from mnnvl_memory import formats
 from mnnvl_memory.sizes import round_up
 
-from ._kernels import (
+from .abi import (
     VECTOR_BYTES,
     DualNormOperands,
     EpilogueKind,
@@ -22,8 +22,8 @@ from ._kernels import (
     Quantizer,
     StoreOperands,
 )
-from ._maths import inverse_rms
-from ._sources import pointer
+from .maths import inverse_rms
+from .sources import pointer
 
 _SMALLEST_ROW_SCALE = 1 / (512 * formats.E4M3_MAX)
 _SMALLEST_GROUP_SCALE = 1e-10

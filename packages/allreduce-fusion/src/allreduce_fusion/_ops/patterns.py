@@ -6,7 +6,7 @@ import enum
 
 from mnnvl_memory.formats import ScaleLayout
 
-from ._kernels import Quantizer
+from .._round.abi import Quantizer
 
 
 class AllReduceFusionPattern:

@@ -10,12 +10,12 @@ from mnnvl_memory import CommBackend
 from mnnvl_memory.devices import DeviceLike
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC
 
-from ._checks import TensorChecks, finite, matrix_shape, passes
-from ._epilogues import Store
-from ._kernels import MAX_NORMED_EXPERTS
-from ._plan import MAX_ROWS, all_reduce_buffer_bytes, plan_all_reduce, row_vectors
-from ._sources import NormedExperts
-from ._workspace import Workspace, channel_of, whole_number
+from .._round.abi import MAX_NORMED_EXPERTS
+from .._round.epilogues import Store
+from .._round.plan import MAX_ROWS, all_reduce_buffer_bytes, plan_all_reduce, row_vectors
+from .._round.sources import NormedExperts
+from .._workspace import Workspace, channel_of, whole_number
+from .checks import TensorChecks, finite, matrix_shape, passes
 
 _BF16 = (torch.bfloat16,)
 _WEIGHT_DTYPES = (torch.bfloat16, torch.float32)

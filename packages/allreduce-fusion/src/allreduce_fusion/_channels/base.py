@@ -23,12 +23,12 @@ from mnnvl_memory.host_signals import HostSignals
 from mnnvl_memory.sizes import round_up
 from mnnvl_memory.votes import vote
 
-from . import _kernels
-from ._epilogues import Epilogue, Norm
-from ._kernels import DTYPES, MAX_STASH_BYTES, VECTOR_BYTES, Plan, Transport
-from ._maths import sum_in_order
-from ._plan import Geometry, Layout
-from ._sources import Source
+from .._round import abi
+from .._round.abi import DTYPES, MAX_STASH_BYTES, VECTOR_BYTES, Plan, Transport
+from .._round.epilogues import Epilogue, Norm
+from .._round.maths import sum_in_order
+from .._round.plan import Geometry, Layout
+from .._round.sources import Source
 
 FIRST_ROUND = 1
 _EMPTY_WORD = -(1 << 31)
@@ -100,7 +100,7 @@ class KernelChannel(_MemoryChannel):
     ) -> None:
         super().__init__(memory, geometry, monitor)
         self.multicast_ptr = getattr(memory, "multicast_ptr", 0)
-        self.arguments = _kernels.Channel(
+        self.arguments = abi.Channel(
             memory.ptr,
             memory.rank_stride,
             memory.ptr + memory.rank * memory.rank_stride,

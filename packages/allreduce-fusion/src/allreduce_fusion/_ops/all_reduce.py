@@ -9,11 +9,14 @@ from torch.compiler import is_dynamo_compiling
 from mnnvl_memory import formats, nvtx
 from mnnvl_memory.sizes import ceil_div, round_up
 
-from . import _operators
-from ._checks import TensorChecks, finite, matrix_shape, required
-from ._epilogues import Norm, Quantization, Store
-from ._kernels import VECTOR_BYTES, WARP_SIZE, Quantizer
-from ._patterns import (
+from .._round.abi import VECTOR_BYTES, WARP_SIZE, Quantizer
+from .._round.epilogues import Norm, Quantization, Store
+from .._round.plan import plan_all_reduce
+from .._round.sources import Experts, Rows, Source
+from .._workspace import AllReduceFusionWorkspace, channel_of, whole_number
+from . import operator as _operators
+from .checks import TensorChecks, finite, matrix_shape, required
+from .patterns import (
     FINALIZE_PATTERNS,
     PATTERN_NAMES,
     QUANTIZER_OF_PATTERN,
@@ -21,9 +24,6 @@ from ._patterns import (
     MNNVLAllreduceFusionStrategy,
     as_use_oneshot,
 )
-from ._plan import plan_all_reduce
-from ._sources import Experts, Rows, Source
-from ._workspace import AllReduceFusionWorkspace, channel_of, whole_number
 
 _FP8 = (torch.float8_e4m3fn, torch.uint8)
 _FP4 = (torch.uint8, torch.float4_e2m1fn_x2)

@@ -10,7 +10,7 @@ import torch
 
 from mnnvl_memory.sizes import ceil_div, round_up
 
-from ._kernels import (
+from .abi import (
     BLOCK_WARPS,
     DTYPES,
     HALF_TABLE,

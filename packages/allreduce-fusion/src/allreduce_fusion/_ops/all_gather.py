@@ -12,12 +12,12 @@ from mnnvl_memory import CommBackend, formats
 from mnnvl_memory.devices import DeviceLike
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC
 
-from ._checks import TensorChecks, finite, matrix_shape, passes
-from ._epilogues import DualNorm, Epilogue, Norm, Quantization, Store
-from ._kernels import Quantizer, Transport
-from ._plan import MAX_ROWS, bytes_needed, make_plan, row_vectors
-from ._sources import Rows
-from ._workspace import Workspace, channel_of, whole_number
+from .._round.abi import Quantizer, Transport
+from .._round.epilogues import DualNorm, Epilogue, Norm, Quantization, Store
+from .._round.plan import MAX_ROWS, bytes_needed, make_plan, row_vectors
+from .._round.sources import Rows
+from .._workspace import Workspace, channel_of, whole_number
+from .checks import TensorChecks, finite, matrix_shape, passes
 
 _BF16 = (torch.bfloat16,)
 _FLOAT = (torch.float32,)

@@ -22,12 +22,12 @@ from mnnvl_memory.devices import available_sms
 from mnnvl_memory.faults import FaultMonitor
 from mnnvl_memory.votes import gather, vote
 
-from . import _kernels
-from ._channels import Channel, DistributedChannel, HostChannel, KernelChannel, process_group_of
-from ._epilogues import Store
-from ._kernels import PHASES, Transport
-from ._plan import Geometry, Layout, bytes_needed, make_plan
-from ._sources import Rows
+from .._round import abi
+from .._round.abi import PHASES, Transport
+from .._round.epilogues import Store
+from .._round.plan import Geometry, Layout, bytes_needed, make_plan
+from .._round.sources import Rows
+from .base import Channel, DistributedChannel, HostChannel, KernelChannel, process_group_of
 
 logger = logging.getLogger(__name__)
 
@@ -119,9 +119,7 @@ def _open_kernels(request: Request, peers: PeerGroup, *, multicast: bool) -> Cha
         channel = vote(
             comm,
             "loading the kernels",
-            lambda: KernelChannel(
-                memory, geometry, _monitor(request), _kernels.LIBRARY.load(device)
-            ),
+            lambda: KernelChannel(memory, geometry, _monitor(request), abi.LIBRARY.load(device)),
         )
         channel.reset()
         if multicast:

@@ -14,10 +14,10 @@ from torch import Tensor
 
 from mnnvl_memory.operators import TOKEN, define, detached, owner_of, split_scale
 
-from . import _fusion
-from ._kernels import Quantizer
-from ._patterns import FINALIZE_PATTERNS, QUANTIZER_OF_PATTERN, AllReduceFusionPattern
-from ._workspace import AllReduceFusionWorkspace
+from .._round.abi import Quantizer
+from .._workspace import AllReduceFusionWorkspace
+from . import all_reduce as _fusion
+from .patterns import FINALIZE_PATTERNS, QUANTIZER_OF_PATTERN, AllReduceFusionPattern
 
 
 def trace(

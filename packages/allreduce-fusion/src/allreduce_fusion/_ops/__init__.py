@@ -1,0 +1,1 @@
+"""The public operations: their arguments, checks and compiled forms."""
