@@ -1,7 +1,6 @@
 // Runs each function of formats.cuh over a matrix, for test_formats.py.
-#include <mnnvl/ffi.cuh>
+#include <mnnvl/bindings.cuh>
 #include <mnnvl/formats.cuh>
-#include <mnnvl/launch.cuh>
 
 namespace {
 
@@ -46,24 +45,7 @@ __global__ void probe(Args args) {
   }
 }
 
-void run(ffi::Tensor input, ffi::Tensor values, ffi::Tensor scales, int format, int layout,
-         double scale) {
-  const ffi::DeviceScope scope(input);
-  const DLDataType type = input.dtype();
-  const auto kernel = type.bits == 32          ? probe<float>
-                      : type.code == kDLBfloat ? probe<__nv_bfloat16>
-                                               : probe<__half>;
-  const int warps = input.numel() * type.bits / 8 / sizeof(uint4) / kWarpSize;
-  const Args args = {ffi::data<uint4>(input),
-                     ffi::data(values),
-                     ffi::data(scales),
-                     format,
-                     static_cast<ScaleLayout>(layout),
-                     static_cast<int>(input.size(1)),
-                     static_cast<float>(scale)};
-  ffi::check(launch(kernel, {warps, kWarpSize, scope.stream()}, args));
-}
+const Registered registered[] = {
+    {"float16", probe<__half>}, {"bfloat16", probe<__nv_bfloat16>}, {"float32", probe<float>}};
 
 }  // namespace
-
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(run, run);

@@ -1,3 +1,4 @@
+import ctypes
 import math
 from pathlib import Path
 
@@ -6,9 +7,20 @@ import torch
 
 from mnnvl_memory import formats
 from mnnvl_memory.formats import ScaleLayout
-from mnnvl_memory.kernels import KernelLibrary
+from mnnvl_memory.kernels import KernelLibrary, LoadedKernels
 
-PROBE = KernelLibrary("formats_probe", [Path(__file__).with_name("formats_probe.cu")])
+
+class ProbeArgs(ctypes.Structure):
+    _fields_ = (
+        *((name, ctypes.c_void_p) for name in ("input", "values", "scales")),
+        *((name, ctypes.c_int) for name in ("format", "layout", "columns")),
+        ("scale", ctypes.c_float),
+    )
+
+
+PROBE = KernelLibrary(
+    "formats_probe", [Path(__file__).with_name("formats_probe.cu")], mirrors={"Args": ProbeArgs}
+)
 E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 E4M3 = [code / 512 if code < 8 else (8 + code % 8) * 2.0 ** (code // 8 - 10) for code in range(127)]
 GLOBAL_SCALE = 1.7
@@ -139,7 +151,11 @@ def hard_rows(dtype):
 def run_probe(x, number, layout, values_like, scale_bytes=1):
     values = torch.zeros_like(raw(values_like), device="cuda")
     scales = torch.zeros(scale_bytes, dtype=torch.uint8, device="cuda")
-    PROBE.load(values.device).run(x.cuda(), values, scales, number, int(layout), GLOBAL_SCALE)
+    x = x.cuda()
+    addresses = (it.data_ptr() for it in (x, values, scales))
+    args = ProbeArgs(*addresses, number, layout, x.shape[1], GLOBAL_SCALE)
+    kernel = str(x.dtype).removeprefix("torch.")
+    LoadedKernels(PROBE, x.device).bind(kernel, args, x.nbytes // 16 // 32, 32)()
     return values.cpu(), scales.cpu()
 
 

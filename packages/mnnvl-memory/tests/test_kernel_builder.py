@@ -12,7 +12,7 @@ import torch
 from typer.testing import CliRunner
 
 from mnnvl_memory import BuildError, _cli, kernels
-from mnnvl_memory.kernels import KernelLibrary, _nvcc
+from mnnvl_memory.kernels import KernelLibrary, _library, _nvcc
 from mnnvl_memory.local import run_ranks
 
 EXPORTS_TWICE = """
@@ -64,7 +64,7 @@ def no_nvcc(monkeypatch):
 
 def build_and_call(context, library):
     context.comm.barrier()
-    return kernels._load_module(library.build("sm_90a")).twice(context.rank)
+    return _library._load_module(library.build("sm_90a")).twice(context.rank)
 
 
 def test_eight_processes_on_an_empty_cache_compile_once(library, tmp_path, monkeypatch):
@@ -130,7 +130,7 @@ def test_a_mirror_that_differs_fails_the_build_and_leaves_no_module(library):
 @pytest.mark.usefixtures("only_a_script_nvcc")
 def test_no_compile_loads_what_was_built_ahead_and_builds_nothing(library, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (10, 0))
-    monkeypatch.setattr(kernels, "_load_module", Path.read_text)
+    monkeypatch.setattr(_library, "_load_module", Path.read_text)
     monkeypatch.setenv("MNNVL_NO_COMPILE", "1")
     with pytest.raises(BuildError, match="run `mnnvl-memory build --arch sm_100a`"):
         library.load(torch.device("cuda", 0))

@@ -1,199 +1,22 @@
-"""Compiles CUDA sources into tvm-ffi modules, once for each content and architecture."""
+"""Compiles CUDA sources, once for each content and architecture, and launches their kernels."""
 
-from __future__ import annotations
+from ._launch import BoundKernel, LoadedKernels
+from ._library import (
+    ARCHITECTURES,
+    KernelLibrary,
+    architecture_of,
+    cache_directory,
+    compiling_allowed,
+    logger,
+)
 
-import ctypes
-import functools
-import hashlib
-import importlib.metadata
-import logging
-import os
-import shutil
-import subprocess
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any
-
-import filelock
-import torch
-
-from .._errors import BuildError
-from ._nvcc import OLDEST_NVCC, find_nvcc
-
-logger = logging.getLogger(__name__)
-
-ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a")
-_SHARED_HEADERS = Path(__file__).parents[1] / "include"
-_FLAGS = ("-std=c++17", "-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden")
-# torch pins the wheel that holds the runtime's headers, so nvcc's own wheels can be newer.
-_ALLOW_OLDER_RUNTIME = "-DCCCL_DISABLE_CTK_COMPATIBILITY_CHECK"
-
-
-def cache_directory() -> Path:
-    """Where built kernels are kept: `MNNVL_CACHE_DIR`, else the user's cache."""
-    if chosen := os.environ.get("MNNVL_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mnnvl-stack")
-
-
-def compiling_allowed() -> bool:
-    """False when `MNNVL_NO_COMPILE` forbids compiling at run time."""
-    return os.environ.get("MNNVL_NO_COMPILE", "0") in ("", "0")
-
-
-def architecture_of(device: torch.device) -> str:
-    """The nvcc target for `device`, such as "sm_90a"."""
-    major, minor = torch.cuda.get_device_capability(device)
-    if major < 9:
-        raise BuildError(f"the kernels need SM90 or later, but {device} is SM{major}{minor}")
-    return f"sm_{major}{minor}a"
-
-
-@dataclass(frozen=True)
-class KernelLibrary:
-    """CUDA sources that form one loadable module.
-
-    Each source compiles on its own and sees `<mnnvl/...>`, its own folder and `include_dirs`.
-    `mirrors` maps C++ struct names to the ctypes structures that stand for them in Python; the
-    first source must declare those structs, and fails to compile if a pair differs.
-    """
-
-    name: str
-    sources: Sequence[Path]
-    defines: Mapping[str, int | str] = field(default_factory=dict)
-    include_dirs: Sequence[Path] = ()
-    mirrors: Mapping[str, type[ctypes.Structure]] = field(default_factory=dict)
-    architectures: Sequence[str] = ARCHITECTURES
-    minimum_nvcc: tuple[int, int] = OLDEST_NVCC
-
-    def load(self, device: torch.device) -> Any:
-        """The module for `device`, built first if need be. Its functions are attributes."""
-        architecture = architecture_of(device)
-        path = self.path(architecture)
-        if not path.exists():
-            if not compiling_allowed():
-                raise BuildError(
-                    f"{self.name} is not built for {architecture} in {cache_directory()} and "
-                    f"MNNVL_NO_COMPILE is set: run `mnnvl-memory build --arch {architecture}`"
-                )
-            self.build(architecture)
-        return _load_module(path)
-
-    def path(self, architecture: str) -> Path:
-        """Where the built module lies. The name depends on contents, never on source paths."""
-        digest = hashlib.sha256(importlib.metadata.version("apache-tvm-ffi").encode())
-        digest.update(repr((os.uname().machine, self._flags(architecture))).encode())
-        digest.update("".join(self._mirror_checks()).encode())
-        folders = dict.fromkeys([*self._header_dirs(), *(it.parent for it in self.sources)])
-        headers = [file for folder in folders for file in sorted(folder.rglob("*.cuh"))]
-        for file in [*self.sources, *headers]:
-            digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
-        return cache_directory() / f"{self.name}-{architecture}-{digest.hexdigest()[:20]}.so"
-
-    def build(self, architecture: str) -> Path:
-        """Compile for `architecture` unless that is done already. Needs no GPU."""
-        path = self.path(architecture)
-        if path.exists():
-            return path
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(path.with_suffix(".lock")):
-                if not path.exists():
-                    self._build_into(path, architecture)
-        except OSError as error:
-            raise BuildError(
-                f"{self.name} cannot be built in {path.parent} ({error}): set MNNVL_CACHE_DIR to "
-                "a writable folder"
-            ) from error
-        return path
-
-    def fits(self, architecture: str) -> bool:
-        """Whether this is meant for `architecture`. One for all of `ARCHITECTURES` is portable."""
-        return architecture in self.architectures or set(ARCHITECTURES) <= set(self.architectures)
-
-    def ptx(self, architecture: str) -> str:
-        """The PTX of all sources, to see which instructions a build holds."""
-        texts = []
-        with tempfile.TemporaryDirectory() as scratch:
-            output = Path(scratch, "module.ptx")  # Given a pipe, nvcc can wait to read it back.
-            for source in self.sources:
-                self._nvcc(*self._compile_arguments(architecture), "-ptx", source, "-o", output)
-                texts.append(output.read_text())
-        return "".join(texts)
-
-    def _build_into(self, path: Path, architecture: str) -> None:
-        logger.info("compiling %s for %s", self.name, architecture)
-        # The compiler of a killed builder may still be writing, so no folder is used twice.
-        prefix = f"{path.stem}.building-"
-        for abandoned in path.parent.glob(f"{prefix}*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as scratch:
-            self._compile_and_link(architecture, Path(scratch)).rename(path)
-
-    def _header_dirs(self) -> list[Path]:
-        return [*self.include_dirs, _SHARED_HEADERS]
-
-    def _flags(self, architecture: str) -> list[str]:
-        target = f"-gencode=arch={architecture.replace('sm_', 'compute_')},code={architecture}"
-        defines = (f"-D{name}={value}" for name, value in sorted(self.defines.items()))
-        return [*_FLAGS, target, *defines]
-
-    def _compile_arguments(self, architecture: str) -> list[str]:
-        from tvm_ffi import libinfo
-
-        ffi_headers = [libinfo.find_include_path(), libinfo.find_dlpack_include_path()]
-        folders = [*self._header_dirs(), *ffi_headers]
-        includes = (f"-I{folder}" for folder in folders)
-        return [*self._flags(architecture), _ALLOW_OLDER_RUNTIME, *includes]
-
-    def _mirror_checks(self) -> Iterator[str]:
-        for struct, mirror in self.mirrors.items():
-            expected = {f"sizeof({struct})": ctypes.sizeof(mirror)}
-            for name, *_ in mirror._fields_:
-                member = getattr(mirror, name)
-                expected[f"offsetof({struct}, {name})"] = member.offset
-                expected[f"sizeof({struct}::{name})"] = member.size
-            for term, value in expected.items():
-                yield f'static_assert({term} == {value}, "{term} is {value} in Python");\n'
-
-    def _compile_and_link(self, architecture: str, scratch: Path) -> Path:
-        from tvm_ffi import libinfo
-
-        checked = scratch / self.sources[0].name
-        first = f'#include <cstddef>\n#include "{self.sources[0].resolve()}"\n'
-        checked.write_text(first + "".join(self._mirror_checks()))
-        arguments = self._compile_arguments(architecture)
-        objects = [scratch / f"{index}.o" for index in range(len(self.sources))]
-
-        def compile_one(source: Path, output: Path) -> None:
-            self._nvcc(*arguments, "-c", source, "-o", output)
-
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            list(pool.map(compile_one, [checked, *self.sources[1:]], objects))
-        output = scratch / "module.so"
-        ffi_libraries = Path(libinfo.find_libtvm_ffi()).parent
-        # NVIDIA's wheels keep the static runtime in lib, where nvcc does not look.
-        wheel_libraries = find_nvcc(self.minimum_nvcc).path.parents[1] / "lib"
-        search = [f"-L{ffi_libraries}", f"-L{wheel_libraries}"]
-        flags = self._flags(architecture)
-        self._nvcc(*flags, "-shared", *objects, *search, "-ltvm_ffi", "-o", output)
-        return output
-
-    def _nvcc(self, *arguments: str | Path) -> str:
-        command = [find_nvcc(self.minimum_nvcc).path, *arguments]
-        result = subprocess.run(command, capture_output=True, text=True, check=False)
-        if result.returncode:
-            raise BuildError(f"compiling {self.name} failed:\n{result.stderr}{result.stdout}")
-        if result.stderr:
-            logger.warning("while compiling %s:\n%s", self.name, result.stderr)
-        return result.stdout
-
-
-@functools.cache
-def _load_module(path: Path) -> Any:
-    import tvm_ffi
-
-    return tvm_ffi.load_module(str(path))
+__all__ = [
+    "ARCHITECTURES",
+    "BoundKernel",
+    "KernelLibrary",
+    "LoadedKernels",
+    "architecture_of",
+    "cache_directory",
+    "compiling_allowed",
+    "logger",
+]

@@ -4,6 +4,13 @@
 #include <cuda_runtime.h>
 
 #include <cstdint>
+#include <mnnvl/peers.cuh>
+
+namespace mnnvl {
+
+__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
+
+}  // namespace mnnvl
 
 namespace mnnvl::ptx {
 
@@ -55,6 +62,13 @@ __device__ __forceinline__ void st_relaxed_sys(uint4* address, uint4 value) {
                : "memory");
 }
 
+__device__ __forceinline__ void st_relaxed_sys_evict_first(uint4* address, uint4 value) {
+  asm volatile(
+      "st.relaxed.sys.global.L1::evict_first.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address),
+      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+      : "memory");
+}
+
 __device__ __forceinline__ void st_release_sys(uint32_t* address, uint32_t value) {
   asm volatile("st.release.sys.global.u32 [%0], %1;" ::"l"(address), "r"(value) : "memory");
 }
@@ -75,6 +89,55 @@ __device__ __forceinline__ void fence_release_sys() {
 // With relaxed polls before it, this is one acquire for all of them.
 __device__ __forceinline__ void fence_acquire_sys() {
   asm volatile("fence.acquire.sys;" ::: "memory");
+}
+
+// Barriers for `threads` of a block's threads, which may reach them from different code.
+// __syncthreads uses the one with id 0.
+template <int kId>
+__device__ __forceinline__ void barrier_sync(int threads) {
+  asm volatile("barrier.sync %0, %1;" ::"n"(kId), "r"(threads) : "memory");
+}
+
+// Counts towards the barrier without waiting for it.
+template <int kId>
+__device__ __forceinline__ void barrier_arrive(int threads) {
+  asm volatile("barrier.arrive %0, %1;" ::"n"(kId), "r"(threads) : "memory");
+}
+
+// Waits at the barrier, and tells whether `condition` holds for any thread there.
+template <int kId>
+__device__ __forceinline__ bool barrier_any(int threads, bool condition) {
+  uint32_t any = condition;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, %1, %2, p;"
+      "  selp.u32 %0, 1, 0, p; }"
+      : "+r"(any)
+      : "n"(kId), "r"(threads)
+      : "memory");
+  return any;
+}
+
+// Sums of the numbers in two words. Each rounds to nearest, and is never fused with a product.
+__device__ __forceinline__ uint32_t add_f32(uint32_t word, uint32_t other) {
+  asm("add.rn.f32 %0, %0, %1;" : "+r"(word) : "r"(other));
+  return word;
+}
+
+__device__ __forceinline__ uint32_t add_f16x2(uint32_t word, uint32_t other) {
+  asm("add.rn.f16x2 %0, %0, %1;" : "+r"(word) : "r"(other));
+  return word;
+}
+
+__device__ __forceinline__ uint32_t add_bf16x2(uint32_t word, uint32_t other) {
+  asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(other));
+  return word;
+}
+
+// Hides where an address came from. Otherwise nvcc computes it anew for each conditional access.
+template <class T>
+__device__ __forceinline__ T* computed_once(T* address) {
+  asm volatile("" : "+l"(address));
+  return address;
 }
 
 // Programmatic dependent launch: returns once earlier grids on the stream have finished and their
