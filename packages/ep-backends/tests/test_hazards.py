@@ -11,7 +11,7 @@ from variants import PEER_MEMORY, PROTOCOLS, Interference, create, every, on
 from ep_backends import MoEEpCommParams
 from mnnvl_memory.local import run_ranks
 from mnnvl_memory.timing import capture_graph
-from moe_a2a import _abi
+from moe_a2a.one_sided import _abi
 
 BF16 = torch.bfloat16
 

@@ -12,6 +12,7 @@ import ep_backends
 from ep_backends._backends.one_sided import workspace as _workspace
 from mnnvl_memory.kernels import KernelLibrary, architecture_of
 from moe_a2a import kernels, two_sided
+from moe_a2a.one_sided import _kernels
 
 TIMEOUT_SEC = 15
 _STAND_INS = Path(__file__).with_name("stand_ins")
@@ -75,7 +76,7 @@ def prepare(monkeypatch, variant, device, *, first_endpoint=0):
         monkeypatch.setenv("MNNVL_NO_COMPILE", "1")
     if variant in ("cft", "mixed"):
         endpoints = SimpleNamespace(base_id=first_endpoint, close=lambda: None)
-        monkeypatch.setattr(kernels, "CFT", CFT_STAND_IN)
+        monkeypatch.setattr(_kernels, "CFT", CFT_STAND_IN)
         monkeypatch.setattr(_workspace, "may_have_cft", lambda group: True)
         monkeypatch.setattr(_workspace, "create_endpoints", lambda memory: endpoints)
 

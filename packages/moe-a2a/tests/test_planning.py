@@ -7,8 +7,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moe_a2a import ExpertPlacement, Thresholds, _abi, _tiling
+from moe_a2a import ExpertPlacement, Thresholds
 from moe_a2a.layout import WorkspaceLayout
+from moe_a2a.one_sided import _abi
+from moe_a2a.one_sided._protocols import _grid
 from moe_a2a.protocols import combine_protocol, dispatch_protocol, sentinel_limit
 from moe_a2a.quantization import Quantization
 from moe_a2a.shapes import CombineShape, DispatchShape
@@ -119,6 +121,6 @@ def test_the_default_sentinel_limit_grows_with_the_sms():
     st.integers(1, 160),
 )
 def test_a_fence_grid_fits_its_sms_and_ignores_the_own_token_count(row_bytes, rows, sms):
-    cuts = [_tiling.fence_dispatch(row_bytes, tokens, rows, 8, sms) for tokens in (0, rows)]
+    cuts = [_grid.fence_dispatch(row_bytes, tokens, rows, 8, sms) for tokens in (0, rows)]
     assert cuts[0][0].blocks == cuts[1][0].blocks <= sms
     assert all(64 <= grid.threads <= 1024 for grid, _ in cuts)

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from .counters import Counters
-from .ops import (
+from ._placement import ExpertPlacement
+from .one_sided._counters import Counters
+from .one_sided._ops import (
     moe_a2a_active_rank_mask,
     moe_a2a_check,
     moe_a2a_combine,
@@ -13,8 +14,7 @@ from .ops import (
     moe_a2a_sanitize_expert_ids,
     moe_a2a_wrap_payload_tensor_in_workspace,
 )
-from .placement import ExpertPlacement
-from .protocols import Thresholds
+from .one_sided._protocols import Thresholds
 from .quantization import SfLayout
 from .removed import missing_name_error
 from .two_sided import (

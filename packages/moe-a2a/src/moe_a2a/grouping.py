@@ -15,6 +15,16 @@ from mnnvl_memory.sizes import round_up
 from .quantization import ScaleMatrix, SfLayout
 from .tensors import as_bytes
 
+__all__ = [
+    "MAX_LOCAL_EXPERTS",
+    "GroupedRows",
+    "check_grouping",
+    "group_rows",
+    "grouped_capacity",
+    "scale_matrix",
+    "sum_picks",
+]
+
 MAX_LOCAL_EXPERTS = 8192
 _MAX_ALIGNMENT = 1024
 

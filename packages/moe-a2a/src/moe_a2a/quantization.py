@@ -11,8 +11,18 @@ import torch
 from mnnvl_memory import formats
 from mnnvl_memory.sizes import round_up
 
-from . import _abi
+from . import _scale_structs
 from .tensors import as_bytes
+
+__all__ = [
+    "Format",
+    "GlobalScale",
+    "Quantization",
+    "ScaleMatrix",
+    "SfLayout",
+    "check_global_scale",
+    "output_quantization",
+]
 
 Format: TypeAlias = Literal["block_fp8", "mxfp8", "mxfp4", "nvfp4"]
 #: NVFP4's global scale: a number, or one FP32 value on the device.
@@ -77,8 +87,8 @@ class ScaleMatrix:
         )
         buffer[offsets[rows]] = as_bytes(scales)
 
-    def mirror(self) -> _abi.ScaleMatrix:
-        return _abi.ScaleMatrix(self.layout, self.row_bytes, round_up(self.rows, 4))
+    def mirror(self) -> _scale_structs.ScaleMatrix:
+        return _scale_structs.ScaleMatrix(self.layout, self.row_bytes, round_up(self.rows, 4))
 
 
 class _Traits(NamedTuple):
@@ -135,8 +145,10 @@ class Quantization:
             return formats.quantize_block_fp8(rows)
         return (formats.quantize_mxfp8 if self.format == "mxfp8" else formats.quantize_mxfp4)(rows)
 
-    def mirror(self, rows: int) -> _abi.Quantizer:
-        return _abi.Quantizer(_abi.FORMATS.index(self.format), self.scales(rows).mirror())
+    def mirror(self, rows: int) -> _scale_structs.Quantizer:
+        return _scale_structs.Quantizer(
+            _scale_structs.FORMATS.index(self.format), self.scales(rows).mirror()
+        )
 
 
 def check_global_scale(scale: GlobalScale, device: torch.device) -> None:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+__all__ = ["missing_name_error"]
+
 _TWO_SIDED = "ep_backends.NVLinkTwoSidedAlltoAll, or moe_a2a.moe_prepare and moe_a2a.moe_comm"
 _REPLACEMENTS = {
     "MoeAlltoAll": (

@@ -4,6 +4,21 @@ from __future__ import annotations
 
 import torch
 
+__all__ = [
+    "MAX_TOP_K",
+    "SUMMABLE_DTYPES",
+    "as_bytes",
+    "check_device",
+    "check_output",
+    "check_rows",
+    "check_stats",
+    "int32_ids",
+]
+
+#: A warp routes a token, with a lane for each pick.
+MAX_TOP_K = 32
+SUMMABLE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
 
 def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
     """Raise unless `tensor` is a tensor on the workspace's `device`."""

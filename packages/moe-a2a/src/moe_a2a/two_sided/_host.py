@@ -21,7 +21,7 @@ import torch
 from mnnvl_memory.faults import Fault, FaultMonitor
 from mnnvl_memory.host_signals import HostSignals
 
-from ..placement import ExpertPlacement
+from .._placement import ExpertPlacement
 from ._layout import FIFO_BYTES, Control, Layout
 from ._plan import Field, Phase, Routing, RowList
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 
 from . import _abi
-from ._site import Site
+from ._rank import RankMemory
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Counters:
 class CounterReader:
     """Reads on a stream of its own, so it neither waits for the rounds nor holds them up."""
 
-    def __init__(self, site: Site) -> None:
-        self._source = site.region("control")[site.rank]
-        self._ranks = site.layout.world_size
+    def __init__(self, memory: RankMemory) -> None:
+        self._source = memory.region("control")[memory.rank]
+        self._ranks = memory.layout.world_size
         on_gpu = self._source.is_cuda
         self._stream = torch.cuda.Stream(self._source.device) if on_gpu else None
         self._copy = torch.empty(

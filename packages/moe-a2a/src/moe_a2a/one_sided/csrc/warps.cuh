@@ -22,7 +22,9 @@ __device__ __forceinline__ int worker() { return threadIdx.x / kWarpSize - 1; }
 __device__ __forceinline__ bool is_gate_warp(const Step& step) { return worker() == step.workers; }
 
 // The control warp and the workers meet.
-__device__ __forceinline__ void meet(const Step& step) { ptx::sync_warps(step.workers + 1); }
+__device__ __forceinline__ void sync_workers(const Step& step) {
+  ptx::sync_warps(step.workers + 1);
+}
 
 // Neighbouring tasks go to different blocks, so that even a few use many SMs.
 __device__ __forceinline__ Share worker_share(const Step& step) {

@@ -78,7 +78,7 @@ struct Step {
   uint32_t signature;
   int32_t groups;  // Presence words for each source, at capacity.
   int32_t flags_offset;
-  int32_t present_offset;
+  int32_t received_bitmap_offset;
   int32_t targets_offset;
   uint32_t first_endpoint;
   int64_t inbox_offset;
@@ -101,7 +101,7 @@ struct Step {
 
   // Which of a source's tokens came here. Dispatch writes it, combine reads it.
   __device__ __forceinline__ uint16_t* present(int source, int group) const {
-    return local<uint16_t>(present_offset + 2 * (source * groups + group));
+    return local<uint16_t>(received_bitmap_offset + 2 * (source * groups + group));
   }
   __device__ __forceinline__ bool is_present(int source, uint32_t token) const {
     return *present(source, token / kGroupTokens) >> token % kGroupTokens & 1;
@@ -156,7 +156,7 @@ struct DispatchArgs {
   Divisor larger_share;
   Divisor smaller_share;
   uint32_t mask[kMaxRanks / 32];
-  int32_t presence_offset;
+  int32_t route_inbox_offset;
   int32_t invalid_id;
   int64_t ids_offset;  // Negative if empty rows are not to be marked.
   const int32_t* stats;

@@ -9,13 +9,14 @@ import torch
 
 from mnnvl_memory.sizes import ceil_div
 
-from . import _abi, _tiling
-from ._site import Halves, Site
-from .kernels import GENERAL, BoundKernel, Geometry, LoadedKernels
-from .layout import sentinel_record_stride
-from .protocols import Options, Protocol, record_vectors
-from .quantization import GlobalScale
-from .shapes import CombineShape, DispatchShape, signature
+from .._scale_structs import Quantizer
+from ..quantization import GlobalScale
+from . import _abi
+from ._kernels import GENERAL, BoundKernel, Geometry, LoadedKernels
+from ._layout import sentinel_record_stride
+from ._protocols import Options, Protocol, _grid, record_vectors
+from ._rank import Halves, RankMemory
+from ._shapes import CombineShape, DispatchShape, signature
 
 _MAX_TASKS = 1 << 30
 _MAX_WAVES = (1 << 20) - 3
@@ -25,7 +26,7 @@ def _dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _set_global_scale(quantizer: _abi.Quantizer, scale: GlobalScale) -> None:
+def _set_global_scale(quantizer: Quantizer, scale: GlobalScale) -> None:
     if isinstance(scale, torch.Tensor):
         quantizer.global_scale_tensor = scale.data_ptr()
     else:
@@ -43,10 +44,10 @@ def _check_task_count(tasks: int, most: int = _MAX_TASKS) -> None:
 class CudaRank:
     """A rank's kernels, and the arguments that all of them share."""
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
+    def __init__(self, memory: RankMemory) -> None:
+        self.memory = memory
         with torch.inference_mode(False):
-            self.anchor = torch.empty(1, device=site.workspace.device)
+            self.anchor = torch.empty(1, device=memory.workspace.device)
         self.general = LoadedKernels(GENERAL, self.anchor)
         self.exact: dict[Geometry, LoadedKernels] = {}
         self.cft: LoadedKernels | None = None
@@ -60,21 +61,21 @@ class CudaRank:
         return self.cft if protocol == "cft" and self.cft is not None else self.general
 
     def step(self, shape: DispatchShape, pieces: int = 1, inbox: str = "control") -> _abi.Step:
-        site, regions = self.site, self.site.layout.regions
-        base, stride = site.workspace.data_ptr(), site.workspace.stride(0)
+        memory, regions = self.memory, self.memory.layout.regions
+        base, stride = memory.workspace.data_ptr(), memory.workspace.stride(0)
         return _abi.Step(
             peers=_abi.Peers(base, stride),
-            watchdog=site.monitor.watchdog,
-            control=base + site.rank * stride,
-            rank=site.rank,
-            rank_count=site.layout.world_size,
+            watchdog=memory.monitor.watchdog,
+            control=base + memory.rank * stride,
+            rank=memory.rank,
+            rank_count=memory.layout.world_size,
             tokens=shape.tokens,
             pick_count=shape.top_k,
             rows=_abi.divisor(shape.rows),
             pieces=_abi.divisor(pieces),
-            groups=site.layout.groups,
+            groups=memory.layout.groups,
             flags_offset=regions["flags"].offset,
-            present_offset=regions["present"].offset,
+            received_bitmap_offset=regions["received_bitmap"].offset,
             targets_offset=regions["targets"].offset,
             first_endpoint=self.first_endpoint,
             inbox_offset=regions[inbox].offset if inbox in regions else 0,
@@ -85,7 +86,7 @@ class CudaRank:
         self, shape: DispatchShape, ids: torch.Tensor, invalid_id: int, sms: int, pdl: bool
     ) -> None:
         args = _abi.SanitizeArgs(self.step(shape), ids.data_ptr(), invalid_id)
-        words = ceil_div(shape.rows, _abi.GROUP_TOKENS) * self.site.layout.world_size
+        words = ceil_div(shape.rows, _abi.GROUP_TOKENS) * self.memory.layout.world_size
         self.general.bind("sanitize_ids", args, min(ceil_div(words, 8), sms), 256, 0, pdl)()
 
 
@@ -98,7 +99,7 @@ class CudaDispatch:
         protocol: Protocol,
         options: Options,
     ) -> None:
-        layout, quantization = rank.site.layout, shape.quantization
+        layout, quantization = rank.memory.layout, shape.quantization
         sms, self._bulk = options.sms, options.budgeted
         each, extra = divmod(shape.num_experts, layout.world_size)
         self._args = args = _abi.DispatchArgs(
@@ -107,7 +108,7 @@ class CudaDispatch:
             larger_share=_abi.divisor(each + 1),
             smaller_share=_abi.divisor(max(each, 1)),
             mask=tuple(shape.rank_mask >> bit & 0xFFFFFFFF for bit in range(0, _abi.MAX_RANKS, 32)),
-            presence_offset=layout.regions["presence"].offset,
+            route_inbox_offset=layout.regions["route_inbox"].offset,
             invalid_id=shape.invalid_id,
             ids_offset=-1 if shape.ids_payload is None else offsets[shape.ids_payload],
             stats_count=shape.stats_count,
@@ -127,7 +128,7 @@ class CudaDispatch:
         widths = [shape.row_bytes[index] for index in order]
         for slot, index, width in zip(args.payloads, order, widths, strict=False):
             slot.offset, slot.row_bytes = offsets[index], width
-            slot.unit = _tiling.widest_unit(width)
+            slot.unit = _grid.widest_unit(width)
         cut = {"fence": self._cut_fence, "sentinel": self._cut_sentinel, "cft": self._cut_cft}
         kernel, grid, pieces = cut[protocol](shape, widths, layout.world_size, sms)
         _check_task_count(layout.world_size * shape.rows * pieces)
@@ -155,7 +156,7 @@ class CudaDispatch:
             slot.first = first
 
     def _cut_pieces(self, widths: Sequence[int], piece_bytes: Sequence[int]) -> int:
-        counts = _tiling.count_pieces(widths, piece_bytes)
+        counts = _grid.count_pieces(widths, piece_bytes)
         self._number(0, counts)
         for slot, size in zip(self._args.payloads, piece_bytes, strict=False):
             slot.piece_bytes = size
@@ -169,9 +170,9 @@ class CudaDispatch:
 
     def _cut_fence(
         self, shape: DispatchShape, widths: list[int], ranks: int, sms: int
-    ) -> tuple[str, _tiling.Grid, int]:
+    ) -> tuple[str, _grid.Grid, int]:
         quantization = shape.quantization
-        grid, piece_bytes = _tiling.fence_dispatch(
+        grid, piece_bytes = _grid.fence_dispatch(
             widths,
             shape.tokens,
             shape.rows,
@@ -180,7 +181,7 @@ class CudaDispatch:
             quantizes=quantization is not None,
             bulk=self._bulk,
         )
-        self._args.draws_tickets = _tiling.is_long(shape.tokens, widths[0], sms)
+        self._args.draws_tickets = _grid.is_long(shape.tokens, widths[0], sms)
         if quantization is not None:
             kernel = f"fence_dispatch_quantizing_{_dtype_name(quantization.dtype)}"
         else:
@@ -189,22 +190,22 @@ class CudaDispatch:
 
     def _cut_sentinel(
         self, shape: DispatchShape, widths: list[int], ranks: int, sms: int
-    ) -> tuple[str, _tiling.Grid, int]:
+    ) -> tuple[str, _grid.Grid, int]:
         vectors = self._pack(0, widths)
         self._args.record_stride = sentinel_record_stride(vectors)
         lines = ceil_div(vectors, _abi.WARP_SIZE - 1)
-        return "sentinel_dispatch", _tiling.sentinel_dispatch(lines, shape.rows, ranks, sms), lines
+        return "sentinel_dispatch", _grid.sentinel_dispatch(lines, shape.rows, ranks, sms), lines
 
     def _cut_cft(
         self, shape: DispatchShape, widths: list[int], ranks: int, sms: int
-    ) -> tuple[str, _tiling.Grid, int]:
+    ) -> tuple[str, _grid.Grid, int]:
         whole = [width for width in widths if width % _abi.VECTOR_BYTES == 0]
-        chunks = [_tiling.even_piece(width, _abi.STAGE_BYTES, 128) for width in whole]
+        chunks = [_grid.even_piece(width, _abi.STAGE_BYTES, 128) for width in whole]
         pieces = self._cut_pieces(whole, chunks)
         vectors = self._pack(len(whole), widths[len(whole) :])
         self._args.record_stride = vectors * _abi.VECTOR_BYTES
         pieces += vectors > 0
-        return "cft_dispatch", _tiling.cft(max(shape.rows * pieces, 2 * ranks), sms), pieces
+        return "cft_dispatch", _grid.cft(max(shape.rows * pieces, 2 * ranks), sms), pieces
 
     def __call__(
         self,
@@ -243,19 +244,19 @@ class CudaCombine:
         options: Options,
     ) -> None:
         sms, pdl = options.sms, options.pdl
-        layout, rows, row_bytes = rank.site.layout, dispatched.rows, shape.row_bytes
+        layout, rows, row_bytes = rank.memory.layout, dispatched.rows, shape.row_bytes
         is_wide = row_bytes % _abi.VECTOR_BYTES == 0
-        is_long = _tiling.is_long(rows, row_bytes, sms)
+        is_long = _grid.is_long(rows, row_bytes, sms)
         pieces = ceil_div(row_bytes // _abi.VECTOR_BYTES if is_wide else shape.hidden, 32)
         _check_task_count(layout.world_size * rows * pieces)
-        chunk_bytes = _tiling.even_piece(row_bytes, _abi.STAGE_BYTES, 128)
+        chunk_bytes = _grid.even_piece(row_bytes, _abi.STAGE_BYTES, 128)
         variant = ""
         if protocol == "sentinel":
-            grid, chunk_bytes = _tiling.sentinel_combine(row_bytes, rows, layout.world_size, sms)
+            grid, chunk_bytes = _grid.sentinel_combine(row_bytes, rows, layout.world_size, sms)
         elif protocol == "cft":
-            grid = _tiling.cft(rows * pieces, sms)
+            grid = _grid.cft(rows * pieces, sms)
         else:
-            grid = _tiling.fence_combine(pieces, rows, sms, in_place=False)
+            grid = _grid.fence_combine(pieces, rows, sms, in_place=False)
             _check_task_count(rows * pieces, _MAX_WAVES * grid.blocks * grid.workers)
             variant = "fp8_" if shape.low_precision else "" if is_wide else "narrow_"
         self._args = args = _abi.CombineArgs(
@@ -276,7 +277,7 @@ class CudaCombine:
             protocol, options, top_k=dispatched.top_k, combine_row_bytes=row_bytes
         )
 
-        def bind(variant: str, grid: _tiling.Grid) -> tuple[BoundKernel, int]:
+        def bind(variant: str, grid: _grid.Grid) -> tuple[BoundKernel, int]:
             kernel = f"{protocol}_combine_{variant}{_dtype_name(shape.dtype)}"
             launch = kernels.bind(kernel, args, grid.blocks, grid.threads, grid.shared_bytes, pdl)
             return launch, grid.workers
@@ -284,7 +285,7 @@ class CudaCombine:
         self._converts = bool(shape.low_precision) or shape.grouped
         self._staging = self._in_place = bind(variant, grid)
         if protocol == "fence" and not variant and not shape.grouped:
-            grid = _tiling.fence_combine(pieces, rows, sms, in_place=True)
+            grid = _grid.fence_combine(pieces, rows, sms, in_place=True)
             self._in_place = bind("in_place_", grid)
         self.name = self._staging[0].name
         self._step = args.step

@@ -12,14 +12,14 @@ import torch
 from mnnvl_memory.deprecation import Deprecation
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC
 
-from .exchange import DispatchPlan, Exchange, usable_sms
-from .kernels import Geometry
-from .layout import LAYOUT_VERSION, WorkspaceLayout
-from .masks import check_same_mask, mask_bits, mask_tensor
-from .protocols import Options
-from .quantization import GlobalScale, SfLayout, check_global_scale, output_quantization
-from .shapes import CombineShape, DispatchShape, LowPrecision
-from .tensors import check_output, check_rows, check_stats, int32_ids
+from ..quantization import GlobalScale, SfLayout, check_global_scale, output_quantization
+from ..tensors import check_output, check_rows, check_stats, int32_ids
+from ._exchange import DispatchPlan, Exchange, usable_sms
+from ._kernels import Geometry
+from ._layout import LAYOUT_VERSION, WorkspaceLayout
+from ._masks import check_same_mask, mask_bits, mask_tensor
+from ._protocols import Options
+from ._shapes import CombineShape, DispatchShape, LowPrecision
 
 _CACHED_PLANS = 1024
 _TRTLLM = Deprecation('backend="trtllm"', since="moe-a2a 0.1.0", replacement="backend=None")

@@ -10,8 +10,8 @@ import torch
 
 from mnnvl_memory.faults import FaultMonitor
 
-from .layout import WorkspaceLayout
-from .quantization import GlobalScale
+from ..quantization import GlobalScale
+from ._layout import WorkspaceLayout
 
 #: Which part of a step to run: (sends, waits).
 Halves: TypeAlias = tuple[bool, bool]
@@ -19,7 +19,7 @@ BOTH, SEND, WAIT = (True, True), (True, False), (False, True)
 
 
 @dataclass(frozen=True)
-class Site:
+class RankMemory:
     workspace: torch.Tensor
     layout: WorkspaceLayout
     rank: int

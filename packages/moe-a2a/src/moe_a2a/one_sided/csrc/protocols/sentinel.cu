@@ -8,10 +8,10 @@
 // Dispatch is lossless: in a line of 32 vectors, the first says which words of the others were the
 // sentinel. It copies rows out of the inbox, so they lie where the other protocols put them.
 // Combine carries floats, where the sentinel is a NaN and is sent as another NaN.
-#include "payloads.cuh"
-#include "registry.cuh"
-#include "routing.cuh"
-#include "sums.cuh"
+#include "../payloads.cuh"
+#include "../registry.cuh"
+#include "../routing.cuh"
+#include "../sums.cuh"
 
 namespace moe_a2a {
 namespace {
@@ -243,7 +243,7 @@ __global__ void __maxnreg__(80) sentinel_combine(const __grid_constant__ Combine
     if (!step.waits) return;
     const bool headers_agree = handshake.await_headers();
     if (lane() == 0) agreed = headers_agree;
-    return meet(step);
+    return sync_workers(step);
   }
   const Share share = worker_share(step);
   int target = target_of(step, step.pieces.divide(share.first).quotient);
@@ -260,7 +260,7 @@ __global__ void __maxnreg__(80) sentinel_combine(const __grid_constant__ Combine
     typename Wire::Values sum = {};
     const bool wanted = piece.token < step.tokens && (task == share.first || agreed);
     const bool complete = wanted && poll_and_sum<Wire>(args, piece, target, sum);
-    if (task == share.first) meet(step);  // No sum is stored before the headers are seen.
+    if (task == share.first) sync_workers(step);  // No sum is stored before the headers are seen.
     if (piece.token >= step.tokens) return;
     store_sum<Wire>(args, piece, sum, !(complete && agreed));
     target = upcoming;

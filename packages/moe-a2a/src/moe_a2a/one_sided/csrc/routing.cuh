@@ -57,7 +57,7 @@ struct PresenceWord {
 
   __device__ static int64_t offset(const DispatchArgs& args, int source, int group,
                                    uint64_t round) {
-    return args.presence_offset + ((source * args.step.groups + group) * 2 + (round & 1)) * 8;
+    return args.route_inbox_offset + ((source * args.step.groups + group) * 2 + (round & 1)) * 8;
   }
   __device__ static PresenceWord poll(const DispatchArgs& args, int source, int group,
                                       uint64_t round) {

@@ -2,8 +2,8 @@
 // They are compiled and have never run on hardware.
 #pragma once
 
-#include "copy_ptx.cuh"
-#include "warps.cuh"
+#include "../copy_ptx.cuh"
+#include "../warps.cuh"
 
 namespace moe_a2a::fabric {
 

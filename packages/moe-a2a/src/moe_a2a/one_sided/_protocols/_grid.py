@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from mnnvl_memory.sizes import ceil_div, round_up
 
-from . import _abi
+from .. import _abi
 
 PIECE_BYTES = _abi.WARP_SIZE * _abi.VECTOR_BYTES
 

@@ -16,13 +16,13 @@ from mnnvl_memory import formats
 from mnnvl_memory.faults import Fault
 from mnnvl_memory.host_signals import HostSignals
 
+from .._placement import ExpertPlacement
+from ..grouping import sum_picks
+from ..quantization import GlobalScale
+from ..tensors import as_bytes
 from . import _abi
-from ._site import Halves, Site
-from .grouping import sum_picks
-from .placement import ExpertPlacement
-from .quantization import GlobalScale
-from .shapes import CombineShape, DispatchShape, LowPrecision, signature
-from .tensors import as_bytes
+from ._rank import Halves, RankMemory
+from ._shapes import CombineShape, DispatchShape, LowPrecision, signature
 
 _DISPATCH, _COMBINE = range(2)
 _VALUES_PER_SCALE = 256
@@ -31,40 +31,40 @@ _VALUES_PER_SCALE = 256
 class HostRank:
     """A rank's signals, and what it remembers of the open round."""
 
-    def __init__(self, site: Site) -> None:
-        self.site = site
-        ranks = site.layout.world_size
-        self.signals = HostSignals(site.region("flags"), site.rank, site.monitor)
-        self.control = _abi.Control.from_address(site.workspace[site.rank].data_ptr())
-        header_bytes = site.region("control")[:, : _abi.Control.headers.size]
+    def __init__(self, memory: RankMemory) -> None:
+        self.memory = memory
+        ranks = memory.layout.world_size
+        self.signals = HostSignals(memory.region("flags"), memory.rank, memory.monitor)
+        self.control = _abi.Control.from_address(memory.workspace[memory.rank].data_ptr())
+        header_bytes = memory.region("control")[:, : _abi.Control.headers.size]
         self._headers = header_bytes.view(torch.int64).unflatten(1, (2, -1))
         #: [receiver, source, token]: whether the token went there.
-        self.present = site.region("presence").view(torch.bool).unflatten(1, (ranks, -1))
+        self.present = memory.region("route_inbox").view(torch.bool).unflatten(1, (ranks, -1))
         self.peers: list[int] = []
         #: [token, rank]: where this rank's tokens went.
         self.destinations = torch.empty(0, ranks, dtype=torch.bool, device="cpu")
 
     def open_round(self, rank_mask: int) -> None:
         mask = rank_mask & int.from_bytes(self.control.active, "little")
-        self.peers = [peer for peer in range(self.site.layout.world_size) if mask >> peer & 1]
-        self.control.finished_rounds[self.site.rank] += 1
+        self.peers = [peer for peer in range(self.memory.layout.world_size) if mask >> peer & 1]
+        self.control.finished_rounds[self.memory.rank] += 1
 
     def post(self, phase: int, header: int) -> None:
-        self._headers[self.peers, phase, self.site.rank] = header
+        self._headers[self.peers, phase, self.memory.rank] = header
         self.control.steps[phase][0] += 1
         self.signals.post(self.peers)
 
     def wait(self, phase: int, header: int) -> None:
-        round = self.control.finished_rounds[self.site.rank]
+        round = self.control.finished_rounds[self.memory.rank]
         for peer in self.peers:
             started = time.monotonic_ns()
             self.signals.wait([peer], phase, round)
             self.control.waited_ns[peer] += time.monotonic_ns() - started
             if self.control.headers[phase][peer] != header:
-                self.site.monitor.fail(Fault.MISMATCH, peer, phase, round)
+                self.memory.monitor.fail(Fault.MISMATCH, peer, phase, round)
 
     def mark_empty_rows(self, shape: DispatchShape, ids: torch.Tensor, invalid_id: int) -> None:
-        present = self.present[self.site.rank, :, : shape.rows]
+        present = self.present[self.memory.rank, :, : shape.rows]
         ids.view(*present.shape, shape.top_k).masked_fill_(~present[..., None], invalid_id)
 
 
@@ -72,8 +72,8 @@ class HostDispatch:
     name = "host"
 
     def __init__(self, rank: HostRank, shape: DispatchShape, offsets: Sequence[int]) -> None:
-        self._rank, self._site, self._shape, self._offsets = rank, rank.site, shape, offsets
-        self._ranks = rank.site.layout.world_size
+        self._rank, self._memory, self._shape, self._offsets = rank, rank.memory, shape, offsets
+        self._ranks = rank.memory.layout.world_size
         self._placement = ExpertPlacement(shape.num_experts, self._ranks)
         self._header = signature(shape.rows, shape.shared)
 
@@ -93,11 +93,11 @@ class HostDispatch:
 
     def _rows(self, rank: int, payload: int) -> torch.Tensor:
         rows, row_bytes = self._ranks * self._shape.rows, self._shape.row_bytes[payload]
-        return self._site.rows_at(rank, self._offsets[payload], rows, row_bytes)
+        return self._memory.rows_at(rank, self._offsets[payload], rows, row_bytes)
 
     def _stats(self) -> torch.Tensor:
         count = self._shape.stats_count
-        used = self._site.region("stats")[:, : self._ranks * count * 4]
+        used = self._memory.region("stats")[:, : self._ranks * count * 4]
         return torch.unflatten(used.view(torch.int32), 1, (self._ranks, count))
 
     def _send(
@@ -107,7 +107,7 @@ class HostDispatch:
         stats: torch.Tensor | None,
         global_scale: GlobalScale,
     ) -> None:
-        rank, shape, own = self._rank, self._shape, self._site.rank
+        rank, shape, own = self._rank, self._shape, self._memory.rank
         rank.open_round(shape.rank_mask)
         destinations = torch.zeros(shape.rows, self._ranks, dtype=torch.bool)
         destinations[: shape.tokens, rank.peers] = self._placement.destinations(ids)[:, rank.peers]
@@ -122,7 +122,7 @@ class HostDispatch:
             for index, source in enumerate(sources):
                 self._rows(peer, index).index_copy_(0, rows, source.index_select(0, tokens))
             if shape.quantization is not None:
-                buffer = self._site.rows_at(peer, self._offsets[-1], 1, matrix.size)[0]
+                buffer = self._memory.rows_at(peer, self._offsets[-1], 1, matrix.size)[0]
                 matrix.write(buffer, rows, as_bytes(scales)[tokens])
             rank.control.rows_sent[peer] += len(tokens)
         rank.present[rank.peers, own, : shape.rows] = destinations.T[rank.peers]
@@ -131,7 +131,7 @@ class HostDispatch:
         rank.post(_DISPATCH, self._header)
 
     def _wait(self) -> None:
-        rank, shape, own = self._rank, self._shape, self._site.rank
+        rank, shape, own = self._rank, self._shape, self._memory.rank
         rank.wait(_DISPATCH, self._header)
         masked = sorted(set(range(self._ranks)) - set(rank.peers))
         if masked:
@@ -160,7 +160,12 @@ class HostCombine:
     name = "host"
 
     def __init__(self, rank: HostRank, dispatched: DispatchShape, shape: CombineShape) -> None:
-        self._rank, self._site, self._shape, self._rows = rank, rank.site, shape, dispatched.rows
+        self._rank, self._memory, self._shape, self._rows = (
+            rank,
+            rank.memory,
+            shape,
+            dispatched.rows,
+        )
         self._header = signature(dispatched.rows, shape.shared)
 
     def __call__(
@@ -179,12 +184,14 @@ class HostCombine:
                 self._store(self._pull(), output, output_scales, global_scale)
 
     def _region(self, rank: int) -> torch.Tensor:
-        layout = self._site.layout
+        layout = self._memory.layout
         offset, rows = layout.regions["combine"].offset, layout.world_size * self._rows
-        return self._site.rows_at(rank, offset, rows, self._shape.row_bytes).view(self._shape.dtype)
+        return self._memory.rows_at(rank, offset, rows, self._shape.row_bytes).view(
+            self._shape.dtype
+        )
 
     def _stage(self, partials: torch.Tensor) -> None:
-        own, region = self._site.rank, self._region(self._site.rank)
+        own, region = self._memory.rank, self._region(self._memory.rank)
         if partials.data_ptr() != region.data_ptr() or not partials.is_contiguous():
             rows = self._rank.present[own, :, : self._rows].flatten().nonzero().flatten()
             region.index_copy_(0, rows, partials.reshape(region.shape).index_select(0, rows))
@@ -196,7 +203,7 @@ class HostCombine:
         total = torch.zeros(len(destinations), self._shape.hidden, dtype=torch.float32)
         for peer in destinations.any(0).nonzero().flatten().tolist():
             tokens = destinations[:, peer].nonzero().flatten()
-            partials = self._region(peer).index_select(0, tokens + self._site.rank * self._rows)
+            partials = self._region(peer).index_select(0, tokens + self._memory.rank * self._rows)
             total.index_add_(0, tokens, through_wire(partials, self._shape.low_precision))
         return total.to(self._shape.dtype)
 

@@ -6,10 +6,10 @@
 //
 // The grid is the same on every rank, so when it ends all rows have arrived. A peer's experts are
 // done with the previous rows, because this rank's last combine acquired that peer's flag.
-#include "payloads.cuh"
-#include "registry.cuh"
-#include "routing.cuh"
-#include "stage.cuh"
+#include "../payloads.cuh"
+#include "../registry.cuh"
+#include "../routing.cuh"
+#include "../stage.cuh"
 
 namespace moe_a2a {
 namespace {
@@ -187,7 +187,7 @@ __device__ __forceinline__ void work(const DispatchArgs& args) {
     if ((task = __shfl_sync(kWholeWarp, drawn, 0)) >= tasks) break;
   }
   sender.finish();
-  meet(step);
+  sync_workers(step);
   const DispatchHandshake handshake(args);
   if (step.sends) announce_routes(args, handshake, reversed(worker_share(step)));
   if (!step.waits) return;
@@ -204,7 +204,7 @@ __global__ void __maxnreg__(Sender::kRegisters)
   const DispatchHandshake handshake(args);
   if (step.sends && is_first_block()) handshake.open(kFence);
   if (step.sends && is_last_block()) send_statistics(args);
-  meet(step);  // The release then covers the workers' stores.
+  sync_workers(step);  // The release then covers the workers' stores.
   if (step.sends) handshake.release(blockIdx.x);
   if (step.waits) handshake.acquire(blockIdx.x);
 }

@@ -6,10 +6,10 @@ import torch
 
 from mnnvl_memory.sizes import ceil_div, round_up
 
+from ..grouping import GroupedRows, grouped_capacity, scale_matrix
 from . import _abi
-from ._tiling import widest_unit
-from .grouping import GroupedRows, grouped_capacity, scale_matrix
-from .kernels import LoadedKernels
+from ._kernels import LoadedKernels
+from ._protocols._grid import widest_unit
 
 _UNITS_PER_PIECE = 4 * _abi.WARP_SIZE
 _WEIGHT_TYPES = (torch.float32, torch.bfloat16, torch.float16)

@@ -8,11 +8,11 @@
 // the ids of top-3, travel padded in one record and are copied out of an inbox. Combine puts into
 // an inbox on the token's owner. A rank reaches itself by pointer. Counters give no back-pressure;
 // the handshake's flag, sent beside the data, makes reuse safe.
-#include "payloads.cuh"
-#include "registry.cuh"
-#include "routing.cuh"
-#include "stage.cuh"
-#include "sums.cuh"
+#include "../payloads.cuh"
+#include "../registry.cuh"
+#include "../routing.cuh"
+#include "../stage.cuh"
+#include "../sums.cuh"
 
 #ifdef MOE_A2A_FABRIC_STAND_IN
 #include <fabric_stand_in.cuh>
@@ -235,11 +235,11 @@ __global__ void __launch_bounds__(kCftThreads)
     if (!step.waits) return;
     const bool all_arrived = await_partials(args, handshake);
     if (lane() == 0) arrived = all_arrived;
-    return meet(step);
+    return sync_workers(step);
   }
   if (step.sends) put_partials(args);
   if (!step.waits) return;
-  meet(step);
+  sync_workers(step);
   const Share share = worker_share(step);
   for (int task = share.first; task < step.tokens * step.pieces.value; task += share.stride) {
     const Piece<uint4> piece(args, task);

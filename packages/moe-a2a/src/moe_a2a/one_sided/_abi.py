@@ -5,7 +5,6 @@ from __future__ import annotations
 from ctypes import (
     Structure,
     c_bool,
-    c_float,
     c_int32,
     c_int64,
     c_uint32,
@@ -15,10 +14,11 @@ from ctypes import (
 
 from mnnvl_memory.faults import Watchdog
 
+from .._scale_structs import Quantizer, ScaleMatrix
+
 MAX_RANKS = 256
 MAX_BLOCKS = 160
 MAX_PAYLOADS = 8
-MAX_TOP_K = 32
 GROUP_TOKENS = 16
 WARP_SIZE = 32
 VECTOR_BYTES = 16
@@ -26,7 +26,6 @@ STAGE_BYTES = 4096
 COUNTER_STRIDE = 256
 PHASES = ("dispatch", "combine")
 PROTOCOLS = ("fence", "sentinel", "cft")
-FORMATS = (None, "block_fp8", "mxfp8", "mxfp4", "nvfp4")
 
 
 class Divisor(Structure):
@@ -74,26 +73,13 @@ class Step(Structure):
         ("signature", c_uint32),
         ("groups", c_int32),
         ("flags_offset", c_int32),
-        ("present_offset", c_int32),
+        ("received_bitmap_offset", c_int32),
         ("targets_offset", c_int32),
         ("first_endpoint", c_uint32),
         ("inbox_offset", c_int64),
         ("counters_offset", c_int32),
         ("sends", c_bool),
         ("waits", c_bool),
-    )
-
-
-class ScaleMatrix(Structure):
-    _fields_ = (("layout", c_int32), ("row_bytes", c_int32), ("padded_rows", c_int32))
-
-
-class Quantizer(Structure):
-    _fields_ = (
-        ("format", c_int32),
-        ("scales", ScaleMatrix),
-        ("global_scale_tensor", c_void_p),
-        ("global_scale_value", c_float),
     )
 
 
@@ -117,7 +103,7 @@ class DispatchArgs(Structure):
         ("larger_share", Divisor),
         ("smaller_share", Divisor),
         ("mask", c_uint32 * (MAX_RANKS // 32)),
-        ("presence_offset", c_int32),
+        ("route_inbox_offset", c_int32),
         ("invalid_id", c_int32),
         ("ids_offset", c_int64),
         ("stats", c_void_p),

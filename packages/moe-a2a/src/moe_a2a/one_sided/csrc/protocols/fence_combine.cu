@@ -9,8 +9,8 @@
 // The region is free again once the next dispatch has acquired the peers' flags. No grid ends
 // before every peer has staged everything, so the rows may come from the receive region, provided
 // that a rank then stages its own rows too.
-#include "registry.cuh"
-#include "sums.cuh"
+#include "../registry.cuh"
+#include "../sums.cuh"
 
 namespace moe_a2a {
 namespace {
@@ -185,7 +185,7 @@ __global__ void __maxnreg__(72) fence_combine_in_place(const __grid_constant__ C
     if (step.sends) handshake.release(blockIdx.x, kNeverStaged);
     const bool arrived = step.waits && await_all_rows(handshake);
     if (lane() == 0) acquired = arrived;
-    return meet(step);
+    return sync_workers(step);
   }
   if (worker() == 0) {  // It has time for the headers while the release is under way.
     const CombineHandshake handshake(args);
@@ -197,7 +197,7 @@ __global__ void __maxnreg__(72) fence_combine_in_place(const __grid_constant__ C
   for (bool first = true;; first = false) {
     const bool has_pull = queue.has_more();
     const Pull<Wire> pull = queue.pop<Wire>(args, false);
-    if (first) meet(step);
+    if (first) sync_workers(step);
     if (has_pull) pull.run(args, !(acquired & agreed));
     if (!queue.has_more()) return;
   }

@@ -1,0 +1,379 @@
+"""One rank's end of the one-sided all-to-all, for code that builds backends on it.
+
+Shapes are checked once and become plans; a round then runs a dispatch plan and a combine plan.
+Tensors handed to a plan must have the shape that it was made for.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from mnnvl_memory import BuildError
+from mnnvl_memory.devices import available_sms
+from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, FaultMonitor
+
+from .. import grouping
+from ..quantization import GlobalScale
+from . import _abi, _cuda_grouping
+from . import _kernels as kernels
+from ._counters import CounterReader, Counters
+from ._cuda import CudaCombine, CudaDispatch, CudaRank
+from ._host import HostCombine, HostDispatch, HostRank
+from ._kernels import Geometry, LoadedKernels
+from ._layout import WorkspaceLayout
+from ._masks import rank_bits
+from ._protocols import Options, combine_protocol, dispatch_protocol
+from ._rank import BOTH, SEND, WAIT, CombineStep, DispatchStep, RankMemory
+from ._shapes import ALL_RANKS, CombineShape, DispatchShape
+
+logger = logging.getLogger(__name__)
+
+_IDLE, _DISPATCH_SENT, _OPEN, _COMBINE_SENT = (
+    "no round is open",
+    "a dispatch has been sent and not waited for",
+    "a round is open on this workspace and has not been combined",
+    "a combine has been sent and not waited for",
+)
+
+
+def usable_sms(device: torch.device, num_sms: int | None) -> int:
+    """The SMs that a step may use on the current stream, within a budget of `num_sms`."""
+    if num_sms is not None and (not isinstance(num_sms, int) or num_sms < 1):
+        raise ValueError(f"num_sms must be a positive int or None, not {num_sms!r}")
+    most = min(available_sms(device), _abi.MAX_BLOCKS) if device.type == "cuda" else 1
+    return min(most, num_sms or most)
+
+
+@dataclass(eq=False)
+class CombinePlan:
+    protocol: str
+    step: CombineStep
+    output_shape: tuple[int, int]
+    output_dtype: torch.dtype
+
+
+@dataclass(eq=False)
+class DispatchPlan:
+    """`payloads` are `[ranks * rows, columns]` views of the receive region."""
+
+    shape: DispatchShape
+    options: Options
+    protocol: str
+    step: DispatchStep
+    payloads: list[torch.Tensor]
+    scales: torch.Tensor | None
+    stats: torch.Tensor | None
+    combines: dict[tuple[CombineShape, bool], CombinePlan] = field(default_factory=dict)
+
+
+class Exchange:
+    """Rounds over `workspace`: uint8 `[ranks, bytes]`, row r being rank r's memory.
+
+    Every rank calls `reset`, and all meet at a barrier, before the first round.
+    """
+
+    def __init__(
+        self,
+        workspace: torch.Tensor,
+        layout: WorkspaceLayout,
+        rank: int,
+        *,
+        timeout_sec: float = DEFAULT_TIMEOUT_SEC,
+    ) -> None:
+        _check_workspace(workspace, layout, rank)
+        self.layout, self.rank, self.device = layout, rank, workspace.device
+        must_match = "runtime_max_tokens_per_rank, top-k, dtypes and row widths"
+        self._monitor = FaultMonitor(self.device, timeout_sec, _abi.PHASES, must_match=must_match)
+        with torch.inference_mode(False):
+            self._memory = memory = RankMemory(workspace, layout, rank, self._monitor)
+            self._end = CudaRank(memory) if workspace.is_cuda else HostRank(memory)
+            self._counters = CounterReader(memory)
+        self._active = (1 << layout.world_size) - 1
+        self._state = _IDLE
+        self._unfinished: tuple[object, ...] = ()
+        #: The dispatch of the open round.
+        self.round: DispatchPlan | None = None
+        #: Raises the workspace's first fault, if there is one. It does not wait for the stream.
+        self.check = self._monitor.check
+
+    def reset(self, active_ranks: Iterable[int] | None = None) -> None:
+        """Forget all rounds and faults. No rank may be running one. Returns when that is done."""
+        if active_ranks is not None:
+            self._active = rank_bits(active_ranks, self.layout.world_size)
+        own = self._memory.workspace[self.rank]
+        with torch.inference_mode(False):
+            own[: self.layout.regions["dispatch"].offset].zero_()
+            for inbox in ("sentinel_dispatch", "sentinel_combine"):
+                self._memory.region(inbox)[self.rank].fill_(0xFF)
+            self._monitor.reset()
+        self._state, self.round, self._unfinished = _IDLE, None, ()
+        self._write_active_ranks()
+        if isinstance(self._end, HostRank):
+            self._end.signals.reset()
+        else:
+            torch.cuda.current_stream(self.device).synchronize()
+
+    def disable(self, reason: str) -> None:
+        """Refuse everything until `reset`, because the memory is gone."""
+        self._state, self.round, self._unfinished = reason, None, ()
+
+    def load_exact_kernels(self, geometry: Geometry) -> bool:
+        """Compile and load the kernels for one geometry. False if the general ones must do."""
+        end = self._end
+        if not isinstance(end, CudaRank):
+            return False
+        try:
+            if geometry not in end.exact:
+                end.exact[geometry] = LoadedKernels(geometry.library(), end.anchor)
+        except BuildError as error:
+            logger.warning("using the general kernels for %s, because %s", geometry, error)
+        return geometry in end.exact
+
+    def load_cft_kernels(self, first_endpoint: int) -> None:
+        """Allow CFT plans. Rank r's memory is bound to endpoint `first_endpoint + r`."""
+        if not isinstance(self._end, CudaRank):
+            raise RuntimeError("CPU ranks have no CFT")
+        self._end.cft = LoadedKernels(kernels.CFT, self._end.anchor)
+        self._end.first_endpoint = first_endpoint
+
+    @property
+    def active_ranks(self) -> list[int]:
+        return [rank for rank in range(self.layout.world_size) if self._active >> rank & 1]
+
+    def set_active_ranks(self, ranks: Iterable[int]) -> None:
+        """From the next round on, in captured graphs too, only `ranks` take part."""
+        mask = rank_bits(ranks, self.layout.world_size)
+        self._check_own_bit(mask)
+        self.require_idle("changing the active ranks")
+        if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("the active ranks cannot change while a graph is being captured")
+        self._active = mask
+        self._write_active_ranks()
+
+    def counters(self) -> Counters:
+        if self._state not in (_IDLE, _DISPATCH_SENT, _OPEN, _COMBINE_SENT):
+            raise self._out_of_order("reading the counters")
+        return self._counters.read()
+
+    def require_idle(self, action: str) -> None:
+        if self._state is not _IDLE:
+            raise self._out_of_order(action)
+
+    def plan_dispatch(self, shape: DispatchShape, options: Options) -> DispatchPlan:
+        layout, end, memory = self.layout, self._end, self._memory
+        if not 1 <= shape.rows <= layout.max_tokens:
+            raise ValueError(
+                f"runtime_max_tokens_per_rank must be from 1 to {layout.max_tokens}, not "
+                f"{shape.rows}"
+            )
+        if shape.stats_count > layout.stats_count:
+            raise ValueError(
+                f"there are {shape.stats_count} statistics, but eplb_stats_num_experts is "
+                f"{layout.stats_count}"
+            )
+        self._check_own_bit(shape.rank_mask)
+        offsets, rows = self._place(shape), layout.world_size * shape.rows
+        step: DispatchStep
+        if isinstance(end, HostRank):
+            protocol, step = "host", HostDispatch(end, shape, offsets)
+        else:
+            protocol = chosen = dispatch_protocol(shape, layout, options.thresholds, options.sms)
+            step = CudaDispatch(end, shape, offsets, chosen, options)
+        with torch.inference_mode(False):
+            payloads = [
+                memory.rows_at(self.rank, offset, rows, row_bytes).view(dtype)
+                for offset, row_bytes, dtype in zip(
+                    offsets, shape.row_bytes, shape.dtypes, strict=False
+                )
+            ]
+            scales = stats = None
+            if shape.quantization is not None:
+                matrix = shape.quantization.scales(rows)
+                scales = matrix.view(memory.rows_at(self.rank, offsets[-1], 1, matrix.size)[0])
+            if shape.stats_count:
+                offset, row_bytes = layout.regions["stats"].offset, 4 * shape.stats_count
+                stats = memory.rows_at(self.rank, offset, layout.world_size, row_bytes)
+                stats = stats.view(torch.int32)
+        return DispatchPlan(shape, options, protocol, step, payloads, scales, stats)
+
+    def plan_combine(self, shape: CombineShape, pdl: bool) -> CombinePlan:
+        """A combine for the open round. The round's dispatch plan keeps it."""
+        dispatch = self.open_round("combine")
+        if plan := dispatch.combines.get((shape, pdl)):
+            return plan
+        self._check_combine_width(dispatch.shape.rows, shape.row_bytes)
+        end, options = self._end, dispatch.options._replace(pdl=pdl)
+        step: CombineStep
+        if isinstance(end, HostRank):
+            protocol, step = "host", HostCombine(end, dispatch.shape, shape)
+        else:
+            chosen = combine_protocol(
+                shape, dispatch.shape.rows, self.layout, options.thresholds, options.sms
+            )
+            protocol, step = (
+                chosen,
+                CudaCombine(end, dispatch.shape, shape, chosen, options),
+            )
+        columns, dtype = shape.hidden, shape.dtype
+        if shape.quantization is not None:
+            columns, dtype = shape.quantization.row_bytes, shape.quantization.values_dtype
+        plan = CombinePlan(protocol, step, (dispatch.shape.tokens, columns), dtype)
+        dispatch.combines[shape, pdl] = plan
+        return plan
+
+    def open_round(self, action: str) -> DispatchPlan:
+        """The dispatch of the open round, which `action` needs."""
+        if self._state is not _OPEN or self.round is None:
+            self.check()
+            raise self._out_of_order(action)
+        return self.round
+
+    def dispatch(
+        self,
+        plan: DispatchPlan,
+        ids: torch.Tensor,
+        payloads: Sequence[torch.Tensor],
+        stats: torch.Tensor | None = None,
+        global_scale: GlobalScale = 1.0,
+        wait: bool = True,
+    ) -> None:
+        """Open a round. `ids` and `stats` are contiguous int32. Without `wait`, call `wait`."""
+        self.check()
+        if self._state is not _IDLE:
+            raise self._out_of_order("dispatch")
+        if plan.shape.rank_mask != ALL_RANKS and ids.is_cuda:
+            _refuse_capture()
+        plan.step(BOTH if wait else SEND, ids, payloads, stats, global_scale)
+        self.round = plan
+        if wait:
+            self._state = _OPEN
+        else:
+            self._state, self._unfinished = _DISPATCH_SENT, (plan.step, ids, (), None, 1.0)
+
+    def combine(
+        self,
+        plan: CombinePlan,
+        partials: torch.Tensor,
+        output: torch.Tensor,
+        picks: torch.Tensor | None = None,
+        output_scales: torch.Tensor | None = None,
+        global_scale: GlobalScale = 1.0,
+        wait: bool = True,
+    ) -> None:
+        """Close the round. `output` is contiguous. Without `wait`, call `wait`."""
+        self.check()
+        if self._state is not _OPEN:
+            raise self._out_of_order("combine")
+        plan.step(BOTH if wait else SEND, partials, output, picks, output_scales, global_scale)
+        if wait:
+            self._state, self.round = _IDLE, None
+        else:
+            self._state = _COMBINE_SENT
+            self._unfinished = (plan.step, partials, output, picks, output_scales, global_scale)
+
+    def wait(self) -> None:
+        """Run the waiting half of the dispatch or combine that was only sent."""
+        self.check()
+        if not self._unfinished:
+            raise self._out_of_order("wait")
+        (step, *arguments), self._unfinished = self._unfinished, ()
+        step(WAIT, *arguments)  # type: ignore[operator]
+        if self._state is _DISPATCH_SENT:
+            self._state = _OPEN
+        else:
+            self._state, self.round = _IDLE, None
+
+    def combine_buffer(self, rows: int, hidden: int, dtype: torch.dtype) -> torch.Tensor:
+        """The combine region as `[ranks * rows, hidden]`. Partials there are not copied."""
+        self._check_combine_width(rows, hidden * dtype.itemsize)
+        offset, all_rows = self.layout.regions["combine"].offset, self.layout.world_size * rows
+        with torch.inference_mode(False):
+            return self._memory.rows_at(self.rank, offset, all_rows, hidden * dtype.itemsize).view(
+                dtype
+            )
+
+    def mark_empty_rows(self, ids: torch.Tensor, invalid_id: int, pdl: bool) -> None:
+        """In contiguous int32 `ids` of the open round, overwrite the rows that hold no token."""
+        dispatch = self.open_round("marking empty rows")
+        if isinstance(self._end, HostRank):
+            self._end.mark_empty_rows(dispatch.shape, ids, invalid_id)
+        else:
+            self._end.mark_empty_rows(dispatch.shape, ids, invalid_id, dispatch.options.sms, pdl)
+
+    def group_rows(
+        self,
+        rows: torch.Tensor,
+        scales: torch.Tensor | None,
+        ids: torch.Tensor,
+        weights: torch.Tensor,
+        experts: range,
+        alignment: int,
+        sf_layout: int,
+    ) -> grouping.GroupedRows:
+        """`grouping.group_rows` over payloads of the open round."""
+        options = self.open_round("grouping").options
+        arguments = rows, scales, ids, weights, experts, alignment, sf_layout
+        if isinstance(self._end, HostRank):
+            return grouping.group_rows(*arguments)
+        return _cuda_grouping.group_rows(self._end.general, options.sms, options.pdl, *arguments)
+
+    def _place(self, shape: DispatchShape) -> list[int]:
+        """The payloads' offsets, then the scales'. Made for the capacity, they never move."""
+        for rows in (self.layout.max_tokens, shape.rows):
+            all_rows = self.layout.world_size * rows
+            sizes = [all_rows * row_bytes for row_bytes in shape.row_bytes]
+            if shape.quantization is not None:
+                sizes.append(shape.quantization.scales(all_rows).size)
+            if offsets := self.layout.place_payloads(sizes):
+                return offsets
+        raise ValueError(
+            f"the payloads take {sum(sizes)} bytes, but the workspace has "
+            f"{self.layout.regions['dispatch'].size} for dispatch"
+        )
+
+    def _check_combine_width(self, rows: int, row_bytes: int) -> None:
+        most = self.layout.combine_row_bytes * self.layout.max_tokens // rows
+        if not 0 < row_bytes <= most:
+            raise ValueError(f"a combine row must take 1 to {most} bytes, not {row_bytes}")
+
+    def _check_own_bit(self, mask: int) -> None:
+        if not mask >> self.rank & 1:
+            raise ValueError(f"the active ranks must include this one, rank {self.rank}")
+
+    def _write_active_ranks(self) -> None:
+        field = _abi.Control.active
+        bits = bytearray(self._active.to_bytes(field.size, "little"))
+        with torch.inference_mode(False):
+            target = self._memory.workspace[self.rank, field.offset : field.offset + field.size]
+            target.copy_(torch.frombuffer(bits, dtype=torch.uint8), non_blocking=True)
+
+    def _out_of_order(self, action: str) -> RuntimeError:
+        return RuntimeError(f"{action} is out of order: {self._state}")
+
+
+def _refuse_capture() -> None:
+    if torch.cuda.is_current_stream_capturing():
+        raise RuntimeError(
+            "active_rank_mask would be frozen into the graph being captured: use set_active_ranks"
+        )
+
+
+def _check_workspace(workspace: torch.Tensor, layout: WorkspaceLayout, rank: int) -> None:
+    ranks = layout.world_size
+    if workspace.dtype != torch.uint8 or workspace.dim() != 2 or len(workspace) != ranks:
+        raise ValueError(
+            f"the workspace must be uint8 [{ranks}, bytes], not {workspace.dtype} "
+            f"{list(workspace.shape)}"
+        )
+    if workspace.shape[1] < layout.size:
+        raise ValueError(
+            f"the workspace needs {layout.size} bytes a rank, not {workspace.shape[1]}"
+        )
+    if workspace.stride(1) != 1 or workspace.stride(0) % 16 or workspace.data_ptr() % 16:
+        raise ValueError("each rank's workspace must be contiguous and aligned to 16 bytes")
+    if not 0 <= rank < ranks:
+        raise ValueError(f"rank {rank} is not in a group of {ranks}")

@@ -1,0 +1,108 @@
+"""Everything about a dispatch or a combine except its data."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal, TypeAlias
+
+import torch
+
+from ..quantization import Quantization
+from ..tensors import MAX_TOP_K, SUMMABLE_DTYPES
+from . import _abi
+
+ALL_RANKS = (1 << _abi.MAX_RANKS) - 1
+#: False, True for unscaled e4m3, or "scaled" for e4m3 with an FP32 scale for each 256 values.
+LowPrecision: TypeAlias = bool | Literal["scaled"]
+
+
+def check_low_precision(choice: object) -> None:
+    if choice not in (False, True, "scaled"):
+        raise ValueError(f"low-precision combine must be False, True or 'scaled', not {choice!r}")
+
+
+def signature(rows: int, *shared: object) -> int:
+    """32 bits that ranks compare. They always differ if only `rows` does."""
+    return zlib.crc32(repr(shared).encode()) ^ rows
+
+
+@dataclass(frozen=True)
+class DispatchShape:
+    """`tokens` own tokens, of at most `rows` on any rank, with payloads of `row_bytes` each.
+
+    Empty rows of payload `ids_payload` get `invalid_id`. With `quantization`, the last payload
+    is given unquantised, and its `row_bytes` and dtype are those on the wire.
+    """
+
+    tokens: int
+    rows: int
+    top_k: int
+    num_experts: int
+    row_bytes: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]
+    _: KW_ONLY
+    ids_payload: int | None = None
+    invalid_id: int = -1
+    stats_count: int = 0
+    rank_mask: int = ALL_RANKS
+    quantization: Quantization | None = None
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.top_k <= MAX_TOP_K:
+            raise ValueError(f"top_k must be from 1 to {MAX_TOP_K}, not {self.top_k}")
+        if not 1 <= self.num_experts < 1 << 30:
+            raise ValueError(f"num_experts must be from 1 to 2^30, not {self.num_experts}")
+        if not 1 <= len(self.row_bytes) <= _abi.MAX_PAYLOADS or min(self.row_bytes) < 1:
+            raise ValueError(
+                f"dispatch takes 1 to {_abi.MAX_PAYLOADS} payloads, none of them empty, not "
+                f"payloads of {list(self.row_bytes)} bytes a token"
+            )
+        if self.tokens > self.rows:
+            raise ValueError(f"{self.tokens} tokens exceed this round's maximum of {self.rows}")
+        if quantization := self.quantization:
+            if quantization.format == "mxfp4":
+                raise ValueError("dispatch quantises to block FP8, MXFP8 or NVFP4, not to MXFP4")
+            if quantization.dtype not in (torch.bfloat16, torch.float16):
+                raise TypeError(f"dispatch quantises BF16 or FP16, not {quantization.dtype}")
+            if quantization.hidden % 32:
+                raise ValueError(
+                    f"dispatch quantises rows of a multiple of 32, not {quantization.hidden}"
+                )
+
+    @property
+    def shared(self) -> tuple[object, ...]:
+        """What must be equal on all ranks, besides `rows`."""
+        payloads = self.row_bytes, self.dtypes, self.quantization
+        return self.top_k, self.num_experts, payloads, self.stats_count
+
+
+@dataclass(frozen=True)
+class CombineShape:
+    """Partial rows of `hidden` values: one for each received row, or `grouped` by expert."""
+
+    hidden: int
+    dtype: torch.dtype
+    _: KW_ONLY
+    low_precision: LowPrecision = False
+    grouped: bool = False
+    quantization: Quantization | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in SUMMABLE_DTYPES:
+            raise TypeError(f"combine takes BF16, FP16 or FP32, not {self.dtype}")
+        check_low_precision(self.low_precision)
+        if self.low_precision and (self.dtype == torch.float32 or self.hidden % 8):
+            raise ValueError(
+                "low-precision combine takes BF16 or FP16 rows of a multiple of 8 values, not "
+                f"{self.hidden} of {self.dtype}"
+            )
+
+    @property
+    def row_bytes(self) -> int:
+        return self.hidden * self.dtype.itemsize
+
+    @property
+    def shared(self) -> tuple[object, ...]:
+        """What must be equal on all ranks."""
+        return self.hidden, self.dtype, self.low_precision, self.grouped
