@@ -5,6 +5,7 @@ that breaks one, or that would block or be undefined, is recorded in `violations
 real shared memory, so ranks can read each other's writes.
 """
 
+import contextvars
 import ctypes
 import itertools
 import mmap
@@ -18,7 +19,7 @@ import torch
 from cuda.bindings import driver as cu
 
 from mnnvl_memory import devices
-from mnnvl_memory._memory import address_ranges, group, peer_memory
+from mnnvl_memory._memory import address_ranges, group, release
 from mnnvl_memory._memory import driver as _driver
 from mnnvl_memory.local import run_ranks
 
@@ -104,7 +105,7 @@ class Process:
 class FakeDriver:
     def __init__(self, monkeypatch):
         self._lock = threading.RLock()
-        self._thread = threading.local()
+        self._process = contextvars.ContextVar("process")  # Set-up's helper threads inherit it.
         self._real_driver_is_absent = not _driver_is_installed()
         self.processes = []
         self._allocations = []
@@ -120,7 +121,7 @@ class FakeDriver:
             "synchronize": self._synchronize,
         }.items():
             monkeypatch.setattr(torch.cuda, name, replacement)
-        monkeypatch.setattr(peer_memory, "_abandoned", deque())  # Real memory may be waiting there.
+        monkeypatch.setattr(release, "_abandoned", deque())  # Real memory may be waiting there.
         monkeypatch.setattr(group, "_host_identity", lambda: self.process.host)
         monkeypatch.setattr(
             address_ranges,
@@ -148,7 +149,8 @@ class FakeDriver:
         """Call `function(comm, device)` on every rank; then nothing may be broken or left over."""
 
         def rank_main(context):
-            process = self._thread.process = self.processes[context.rank]
+            process = self.processes[context.rank]
+            self._process.set(process)
             result = function(context.comm, torch.device("cuda", process.device))
             require(process.current_device == 0, "the caller's current device is kept")
             return result
@@ -169,7 +171,7 @@ class FakeDriver:
 
     @property
     def process(self):
-        return self._thread.process
+        return self._process.get()
 
     def memory_behind_endpoint(self, id):
         slot = self.process.endpoints[id]

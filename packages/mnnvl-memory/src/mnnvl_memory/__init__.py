@@ -1,11 +1,17 @@
 """Memory that every rank can address, and the means to use it.
 
-The top level holds what applications use. The submodules `devices`, `endpoints`, `faults`,
-`formats`, `host_signals`, `kernels`, `local`, `timing` and `votes` are for code that builds
-collectives on it.
+The top level holds what applications use. The submodules, such as `workspace`, `votes`, `faults`
+and `kernels`, are for code that builds collectives on it.
 """
 
-from ._errors import BuildError, PeerMismatchError, PeerTimeoutError, SetupError, TransferError
+from ._errors import (
+    BuildError,
+    InvalidSetupError,
+    PeerMismatchError,
+    PeerTimeoutError,
+    SetupError,
+    TransferError,
+)
 from ._flashinfer.mapping import Mapping
 from ._flashinfer.mnnvl import MnnvlConfig, MnnvlMemory
 from ._flashinfer.symmetric import McastGPUBuffer, SymmDeviceMemory
@@ -27,6 +33,7 @@ __all__ = [
     "BuildError",
     "CommBackend",
     "HandleType",
+    "InvalidSetupError",
     "MPIBackend",
     "Mapping",
     "McastGPUBuffer",

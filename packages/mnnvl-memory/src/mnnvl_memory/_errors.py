@@ -2,10 +2,15 @@
 
 
 class SetupError(RuntimeError):
-    """A collective set-up step failed. Every rank of the group raises it, with the same text.
+    """A collective set-up step failed. Every rank of the group raises it.
 
-    The text is `reason`, followed by `remedy` if there is one.
+    The text is `reason`, followed by `remedy` if there is one. It is the same on all ranks, unless
+    `rank_lost` is set.
     """
+
+    #: Whether the ranks could not finish the step together. They can then agree on no fallback,
+    #: and need a new communicator.
+    rank_lost = False
 
     def __init__(self, reason: str, remedy: str = "") -> None:
         super().__init__(f"{reason}. {remedy}" if remedy else reason)

@@ -1,7 +1,7 @@
 """Communicators: how ranks exchange small Python objects during set-up.
 
-The stack itself calls only `Get_rank`, `Get_size`, `allgather` and `barrier`, because the
-engines' adapters do not implement `bcast` and `Split` faithfully.
+The stack itself calls only `Get_rank`, `Get_size` and `allgather`, because the engines' adapters
+do not implement `bcast` and `Split` faithfully.
 """
 
 from __future__ import annotations
@@ -12,6 +12,15 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 import torch.distributed as dist
+
+__all__ = [
+    "CommBackend",
+    "MPIBackend",
+    "ThreadBackend",
+    "TorchDistBackend",
+    "as_comm",
+    "resolve_comm",
+]
 
 
 @runtime_checkable
@@ -181,6 +190,15 @@ class ThreadBackend:
         self._room.abort()
 
 
+def as_comm(given: CommBackend | dist.ProcessGroup) -> CommBackend:
+    """`given` as a communicator. A process group is wrapped."""
+    if isinstance(given, dist.ProcessGroup):
+        return TorchDistBackend(given)
+    if not all(hasattr(given, name) for name in ("Get_rank", "Get_size", "allgather")):
+        raise TypeError(f"expected a communicator or a process group, not {given!r}")
+    return given
+
+
 def resolve_comm(
     world_size: int,
     comm_backend: CommBackend | None = None,
@@ -188,7 +206,7 @@ def resolve_comm(
 ) -> CommBackend:
     """The communicator a caller means: its own, its process group, or the launcher's."""
     if comm_backend is not None:
-        return comm_backend
+        return as_comm(comm_backend)
     if group is not None:
         return TorchDistBackend(group)
     if world_size == 1:

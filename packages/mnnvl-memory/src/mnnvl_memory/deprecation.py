@@ -5,6 +5,8 @@ from __future__ import annotations
 import warnings
 from typing import ClassVar
 
+__all__ = ["Deprecation"]
+
 
 class Deprecation:
     """Declare it at module level, and list it in docs/migration.md, which a test checks."""

@@ -8,6 +8,14 @@ import torch
 
 from ._memory.driver import call, cu
 
+__all__ = [
+    "DeviceLike",
+    "available_sms",
+    "bytes_at",
+    "create_tensor_from_cuda_memory",
+    "resolve_device",
+]
+
 DeviceLike: TypeAlias = torch.device | str | int | None
 
 

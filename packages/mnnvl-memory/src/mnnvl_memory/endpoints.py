@@ -172,5 +172,7 @@ def create_endpoints(memory: PeerMemory) -> Endpoints | None:
     try:
         return Endpoints(memory)
     except SetupError as refusal:
+        if refusal.rank_lost:
+            raise
         logger.info("CFT is off, because %s", refusal)
         return None

@@ -4,15 +4,45 @@ from __future__ import annotations
 
 import ctypes
 import enum
-from collections.abc import Sequence
+import logging
+import threading
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import NoReturn
 
 import torch
 
+from . import _watcher, settings
 from ._errors import PeerMismatchError, PeerTimeoutError, TransferError
+from ._memory import driver
+from .devices import bytes_at
 
-DEFAULT_TIMEOUT_SEC = 300
-_MAX_TIMEOUT_SEC = 86400
+__all__ = [
+    "DEFAULT_TIMEOUT_SEC",
+    "Fault",
+    "FaultMonitor",
+    "WarnAfter",
+    "Watchdog",
+    "check_timeout",
+    "resolve_timeout",
+]
+
+logger = logging.getLogger(__name__)
+
+
+class _Unchosen(int):
+    """A default that can be told from an equal argument, which wins over the environment."""
+
+
+class WarnAfter(float):
+    """A timeout after which a late rank is only logged. The round fails after a day."""
+
+
+DEFAULT_TIMEOUT_SEC = _Unchosen(300)
+_LONGEST_WAIT_SEC = 86400
+_FLAG_BYTES = 128  # A cache line of its own.
+_FLAGS_PER_BLOCK = 512
 
 
 class Fault(enum.IntEnum):
@@ -21,6 +51,7 @@ class Fault(enum.IntEnum):
     TIMEOUT = 1
     MISMATCH = 2
     TRANSFER = 3
+    INTERRUPTED = 4
 
 
 class _FaultRecord(ctypes.Structure):
@@ -29,6 +60,7 @@ class _FaultRecord(ctypes.Structure):
         ("peer", ctypes.c_int32),
         ("phase", ctypes.c_int32),
         ("round", ctypes.c_uint64),
+        ("late", ctypes.c_uint64),  # round << 16 | phase << 12 | peer + 1
     )
 
 
@@ -39,20 +71,50 @@ class Watchdog(ctypes.Structure):
         ("tripped", ctypes.c_void_p),
         ("record", ctypes.c_void_p),
         ("timeout_ns", ctypes.c_uint64),
+        ("warn_ns", ctypes.c_uint64),
     )
 
 
 def check_timeout(timeout_sec: float) -> None:
     """Raise ValueError unless `timeout_sec` is a usable timeout."""
-    if not 0 < timeout_sec <= _MAX_TIMEOUT_SEC:
-        raise ValueError(f"timeout_sec must be in (0, {_MAX_TIMEOUT_SEC}], not {timeout_sec}")
+    settings.seconds("timeout_sec", timeout_sec)
+
+
+def resolve_timeout(timeout_sec: float) -> float:
+    """The timeout in force: the caller's choice, else `MNNVL_TIMEOUT_SEC`, else the default."""
+    if isinstance(timeout_sec, _Unchosen):
+        timeout_sec = settings.TIMEOUT_SEC.read() or timeout_sec
+    checked = settings.seconds("timeout_sec", timeout_sec)
+    return timeout_sec if isinstance(timeout_sec, WarnAfter) else checked
+
+
+_spare_flags: defaultdict[torch.device, list[int]] = defaultdict(list)
+_flags_lock = threading.Lock()
+
+
+def _new_flag(device: torch.device) -> torch.Tensor:
+    """A word for kernels to trip.
+
+    It comes from the driver, since an engine's sleep mode takes back what torch has allocated. It
+    is never reused, since a kernel can outlive its workspace.
+    """
+    if device.type != "cuda":
+        return torch.zeros(1, dtype=torch.int32, device=device)
+    with _flags_lock, driver.context_of(device):
+        if not (spare := _spare_flags[device]):
+            size = _FLAGS_PER_BLOCK * _FLAG_BYTES
+            block = int(driver.call("cuMemAlloc", size))
+            spare.extend(range(block, block + size, _FLAG_BYTES))
+        address = spare.pop()
+    return bytes_at(address, 4, device).view(torch.int32).zero_()
 
 
 class FaultMonitor:
     """Holds a workspace's first fault until `reset`. Reading it never touches the stream.
 
     `phases` names the phase numbers that kernels report; `must_match` says what a mismatch is
-    about.
+    about. Each fault is logged once, as that of `rank`, whether or not anybody calls `check`, and
+    then ends the process if `MNNVL_ON_FAULT` says so.
     """
 
     def __init__(
@@ -62,13 +124,16 @@ class FaultMonitor:
         phases: Sequence[str],
         *,
         must_match: str = "the shape of the round",
+        rank: int | None = None,
     ) -> None:
-        check_timeout(timeout_sec)
-        self.timeout_sec = timeout_sec
+        self._warn_sec = timeout_sec = resolve_timeout(timeout_sec)
+        self.timeout_sec = _LONGEST_WAIT_SEC if isinstance(timeout_sec, WarnAfter) else timeout_sec
         self._phases = phases
         self._must_match = must_match
+        self._who = "this rank" if rank is None else f"rank {rank}"
+        self._exits = settings.ON_FAULT.read() == "exit"
         with torch.inference_mode(False):
-            self._tripped = torch.zeros(1, dtype=torch.int32, device=device)
+            self._tripped = _new_flag(device)
             self._record_bytes = torch.zeros(
                 ctypes.sizeof(_FaultRecord),
                 dtype=torch.uint8,
@@ -77,35 +142,100 @@ class FaultMonitor:
             )
         self._record = _FaultRecord.from_address(self._record_bytes.data_ptr())
         self.watchdog = Watchdog(
-            self._tripped.data_ptr(), self._record_bytes.data_ptr(), int(timeout_sec * 1e9)
+            self._tripped.data_ptr(),
+            self._record_bytes.data_ptr(),
+            int(self.timeout_sec * 1e9),
+            int(self._warn_sec * 1e9),
         )
+        self._reporting = threading.RLock()
+        self._is_reported = self._is_on_trial = False
+        self._reported_late: set[int] = set()
+        _watcher.watch(self)
 
     def check(self) -> None:
         """Raise the recorded fault, if there is one."""
         if self._record.kind:
+            self.report()
             raise self._error()
 
     def fail(self, kind: Fault, peer: int, phase: int, round: int) -> NoReturn:
         """Record a fault that the host found, and raise it."""
-        if not self._record.kind:
-            self._record.peer, self._record.phase, self._record.round = peer, phase, round
-            self._record.kind = kind
+        self._keep_first(kind, peer, phase, round)
+        self.report()
         raise self._error()
+
+    def note_wait(self, waited_sec: float, peer: int, phase: int, round: int) -> None:
+        """What a kernel's wait does when it reads the clock, for a wait on the host."""
+        if waited_sec > self.timeout_sec:
+            self.fail(Fault.TIMEOUT, peer, phase, round)
+        if waited_sec > self._warn_sec:
+            self._record.late = round << 16 | phase << 12 | peer + 1
+
+    @contextmanager
+    def all_or_failed(self, phase: int, round: int) -> Iterator[None]:
+        """For host steps that peers can see: if one raises, the workspace has failed."""
+        try:
+            yield
+        except BaseException:
+            self._keep_first(Fault.INTERRUPTED, 0, phase, round)
+            raise
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """For known-answer rounds, whose faults lead to a fallback and are not reported."""
+        self._is_on_trial = True
+        try:
+            yield
+        finally:
+            self._is_reported = bool(self._record.kind)
+            self._is_on_trial = False
 
     def reset(self) -> None:
         """Forget the fault. No kernel of the workspace may be running."""
-        self._tripped.zero_()
-        self._record_bytes.zero_()
+        with self._reporting:
+            self.report()
+            self._tripped.zero_()
+            self._record_bytes.zero_()
+            self._is_reported = False
+            self._reported_late.clear()
+
+    def report(self) -> None:
+        """Log a fault or a late rank, unless that has been done."""
+        with self._reporting:
+            if self._is_on_trial:
+                return
+            if (late := self._record.late) and late not in self._reported_late:
+                self._reported_late.add(late)
+                where = self._where(late >> 12 & 0xF, late >> 16)
+                message = "%s has waited over %g s for rank %d %s, and goes on waiting"
+                logger.warning(message, self._who, self._warn_sec, (late & 0xFFF) - 1, where)
+            # Whoever interrupts a call sees its exception.
+            if self._record.kind not in (0, Fault.INTERRUPTED) and not self._is_reported:
+                self._is_reported = True
+                message = f"a round has failed on {self._who}: {self._error()}"
+                logger.error("%s", message)
+                if self._exits:
+                    _watcher.end_process(message)
+
+    def _keep_first(self, kind: Fault, peer: int, phase: int, round: int) -> None:
+        if not self._record.kind:
+            self._record.peer, self._record.phase, self._record.round = peer, phase, round
+            self._record.kind = kind
+
+    def _where(self, phase: int, round: int) -> str:
+        return f"in the {self._phases[phase]} phase of round {round}"
 
     def _error(self) -> Exception:
         record = self._record
-        phase = self._phases[record.phase]
         if record.kind == Fault.TIMEOUT:
+            phase = self._phases[record.phase]
             return PeerTimeoutError(record.peer, phase, record.round, self.timeout_sec)
-        where = f"in the {phase} phase of round {record.round}"
+        where = self._where(record.phase, record.round)
         if record.kind == Fault.MISMATCH:
             return PeerMismatchError(
                 f"rank {record.peer} disagrees with this rank {where}: {self._must_match} must "
                 "be equal on all ranks"
             )
+        if record.kind == Fault.INTERRUPTED:
+            return RuntimeError(f"a call was interrupted {where}: all ranks must call recover")
         return TransferError(f"the fabric reported a failed write {where}")

@@ -14,7 +14,9 @@ from typing import Any
 
 import torch
 
-from .faults import Fault, FaultMonitor
+from .faults import FaultMonitor
+
+__all__ = ["HostSignals"]
 
 _SEMAPHORE_BYTES = 32  # sizeof(sem_t) on x86-64 and aarch64
 # Semaphores time out by the wall clock, which can jump; short naps keep the deadline monotonic.
@@ -58,11 +60,11 @@ class HostSignals:
 
     def wait(self, peers: Iterable[int], phase: int, round: int) -> None:
         """Consume one post from each of `peers`, or raise `PeerTimeoutError`."""
-        deadline = time.monotonic() + self._monitor.timeout_sec
-        for peer in peers:
-            while not self._nap_until_posted(peer):
-                if time.monotonic() > deadline:
-                    self._monitor.fail(Fault.TIMEOUT, peer, phase, round)
+        started = time.monotonic()
+        with self._monitor.all_or_failed(phase, round):
+            for peer in peers:
+                while not self._nap_until_posted(peer):
+                    self._monitor.note_wait(time.monotonic() - started, peer, phase, round)
 
     def _nap_until_posted(self, peer: int) -> bool:
         wake_up = (ctypes.c_long * 2)(*divmod(time.time_ns() + _NAP_NS, 10**9))

@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import torch
+
+from .settings import NVTX
+
+__all__ = ["P", "T", "annotate"]
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -15,7 +18,7 @@ T = TypeVar("T")
 
 def annotate(function: Callable[P, T]) -> Callable[P, T]:
     """Put each call of `function` in a range with its name. When off, this is `function` itself."""
-    if os.environ.get("MNNVL_NVTX") != "1" or not torch.backends.cuda.is_built():
+    if not NVTX.read() or not torch.backends.cuda.is_built():
         return function
     label = f"{function.__module__.partition('.')[0]}.{function.__name__}"
 

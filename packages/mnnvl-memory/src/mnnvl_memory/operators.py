@@ -14,6 +14,18 @@ from typing import Any, ParamSpec, TypeVar
 
 import torch
 
+__all__ = [
+    "TOKEN",
+    "P",
+    "T",
+    "define",
+    "detached",
+    "inference_only",
+    "new_handle",
+    "owner_of",
+    "split_scale",
+]
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -68,10 +80,57 @@ def define(
 
 
 def detached(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """Collectives have no gradient, compiled or not."""
+    """An operator has no derivative, so it is given none to track: see `inference_only`."""
     return None if tensor is None else tensor.detach()
 
 
 def split_scale(scale: torch.Tensor | float | None) -> tuple[torch.Tensor | None, float | None]:
     """A scale as two arguments, of which at most one is given: a schema has no unions."""
     return (scale.detach(), None) if isinstance(scale, torch.Tensor) else (None, scale)
+
+
+@torch.library.custom_op("mnnvl_memory::refuse_gradient", mutates_args=())
+def _refuse_gradient(gradient: torch.Tensor) -> torch.Tensor:
+    """An operator, so that it raises when a compiled backward pass runs, not when it is traced."""
+    raise RuntimeError(
+        "mnnvl-stack is for inference: backward() cannot go through the result of a collective"
+    )
+
+
+_refuse_gradient.register_fake(lambda gradient: gradient.new_empty((), dtype=torch.float32))
+
+
+class _NoGradient(torch.autograd.Function):
+    """Ties `result` to the inputs, in place, so that a backward pass cannot miss them."""
+
+    @staticmethod
+    def forward(ctx: Any, result: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.kinds = [(it.shape, it.dtype, it.device) for it in (result, *inputs)]
+        ctx.mark_dirty(result)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        refusal = _refuse_gradient(gradient)
+        return tuple(refusal.to(place, dtype).expand(shape) for shape, dtype, place in ctx.kinds)
+
+
+def inference_only(result: torch.Tensor, *inputs: torch.Tensor | None) -> torch.Tensor:
+    """`result`, through which `backward()` raises if it would have to reach one of `inputs`.
+
+    Call it after the collective has written `result`, and use what it returns.
+    """
+    if not torch.is_grad_enabled():
+        return result
+    tracked: list[torch.Tensor] = []
+    for it in inputs:  # Dynamo refuses a tensor that is passed twice.
+        if it is not None and it.requires_grad and all(it is not o for o in (result, *tracked)):
+            tracked.append(it)
+    if not (tracked or result.requires_grad) or not result.is_floating_point():
+        return result
+    try:
+        return _NoGradient.apply(result, *tracked)  # type: ignore[no-any-return]
+    except RuntimeError:
+        # Autograd lets nobody change a parameter, or some views, in place. An alias is ours.
+        alias = result.new_empty(0).set_(result.detach())
+        return _NoGradient.apply(alias, *tracked)  # type: ignore[no-any-return]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+__all__ = ["ceil_div", "round_up"]
+
 
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)

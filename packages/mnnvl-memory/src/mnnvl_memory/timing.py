@@ -13,6 +13,8 @@ import torch
 from ._memory.driver import call
 from .local import RankContext
 
+__all__ = ["capture_graph", "logger", "time_step"]
+
 logger = logging.getLogger(__name__)
 
 _SAMPLES = 7

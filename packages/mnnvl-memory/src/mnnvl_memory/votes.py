@@ -1,14 +1,41 @@
-"""Set-up steps that succeed on every rank or fail on every rank."""
+"""Set-up steps that succeed on every rank or fail on every rank, within a bounded time."""
 
 from __future__ import annotations
 
+import contextvars
+import queue
+import threading
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
+
+import torch
 
 from ._errors import InvalidSetupError, PeerMismatchError, SetupError
 from .comm import CommBackend
+from .settings import SETUP_TIMEOUT_SEC
+
+__all__ = [
+    "T",
+    "all_ranks_agree",
+    "allgather",
+    "bounded",
+    "create_on_all_ranks",
+    "gather",
+    "require_equal",
+    "require_same_layout",
+    "vote",
+]
 
 T = TypeVar("T")
+
+_LOST_REMEDY = (
+    "Find the rank that has stopped or died, or raise MNNVL_SETUP_TIMEOUT_SEC if it is only slow. "
+    "The others can go on with a new communicator."
+)
+# Communicators on which an exchange was left unfinished, and why. A later exchange could be paired
+# with the peers' earlier one. Each is held, so that its id is never another's.
+_out_of_step: dict[int, tuple[CommBackend, str]] = {}
 
 
 class _Failure(NamedTuple):
@@ -27,6 +54,55 @@ def _ranks_by_value(values: Mapping[int, str]) -> dict[str, str]:
     }
 
 
+def _lost(reason: str) -> SetupError:
+    error = SetupError(reason, _LOST_REMEDY)
+    error.rank_lost = True
+    return error
+
+
+def _run_within(timeout_sec: float, step: str, action: Callable[[], T]) -> T:
+    """A call into gloo, MPI or CUDA cannot be cut short, so it gets a thread that we can leave."""
+    outcomes: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
+    gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+
+    def run() -> None:
+        try:
+            if gpu:  # NCCL sends objects from the current device, and a new thread's is 0.
+                torch.cuda.set_device(gpu)
+            outcomes.put((action(), None))
+        except BaseException as error:
+            outcomes.put((None, error))
+
+    context = contextvars.copy_context()
+    threading.Thread(target=context.run, args=(run,), name="mnnvl-set-up", daemon=True).start()
+    try:
+        result, error = outcomes.get(timeout=timeout_sec)
+    except queue.Empty:
+        raise _lost(f"{step} did not finish within {timeout_sec:g} s") from None
+    if error is not None:
+        raise error
+    return result  # type: ignore[no-any-return]
+
+
+def bounded(step: str, action: Callable[[], T]) -> T:
+    """`action()`, run in another thread, or a `SetupError` after `MNNVL_SETUP_TIMEOUT_SEC`."""
+    return _run_within(SETUP_TIMEOUT_SEC.read(), step, action)
+
+
+def _exchange(comm: CommBackend, step: str, outcome: object, timeout_sec: float) -> list[Any]:
+    if id(comm) in _out_of_step:
+        raise _lost(f"{step} cannot use this communicator, since {_out_of_step[id(comm)][1]}")
+    _out_of_step[id(comm)] = comm, f"{step} was left unfinished"
+    try:
+        outcomes = _run_within(timeout_sec, step, partial(comm.allgather, outcome))
+    except SetupError:
+        raise
+    except Exception as error:
+        raise _lost(f"{step} lost contact with a rank: {type(error).__name__}: {error}") from error
+    del _out_of_step[id(comm)]
+    return outcomes
+
+
 def gather(comm: CommBackend, step: str, action: Callable[[], T], *, remedy: str = "") -> list[T]:
     """Run `action` on every rank and return all ranks' (picklable) results.
 
@@ -34,14 +110,19 @@ def gather(comm: CommBackend, step: str, action: Callable[[], T], *, remedy: str
     """
     local_error: Exception | None = None
     outcome: Any
+    timeout_sec = SETUP_TIMEOUT_SEC.default
     try:
+        timeout_sec = SETUP_TIMEOUT_SEC.read()
         outcome = action()
     except Exception as error:
+        if isinstance(error, SetupError) and error.rank_lost:  # The time is up already.
+            _out_of_step[id(comm)] = comm, error.reason
+            raise
         local_error = error
         outcome = _Failure(
             f"{type(error).__name__}: {error}", isinstance(error, ValueError | TypeError)
         )
-    outcomes = comm.allgather(outcome)
+    outcomes = _exchange(comm, step, outcome, timeout_sec)
     failures = {rank: it for rank, it in enumerate(outcomes) if isinstance(it, _Failure)}
     if not failures:
         return outcomes
@@ -49,6 +130,11 @@ def gather(comm: CommBackend, step: str, action: Callable[[], T], *, remedy: str
     details = "; ".join(f"{ranks}: {cause}" for cause, ranks in causes.items())
     kind = InvalidSetupError if all(it.bad_argument for it in failures.values()) else SetupError
     raise kind(f"{step} failed on {details}", remedy) from local_error
+
+
+def allgather(comm: CommBackend, step: str, value: T) -> list[T]:
+    """Every rank's `value`. Set-up uses this in place of `comm.allgather`, which has no bound."""
+    return gather(comm, step, lambda: value)
 
 
 def create_on_all_ranks(
@@ -81,7 +167,8 @@ def vote(comm: CommBackend, step: str, action: Callable[[], T], *, remedy: str =
 
 def require_equal(comm: CommBackend, what: str, settings: Mapping[str, object]) -> None:
     """Raise `PeerMismatchError` on every rank unless all pass the same `settings`."""
-    everyone = comm.allgather({name: repr(value) for name, value in settings.items()})
+    texts = {name: repr(value) for name, value in settings.items()}
+    everyone = allgather(comm, f"agreeing on {what}", texts)
     differences = []
     for name in sorted(set().union(*everyone)):
         values = _ranks_by_value({rank: it.get(name, "unset") for rank, it in enumerate(everyone)})
@@ -94,7 +181,7 @@ def require_equal(comm: CommBackend, what: str, settings: Mapping[str, object]) 
 
 def require_same_layout(comm: CommBackend, package: str, layout_version: int) -> None:
     """Raise `PeerMismatchError` on every rank unless all have one workspace layout."""
-    versions = comm.allgather(layout_version)
+    versions = allgather(comm, "comparing versions", layout_version)
     if outdated := [rank for rank, version in enumerate(versions) if version < max(versions)]:
         raise PeerMismatchError(
             f"ranks disagree on the workspace layout version ({min(versions)} and "
@@ -104,4 +191,4 @@ def require_same_layout(comm: CommBackend, package: str, layout_version: int) ->
 
 def all_ranks_agree(comm: CommBackend, local: bool) -> bool:
     """Whether `local` is true on every rank. Collective."""
-    return all(comm.allgather(bool(local)))
+    return all(allgather(comm, "voting", bool(local)))

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from .._errors import SetupError
-from ..comm import CommBackend
+from ..comm import CommBackend, as_comm
 from ..devices import DeviceLike, resolve_device
-from ..votes import require_equal, vote
+from ..votes import allgather, require_equal, vote
 from . import handles
 from .handles import HandleType
 
@@ -35,7 +35,7 @@ def spans_hosts(comm: CommBackend) -> bool:
 
     Containers with separate network namespaces count as separate hosts.
     """
-    return len(set(comm.allgather(_host_identity()))) > 1
+    return len(set(allgather(comm, "finding the ranks' hosts", _host_identity()))) > 1
 
 
 class PeerGroup:
@@ -46,7 +46,7 @@ class PeerGroup:
     """
 
     def __init__(self, comm: CommBackend, *, device: DeviceLike = None) -> None:
-        self.comm = comm
+        self.comm = comm = as_comm(comm)
         self.rank = comm.Get_rank()
         self.size = comm.Get_size()
         self.device = vote(comm, "choosing a device", lambda: resolve_device(device))
@@ -63,6 +63,8 @@ class PeerGroup:
             handles.prove(self.comm, self.device, HandleType.FABRIC)
             return HandleType.FABRIC
         except SetupError as refusal:
+            if refusal.rank_lost:
+                raise
             if self.spans_hosts:
                 raise NoSharedMemoryError(
                     f"the ranks span hosts and share no NVLink fabric: {refusal.reason}",
@@ -73,6 +75,8 @@ class PeerGroup:
         try:
             handles.prove(self.comm, self.device, HandleType.POSIX_FD)
         except SetupError as refusal:
+            if refusal.rank_lost:
+                raise
             raise NoSharedMemoryError(
                 f"the ranks cannot map each other's memory: {refusal.reason}",
                 refusal.remedy

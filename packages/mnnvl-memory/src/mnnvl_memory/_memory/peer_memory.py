@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import logging
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, Protocol
 
 import torch
 
-from ..comm import CommBackend
-from ..votes import create_on_all_ranks, require_equal, vote
-from . import driver
+from ..comm import CommBackend, as_comm
+from ..votes import allgather, create_on_all_ranks, require_equal, vote
+from . import driver, release
 from .address_ranges import AddressRange, DeviceRange, HostRange
 from .group import PeerGroup
-
-logger = logging.getLogger(__name__)
 
 
 class Attachment(Protocol):
@@ -25,43 +21,6 @@ class Attachment(Protocol):
 
     def bind(self, group: PeerGroup, slots: Sequence[int], handle: Any, cleanup: ExitStack) -> None:
         """Attach to this rank's allocation `handle` until `cleanup` runs. Collective."""
-
-
-class _Holdings:
-    """Everything that one `PeerMemory` has to give back."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self.physical = ExitStack()  # What a checkpoint frees.
-        self.reserved = ExitStack()  # What outlives a checkpoint: addresses and endpoint IDs.
-
-    def release(self) -> None:
-        with driver.context_of(self.device), self.reserved, self.physical:
-            driver.synchronize(self.device)
-
-
-# Freeing GPU memory waits for the device, which a finaliser must not do: it can run inside a graph
-# capture, or while a kernel waits for a launch of this very thread.
-_abandoned: deque[_Holdings] = deque()
-
-
-def _abandon(holdings: _Holdings) -> None:
-    if holdings.device.type == "cuda":
-        _abandoned.append(holdings)
-    else:
-        holdings.release()
-
-
-def _release_abandoned() -> None:
-    while True:
-        try:
-            holdings = _abandoned.popleft()
-        except IndexError:
-            return
-        try:
-            holdings.release()
-        except Exception:
-            logger.warning("freeing memory that was never closed failed", exc_info=True)
 
 
 class PeerMemory:
@@ -87,8 +46,8 @@ class PeerMemory:
         self.connected_ranks: tuple[int, ...] = tuple(range(group.size))
         self._mapped = False
         self._attachments: list[Attachment] = []
-        self._holdings = _Holdings(self.device)
-        _release_abandoned()
+        self._holdings = release.Holdings(self.device)
+        release.release_abandoned()
         kind = DeviceRange if group.device.type == "cuda" else HostRange
         self._addresses: AddressRange = create_on_all_ranks(
             group.comm,
@@ -99,7 +58,7 @@ class PeerMemory:
         self.ptr = self._addresses.base
         self.rank_stride = self._addresses.stride
         self._holdings.reserved.callback(self._addresses.free)
-        self._finalizer = weakref.finalize(self, _abandon, self._holdings)
+        self._finalizer = weakref.finalize(self, release.abandon, self._holdings)
         self._finalizer.atexit = False  # The driver may be gone by then, and exit frees it all.
         try:
             self._map(group, self.connected_ranks)
@@ -125,7 +84,8 @@ class PeerMemory:
         `comm_backend` holds exactly those ranks, in any order. A rank that is left out keeps
         the old memory, so nothing it writes later can reach the others.
         """
-        members = comm_backend.allgather(self.rank)
+        comm_backend = as_comm(comm_backend)
+        members = allgather(comm_backend, "reconnecting", self.rank)
         require_equal(comm_backend, "who takes part", {"ranks": sorted(set(ranks))})
         attached = [type(it).__name__ for it in self._attachments]
         require_equal(comm_backend, "what is bound to the memory", {"attached": attached})
@@ -134,7 +94,7 @@ class PeerMemory:
                 f"the communicator holds ranks {sorted(members)}, not {sorted(set(ranks))}"
             )
         vote(comm_backend, "reconnecting", self._require_open)
-        vote(comm_backend, "finishing queued work", lambda: driver.synchronize(self.device))
+        vote(comm_backend, release.FINISHING, lambda: release.finish_work(self.device))
         group = PeerGroup(comm_backend, device=self.device)
         vote(comm_backend, "releasing memory", self._unmap)
         self._map(group, members)
@@ -145,7 +105,7 @@ class PeerMemory:
         self._attachments.clear()
         if self._finalizer.detach():
             self._holdings.release()
-            _release_abandoned()
+            release.release_abandoned()
 
     def _require_open(self) -> None:
         if not self._finalizer.alive:
@@ -178,7 +138,7 @@ class PeerMemory:
         self._mapped = False
         with driver.context_of(self.device):
             self._holdings.physical.close()
-        _release_abandoned()
+        release.release_abandoned()
 
 
 def unmap_mnnvl_memory(
@@ -192,7 +152,7 @@ def unmap_mnnvl_memory(
     if not memory.mapped:
         return False
     comm = memory.group.comm
-    vote(comm, "finishing queued work", lambda: driver.synchronize(memory.device))
+    vote(comm, release.FINISHING, lambda: release.finish_work(memory.device))
     if before_release is not None:
         vote(comm, "preparing to release memory", before_release)
     vote(comm, "releasing memory", memory._unmap)
@@ -206,6 +166,7 @@ def remap_mnnvl_memory(memory: PeerMemory, comm_backend: CommBackend) -> bool:
     """
     if memory.mapped:
         return False
+    comm_backend = as_comm(comm_backend)
 
     def require_same_place() -> None:
         memory._require_open()

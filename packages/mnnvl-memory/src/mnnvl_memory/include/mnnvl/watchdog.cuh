@@ -14,6 +14,7 @@ struct FaultRecord {
   int32_t peer;
   int32_t phase;
   uint64_t round;
+  uint64_t late;  // A wait that has passed warn_ns, in one word so that any thread may write it.
 };
 
 // What a wait is for, as the error will name it.
@@ -27,6 +28,7 @@ struct Watchdog {
   uint32_t* tripped;    // Device memory.
   FaultRecord* record;  // Pinned host memory.
   uint64_t timeout_ns;
+  uint64_t warn_ns;  // A longer wait is reported, and goes on.
 
   // Threads of one block can get different answers: vote before a barrier depends on it.
   __device__ bool has_tripped() const { return ptx::ld_relaxed_gpu(tripped) != 0; }
@@ -39,20 +41,28 @@ struct Watchdog {
     ptx::st_release_sys(&record->kind, static_cast<uint32_t>(kind));
   }
 
+  __device__ void report_late(Awaited awaited) const {
+    const uint64_t word = awaited.round << 16 | awaited.phase << 12 | (awaited.peer + 1);
+    ptx::st_relaxed_sys(&record->late, word);
+    __nanosleep(1'000'000);  // The record is across PCIe, and a whole grid may be waiting.
+  }
+
   // Spins until ready() holds. False if the time ran out or the workspace has failed.
   template <class Ready>
   __device__ __forceinline__ bool wait(Awaited awaited, Ready ready) const {
     constexpr uint32_t kPollsPerClockRead = 64;
-    uint64_t deadline = 0;
+    uint64_t started = 0;
     for (uint32_t polls = 1; !ready(); ++polls) {
       if (polls % kPollsPerClockRead != 0) continue;
       if (has_tripped()) return false;
       const uint64_t now = ptx::global_timer_ns();
-      if (deadline == 0) deadline = now + timeout_ns;
-      if (now > deadline) {
+      if (started == 0) started = now;
+      const int64_t waited = now - started;  // The clock can be set back.
+      if (waited > static_cast<int64_t>(timeout_ns)) {
         trip(Fault::kTimeout, awaited);
         return false;
       }
+      if (waited > static_cast<int64_t>(warn_ns)) report_late(awaited);
     }
     return true;
   }

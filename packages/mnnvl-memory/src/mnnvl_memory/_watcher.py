@@ -1,0 +1,71 @@
+"""Brings faults to a person. A graph that replays makes no Python call, so nothing else would."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import sys
+import threading
+import time
+import weakref
+from contextlib import suppress
+from typing import NoReturn, Protocol
+
+_POLL_SEC = 0.25
+_EXIT_STATUS = 70  # EX_SOFTWARE
+
+
+class Watched(Protocol):
+    def report(self) -> None:
+        """Report what has not been reported yet."""
+
+
+class _Watcher:
+    """One thread for the process. It reads host memory only, and ends with the last monitor."""
+
+    def __init__(self) -> None:
+        self.forget_all()
+
+    def forget_all(self) -> None:
+        self._lock = threading.Lock()
+        self._watched: weakref.WeakSet[Watched] = weakref.WeakSet()
+        self._running = False
+
+    def add(self, monitor: Watched) -> None:
+        with self._lock:
+            self._watched.add(monitor)
+            if not self._running:
+                threading.Thread(target=self._run, name="mnnvl-watcher", daemon=True).start()
+                self._running = True
+
+    def sweep(self) -> None:
+        with self._lock:
+            monitors = list(self._watched)
+        for monitor in monitors:
+            monitor.report()
+
+    def _run(self) -> None:
+        while True:
+            time.sleep(_POLL_SEC)
+            self.sweep()
+            with self._lock:
+                if not self._watched:
+                    self._running = False
+                    return
+
+
+_watcher = _Watcher()
+watch = _watcher.add
+atexit.register(_watcher.sweep)
+# A child has neither the thread nor the pinned memory of the records.
+os.register_at_fork(after_in_child=_watcher.forget_all)
+
+
+def end_process(message: str) -> NoReturn:
+    """Exit at once, from any thread: the main one may be waiting for the GPU or a lost rank."""
+    try:
+        with suppress(OSError, ValueError):
+            sys.stdout.flush()
+        os.write(2, f"mnnvl-stack ends this process (MNNVL_ON_FAULT=exit): {message}\n".encode())
+    finally:
+        os._exit(_EXIT_STATUS)

@@ -1,0 +1,182 @@
+"""The life of a workspace, for every collective: creation, checkpoints, recovery and closing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Generic, Protocol, TypeVar
+
+import torch.distributed as dist
+
+from ._memory import release
+from ._memory.peer_memory import PeerMemory, unmap_mnnvl_memory
+from .comm import CommBackend, as_comm
+from .votes import vote
+
+__all__ = ["Rounds", "Workspace"]
+
+_SUSPENDED = "the workspace is suspended until checkpoint_restore"
+_HALF_RECOVERED = "a recovery has failed and must be repeated"
+_CLOSED = "the workspace is destroyed"
+
+
+class Rounds(Protocol):
+    """What lives in a workspace: one rank's end of a protocol. None of this communicates."""
+
+    @property
+    def active_ranks(self) -> Sequence[int]:
+        """The ranks that take part in the next round."""
+
+    def reset(self, active_ranks: Sequence[int], /) -> None:
+        """Initialise this rank's memory and forget all rounds and faults. Returns when done."""
+
+    def check(self) -> None:
+        """Raise the first fault, if there is one."""
+
+    def require_idle(self, action: str, /) -> None:
+        """Raise if `action` would fall in the middle of a round."""
+
+
+R = TypeVar("R", bound=Rounds)
+
+
+class Workspace(Generic[R]):
+    """The rounds that `load` makes over `memory`, which this takes over. Collective.
+
+    `memory` is None for rounds that go through the communicator's own transport. A fault stays
+    until `recover`, and a step that fails half way leaves the workspace unusable until it is
+    repeated.
+    """
+
+    def __init__(self, comm: CommBackend, memory: PeerMemory | None, load: Callable[[], R]) -> None:
+        #: The communicator of the latest creation, restoration or recovery.
+        self.comm = comm
+        self.rank, self.world_size = comm.Get_rank(), comm.Get_size()
+        #: The ranks that share the memory: all, unless a recovery left some out.
+        self.connected_ranks = tuple(range(self.world_size))
+        #: Why no round can run; empty while one can. A fault is not noted here: see `check`.
+        self.unusable = ""
+        self._memory = memory
+        self._place = (self.rank, self.world_size)
+        try:
+            self._rounds: R | None = vote(comm, "loading the kernels", load)
+            self._start(self.connected_ranks)
+        except BaseException:
+            if memory is not None:
+                memory.close()
+            raise
+
+    @property
+    def rounds(self) -> R:
+        """The rounds, in any state but closed."""
+        if self._rounds is None:
+            raise RuntimeError(_CLOSED)
+        return self._rounds
+
+    def ready(self) -> R:
+        """The rounds, if one can run. Otherwise this raises the reason."""
+        if self.unusable:
+            raise RuntimeError(self.unusable)
+        rounds = self.rounds
+        rounds.check()
+        return rounds
+
+    def check(self) -> None:
+        """Raise the first fault, without waiting for the stream. A closed workspace has none."""
+        if self._rounds is not None:
+            self._rounds.check()
+
+    def is_intact(self) -> bool:
+        """Whether it is as good as new on this rank: ready, between rounds and with all ranks."""
+        try:
+            self.ready().require_idle("sharing")
+        except RuntimeError:
+            return False
+        return len(self.rounds.active_ranks) == self.world_size
+
+    def reset(self) -> None:
+        """Start afresh in the same memory, as after a known-answer round. Collective."""
+        if (memory := self._memory) is not None:
+            vote(self.comm, release.FINISHING, lambda: release.finish_work(memory.device))
+        self._start(self.connected_ranks)
+
+    def suspend(self) -> None:
+        """Free the physical memory and keep the addresses. Collective and repeatable."""
+        if self.unusable is _SUSPENDED:
+            return
+        rounds, memory = self.rounds, self._memory
+        vote(self.comm, "preparing a checkpoint", lambda: self.ready().require_idle("a checkpoint"))
+        try:
+            if memory is not None:
+                # Resuming forgets faults, so one in a round that is still queued is raised first.
+                unmap_mnnvl_memory(memory, rounds.check)
+        finally:
+            if memory is None or not memory.mapped:
+                self.unusable = _SUSPENDED
+
+    def resume(self, comm: CommBackend | dist.ProcessGroup) -> None:
+        """Undo `suspend`, with the ranks that were active. Collective and repeatable."""
+        if self.unusable is not _SUSPENDED:
+            if self.unusable:
+                raise RuntimeError(self.unusable)
+            return
+        comm = as_comm(comm)
+
+        def require_same_place() -> None:
+            if (now := (comm.Get_rank(), comm.Get_size())) != self._place:
+                raise RuntimeError(f"(rank, size) was {self._place} and is now {now}")
+
+        vote(comm, "remapping", require_same_place)
+        self._reconnect(self.connected_ranks, comm)
+        self._start(self.rounds.active_ranks)
+
+    def recover(
+        self,
+        ranks: Iterable[int] | None = None,
+        comm: CommBackend | dist.ProcessGroup | None = None,
+    ) -> None:
+        """Start afresh with `ranks`, whatever state their rounds are in. Collective over them.
+
+        `comm` holds exactly those ranks; by default, they and it are the present ones. They get new
+        memory at the old addresses, so graphs stay valid and no other rank can write to it.
+        """
+        comm = self.comm if comm is None else as_comm(comm)
+        given = self.connected_ranks if ranks is None else ranks
+
+        def list_survivors() -> tuple[int, ...]:
+            if self.unusable is _CLOSED:
+                raise RuntimeError(_CLOSED)
+            return tuple(sorted({int(rank) for rank in given}))
+
+        survivors = vote(comm, "recovering", list_survivors)
+        before, self.unusable = self.unusable, _HALF_RECOVERED
+        try:
+            self._reconnect(survivors, comm)
+        except Exception:
+            if self._memory is not None and self._memory.mapped:  # It was refused at the start.
+                self.unusable = before
+            raise
+        self._start(survivors)
+
+    def close(self) -> None:
+        """Let go of the memory. Local and repeatable, and never waits for a lost rank.
+
+        The memory is freed once queued work has ended and no tensor over it is left, so the owner
+        drops its own references to the rounds first.
+        """
+        held = [self._memory, self._rounds]
+        device = None if self._memory is None else self._memory.device
+        self._memory = self._rounds = None
+        self.unusable = _CLOSED
+        if device is not None:
+            release.drop_when_idle(device, held)
+
+    def _reconnect(self, ranks: tuple[int, ...], comm: CommBackend) -> None:
+        if self._memory is not None:
+            self._memory.reconnect(ranks, comm)
+        self.comm, self.connected_ranks = comm, ranks
+        self._place = (comm.Get_rank(), comm.Get_size())
+
+    def _start(self, active_ranks: Sequence[int]) -> None:
+        # The vote is also the barrier that keeps peers out until every rank is initialised.
+        vote(self.comm, "initialising the workspace", lambda: self.rounds.reset(active_ranks))
+        self.unusable = ""
