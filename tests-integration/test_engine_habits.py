@@ -1,5 +1,6 @@
 """What vLLM and SGLang rely on without saying so. tests-engines drives the engines themselves."""
 
+import gc
 import inspect
 import sys
 from contextlib import nullcontext
@@ -14,6 +15,8 @@ import allreduce_fusion as ar
 import allreduce_fusion.plugin
 import ep_backends as ep
 import ep_backends.plugin
+from mnnvl_memory import settings
+from mnnvl_memory.faults import WarnAfter
 from mnnvl_memory.local import run_ranks
 
 RANKS, TOKENS, HIDDEN = 2, 4, 64
@@ -146,6 +149,8 @@ def flashinfer(monkeypatch):
                 value = mock.create_autospec(value, return_value="theirs")
             setattr(module, name, value)
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    for setting in settings.Setting.declared:  # The plugins change defaults.
+        monkeypatch.setattr(setting, "default", setting.default)
     everything = {module.__name__: module for module in modules.values()}
     with mock.patch.dict(sys.modules, {"flashinfer": ModuleType("flashinfer"), **everything}):
         yield modules.values()
@@ -181,4 +186,44 @@ def test_the_plugins_keep_signatures_and_pass_on_what_is_not_ours(flashinfer, mo
     assert moe_ep.create_communication(bootstrap, PARAMS, "another") == "theirs"
     from flashinfer.comm.mnnvl_cutedsl_ag import MNNVLCuteDSLAllGatherNormQuantWorkspace
 
-    assert MNNVLCuteDSLAllGatherNormQuantWorkspace is ar.AllGatherNormQuantWorkspace
+    assert issubclass(MNNVLCuteDSLAllGatherNormQuantWorkspace, ar.AllGatherNormQuantWorkspace)
+
+
+def test_under_the_plugin_the_all_reduce_only_warns_unless_a_timeout_is_set(
+    flashinfer, monkeypatch
+):
+    comm, _ = flashinfer
+    monkeypatch.setenv("MNNVL_ENGINE_PLUGIN", "1")
+    allreduce_fusion.plugin.register()
+    from flashinfer.comm import mnnvl_cutedsl_moe_finalize as finalize
+
+    def timeouts(**options):
+        options["device"] = "cpu"
+        shape = (1, 0, TOKENS, HIDDEN)
+        workspaces = (
+            comm.create_allreduce_fusion_workspace("auto", *shape, torch.bfloat16, **options),
+            finalize.MNNVLCuteDSLMoEFinalizeAllReduceWorkspace(*shape, 1, **options),
+        )
+        return {(it.timeout_sec, isinstance(it.timeout_sec, WarnAfter)) for it in workspaces}
+
+    assert timeouts() == {(600, True)}
+    monkeypatch.setenv("MNNVL_TIMEOUT_SEC", "7")
+    assert timeouts() == {(7, False)}
+    assert timeouts(timeout_sec=3) == {(3, False)}
+
+
+@pytest.mark.gpu
+def test_nothing_is_kept_in_memory_that_an_engine_takes_back():
+    """SGLang builds its layers in a region of torch's allocator that waking does not restore."""
+
+    def check(context):
+        config = ep.NVLinkOneSidedConfig(comm_backend=context.comm, workspace_name="sleeps")
+        bootstrap = ep.BootstrapConfig(1, 0, device=context.device)
+        region = torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(region):
+            backend = ep.create_communication(bootstrap, PARAMS, config)
+        gc.collect()
+        with backend:
+            assert sum(segment["allocated_size"] for segment in region.snapshot()) == 0
+
+    run_ranks(check, 1, device="cuda")

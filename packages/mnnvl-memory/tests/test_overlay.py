@@ -105,8 +105,8 @@ def test_the_switch_is_off_by_default_and_takes_no_guesses(monkeypatch):
     assert not is_switched_on()
     monkeypatch.setenv("MNNVL_ENGINE_PLUGIN", "1")
     assert is_switched_on()
-    monkeypatch.setenv("MNNVL_ENGINE_PLUGIN", "yes")
-    with pytest.raises(ValueError, match="must be 0 or 1"):
+    monkeypatch.setenv("MNNVL_ENGINE_PLUGIN", "maybe")
+    with pytest.raises(ValueError, match="MNNVL_ENGINE_PLUGIN must be one of 1, true"):
         is_switched_on()
 
 

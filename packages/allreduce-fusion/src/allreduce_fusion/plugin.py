@@ -11,8 +11,12 @@ from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from mnnvl_memory.overlay import Overlay, is_switched_on, misfits
+from mnnvl_memory import faults, settings
+from mnnvl_memory.engines import adopt_defaults, start_plugin
+from mnnvl_memory.overlay import Overlay, misfits
 
+from . import _deterministic
+from ._any_size import allreduce_any_size, create_any_size
 from ._channels.choose import BACKENDS
 from ._ops import all_gather as _all_gather
 from ._ops import moe_finalize as _moe_finalize
@@ -25,6 +29,8 @@ __all__ = ["install", "register"]
 Function = Callable[..., Any]
 
 _CREATE = "create_allreduce_fusion_workspace"
+# FlashInfer waits for ever, so engines let a rank be minutes late while it compiles.
+_PATIENCE = faults.WarnAfter(600)
 
 
 def install() -> None:
@@ -33,15 +39,32 @@ def install() -> None:
     Raises `IncompatibleFlashInferError` for the first module whose signatures do not fit, and
     leaves that module alone.
     """
+    adopt_defaults()
     for overlay in _OVERLAYS:
         overlay.apply()
+    for patch in _deterministic.PATCHES:
+        patch.apply_on_import()
 
 
 def register() -> None:
     """The engines' entry point. With `MNNVL_ENGINE_PLUGIN=1`, install once FlashInfer is loaded."""
-    if is_switched_on():
-        for overlay in _OVERLAYS:
+    if start_plugin():
+        for overlay in (*_OVERLAYS, *_deterministic.PATCHES):
             overlay.apply_on_import()
+
+
+def _patiently(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {"timeout_sec": settings.TIMEOUT_SEC.read() or _PATIENCE, **arguments}
+
+
+def _patient(kind: Any) -> type:
+    """A subclass of the workspace class `kind` with the plugin's timeout."""
+
+    @functools.wraps(kind.__init__)
+    def init(self: Workspace, *args: Any, **kwargs: Any) -> None:
+        kind.__init__(self, *args, **_patiently(kwargs))
+
+    return type(kind.__name__, (kind,), {"__init__": init})
 
 
 def _by_workspace(ours: Function, theirs: Function | None) -> Function:
@@ -71,10 +94,12 @@ def _by_backend(theirs: Function) -> Function:
     @functools.wraps(create_allreduce_fusion_workspace)
     def create(*args: Any, **kwargs: Any) -> Any:
         shared = {name: kwargs[name] for name in kwargs.keys() - their_options}
-        arguments = signature.bind(*args, **shared).arguments
+        arguments = _patiently(signature.bind(*args, **shared).arguments)
         backend = arguments.get("backend", "auto")
         if backend not in BACKENDS or any(kwargs.get(it) is not None for it in their_options):
             return theirs(*args, **kwargs)
+        if _deterministic.wants_any_size.get():
+            return create_any_size(**arguments)
         if backend == "trtllm":  # FlashInfer's takes use_oneshot=True at any size; vLLM passes it.
             arguments["force_oneshot_support"] = True
         return create_allreduce_fusion_workspace(**arguments)
@@ -97,7 +122,7 @@ def _check_comm(theirs: ModuleType) -> Iterator[str]:
 def _replace_comm(theirs: ModuleType) -> dict[str, Any]:
     return {
         _CREATE: _by_backend(getattr(theirs, _CREATE)),
-        "allreduce_fusion": _by_workspace(allreduce_fusion, theirs.allreduce_fusion),
+        "allreduce_fusion": _by_workspace(allreduce_any_size, theirs.allreduce_fusion),
     }
 
 
@@ -129,8 +154,12 @@ _OVERLAYS = (
         "flashinfer.comm.mnnvl_cutedsl_ag",
         {
             "LLAllGatherDualNormTuning": _all_gather.LLAllGatherDualNormTuning,
-            "MNNVLCuteDSLAllGatherDualNormWorkspace": _all_gather.AllGatherDualNormWorkspace,
-            "MNNVLCuteDSLAllGatherNormQuantWorkspace": _all_gather.AllGatherNormQuantWorkspace,
+            "MNNVLCuteDSLAllGatherDualNormWorkspace": _patient(
+                _all_gather.AllGatherDualNormWorkspace
+            ),
+            "MNNVLCuteDSLAllGatherNormQuantWorkspace": _patient(
+                _all_gather.AllGatherNormQuantWorkspace
+            ),
         },
         [
             _all_gather.all_gather_gated_residual_next_rmsnorm,
@@ -142,7 +171,11 @@ _OVERLAYS = (
     ),
     _supplied(
         "flashinfer.comm.mnnvl_cutedsl_moe_finalize",
-        {"MNNVLCuteDSLMoEFinalizeAllReduceWorkspace": _moe_finalize.MoEFinalizeAllReduceWorkspace},
+        {
+            "MNNVLCuteDSLMoEFinalizeAllReduceWorkspace": _patient(
+                _moe_finalize.MoEFinalizeAllReduceWorkspace
+            )
+        },
         [
             _moe_finalize.moe_finalize_rmsnorm_allreduce,
             _moe_finalize.supports_moe_finalize_rmsnorm_allreduce,

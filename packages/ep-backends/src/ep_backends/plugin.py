@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from mnnvl_memory.overlay import Overlay, is_switched_on, misfits
+from mnnvl_memory.engines import adopt_defaults, start_plugin
+from mnnvl_memory.overlay import Overlay, misfits
 
 from . import _create
 from . import _registry as registry
@@ -31,12 +32,13 @@ def install() -> None:
 
     Raises `IncompatibleFlashInferError`, and replaces nothing, if its signatures do not fit.
     """
+    adopt_defaults()
     _OVERLAY.apply()
 
 
 def register() -> None:
     """The engines' entry point. With `MNNVL_ENGINE_PLUGIN=1`, install once FlashInfer is loaded."""
-    if is_switched_on():
+    if start_plugin():
         _OVERLAY.apply_on_import()
 
 

@@ -11,15 +11,16 @@ import importlib.abc
 import importlib.machinery
 import inspect
 import logging
-import os
 import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
+from . import settings
+
 logger = logging.getLogger(__name__)
 
-SWITCH = "MNNVL_ENGINE_PLUGIN"
+SWITCH = settings.ENGINE_PLUGIN.name
 _ENGINES = ("vllm", "sglang")
 
 
@@ -29,10 +30,7 @@ class IncompatibleFlashInferError(RuntimeError):
 
 def is_switched_on() -> bool:
     """Whether the environment asks for the plugins."""
-    value = os.environ.get(SWITCH, "")
-    if value not in ("", "0", "1"):
-        raise ValueError(f"{SWITCH} must be 0 or 1, not {value!r}")
-    return value == "1"
+    return settings.ENGINE_PLUGIN.read()
 
 
 def _default(parameter: inspect.Parameter) -> Any:
