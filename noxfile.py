@@ -43,6 +43,16 @@ QUICK_TESTS = {
     "ep-backends": ["test_lifecycle.py", "test_two_sided_backend.py"],
     "moe-a2a": ["test_planning.py", "test_one_sided_ops.py::test_six_payloads_there_and_back"],
 }
+ENGINES = {"vllm": "vllm==0.35.0", "sglang": "sglang==1.0.1"}
+NEWEST_FLASHINFER = "flashinfer-python==0.7.8"
+# Compiled parts whose required releases pip did not find, even for SGLang alone.
+UNAVAILABLE = {
+    "sglang": {
+        *("sgl-deep-ep", "sgl-deep-gemm", "sgl-deepseek-recipe", "sgl-fa3", "sgl-flash-mla"),
+        *("sglang-kernel", "tml-renderers"),
+    },
+    "flashinfer_python": {"nccl-extensions"},
+}
 
 
 def name_of(requirement: str) -> str:
@@ -217,16 +227,58 @@ def granite(session: nox.Session) -> None:
     pytest(session, "granite", "packages/ep-backends/tests/test_hf_granite.py")
 
 
-@nox.session(requires=["libraries"], default=False)
-def engines(session: nox.Session) -> None:
-    """Drive vLLM's and SGLang's own classes through the plugins, on two CPU ranks."""
-    install(session, PROJECTS)
-    session.install("--no-deps", "--no-compile", "-r", "tests-engines/requirements.txt")
-    # Each engine runs on the FlashInfer that it pins.
-    for version, engine in ("0.7.6.post1", "vllm"), ("0.7.7", "sglang"), ("0.7.8", None):
-        session.install("--no-deps", "--no-compile", f"flashinfer-python=={version}")
-        files = [f"tests-engines/test_{it}.py" for it in ("flashinfer", engine) if it]
-        pytest(session, f"engines-{version}", "--timeout=900", *files)
+def install_beside(session: nox.Session, engine: str, *options: str) -> None:
+    """Have pip resolve `engine` and our packages with all their extras together, as users do.
+
+    A package with an unavailable part is installed alone, and its other requirements are resolved.
+    """
+    extras = {name: ",".join(it.get("optional-dependencies", ())) for name, it in PROJECTS.items()}
+    wanted = [f"./packages/{name}[{extras[name]}]".removesuffix("[]") for name in PROJECTS]
+    wanted.append(ENGINES[engine])
+    alone: list[str] = []
+    while incomplete := next((it for it in wanted if name_of(it) in UNAVAILABLE), None):
+        parts = UNAVAILABLE[name_of(incomplete)]
+        session.warn(f"NOT TESTED: {', '.join(sorted(parts))}, which {incomplete} requires")
+        dry = ("--dry-run", "--no-deps", "--ignore-installed", "--quiet", "--report=-", incomplete)
+        report = session.run_install("pip", "install", *dry, silent=True, stderr=None)
+        needs = json.loads(str(report))["install"][0]["metadata"]["requires_dist"]
+        wanted += [it for it in needs if name_of(it) not in parts and "extra ==" not in it]
+        wanted.remove(incomplete)
+        alone.append(incomplete)
+    session.install(*options, *wanted)
+    if alone:
+        session.install(*options, "--no-deps", *alone)
+
+
+@nox.session(default=False)
+@nox.parametrize("engine", list(ENGINES), ids=list(ENGINES))
+def resolves(session: nox.Session, engine: str) -> None:
+    """Resolve every package and extra beside an engine with all its dependencies: a dry run."""
+    install_beside(session, engine, "--dry-run")
+
+
+def install_engine(session: nox.Session, engine: str) -> None:
+    install_beside(session, engine, "--no-compile")
+    session.install("--no-compile", "-c", "constraints.txt", "pytest", "pytest-timeout")
+
+
+@nox.session(default=False)
+@nox.parametrize("engine", list(ENGINES), ids=list(ENGINES))
+def engines(session: nox.Session, engine: str) -> None:
+    """Install an engine (10 GB), and drive its own classes through the plugins on CPU ranks."""
+    install_engine(session, engine)
+    files = (f"tests-engines/test_{it}.py" for it in ("flashinfer", engine))
+    pytest(session, f"engines-{engine}", "--timeout=900", *files)
+    if engine == "sglang":
+        session.install("--no-deps", "--no-compile", NEWEST_FLASHINFER)
+        pytest(session, "engines-flashinfer", "tests-engines/test_flashinfer.py")
+
+
+@nox.session(default=False)
+def server(session: nox.Session) -> None:
+    """Serve a real MoE model (2.7 GB) with vLLM on CPUs, over our all-to-all and over its own."""
+    install_engine(session, "vllm")
+    pytest(session, "server", "tests-engines/test_vllm_server.py")
 
 
 def build_wheels(session: nox.Session, folder: Path) -> dict[str, Path]:

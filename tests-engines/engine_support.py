@@ -1,6 +1,18 @@
 """Inputs and references. Values are small whole numbers, so that sums are exact in any order."""
 
+import contextlib
+import logging
+import os
+import subprocess
+import sys
+import time
+from logging.handlers import BufferingHandler
+from unittest import mock
+
 import torch
+
+import allreduce_fusion.plugin
+from mnnvl_memory.faults import WarnAfter
 
 RANKS, HIDDEN, EXPERTS, TOP_K = 2, 256, 8, 2
 BF16 = torch.bfloat16
@@ -33,5 +45,44 @@ def summed_rows(tokens):
 
 
 def assert_normed(actual, rows, gamma, eps=1e-6):
-    expected = torch.nn.functional.rms_norm(rows.float(), (HIDDEN,), gamma.float(), eps)
+    expected = torch.nn.functional.rms_norm(rows.float(), gamma.shape, gamma.float(), eps)
     torch.testing.assert_close(actual, expected.to(BF16))
+
+
+def run_script(script, **environment):
+    """Run `script` in a new interpreter, as an engine's first process."""
+    options = {"env": os.environ | environment, "capture_output": True, "text": True}
+    return subprocess.run([sys.executable, "-c", script], timeout=600, **options)
+
+
+@contextlib.contextmanager
+def one_rank_late(rank):
+    """Shortens the ten minutes, and gives a function that delays rank 1 by more than that."""
+    assert allreduce_fusion.plugin._PATIENCE == 600
+    log = BufferingHandler(1000)
+    logging.getLogger("mnnvl_memory").addHandler(log)
+    with mock.patch.object(allreduce_fusion.plugin, "_PATIENCE", WarnAfter(0.5)):
+        yield lambda: time.sleep(3 * rank)
+    if rank == 0:
+        assert any("waited over 0.5 s for rank 1" in it.getMessage() for it in log.buffer)
+
+
+def assert_batch_invariant(rank, all_reduce, fused, tokens, hidden):
+    """A token has the same bits alone, in a small batch and among `tokens`.
+
+    `fused(rows, residual, gamma)` returns the norm and the sum. Both may overwrite their inputs.
+    """
+    generator = torch.Generator().manual_seed(0)
+    *parts, residual = torch.randn(RANKS + 1, tokens, hidden, generator=generator).to(BF16)
+    gamma = torch.randn(hidden, generator=generator).to(BF16)
+
+    def results(span):
+        rows = parts[rank][span]
+        return all_reduce(rows.clone()), *fused(rows.clone(), residual[span].clone(), gamma)
+
+    _, normed, total = whole = results(slice(None))
+    assert torch.equal(whole[0], sum(parts))
+    assert torch.equal(total, sum(parts) + residual)
+    assert_normed(normed, total, gamma)
+    for span in slice(0, 1), slice(tokens - 37, tokens):
+        assert all(torch.equal(a, b[span]) for a, b in zip(results(span), whole, strict=True))

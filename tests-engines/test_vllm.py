@@ -4,6 +4,7 @@ import sys
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 from engine_support import (
     BF16,
@@ -11,15 +12,19 @@ from engine_support import (
     HIDDEN,
     RANKS,
     TOP_K,
+    assert_batch_invariant,
     assert_normed,
+    one_rank_late,
     routed_tokens,
     rows_of,
     run_experts,
+    run_script,
     summed_rows,
 )
 
 import allreduce_fusion
 import ep_backends
+from mnnvl_memory import settings
 from mnnvl_memory.local import run_ranks
 
 
@@ -89,6 +94,7 @@ def drive_one_sided(group):
     backend = manager.get_communication()
     assert isinstance(backend, ep_backends.NVLinkOneSidedAlltoAll)
     assert backend is not first
+    assert settings.CFT.read() is False  # vLLM passes cft=None.
     for counts in [3, 7], [0, 16]:
         moe_round(narrow, group.rank, counts, HIDDEN // 2)
         moe_round(wide, group.rank, counts)
@@ -120,8 +126,7 @@ def drive_two_sided(group):
 
 @torch.inference_mode()  # vLLM may create the workspace inside its first forward pass.
 def drive_all_reduce(group):
-    with mock.patch.object(torch.ops, "_C"):  # Its imports name vLLM's CUDA operators.
-        from vllm.compilation.passes.fusion import allreduce_rms_fusion
+    allreduce_rms_fusion = import_fusion_pass()
     from vllm.distributed.device_communicators import flashinfer_all_reduce as engine
     from vllm.platforms import current_platform
 
@@ -163,12 +168,133 @@ def drive_all_reduce(group):
     engine.destroy_fi_ar_workspace()
 
 
-def drive_vllm(context):
-    group = start_vllm(context)
-    drive_one_sided(group)
-    drive_two_sided(group)
-    drive_all_reduce(group)
+def import_fusion_pass():
+    with mock.patch.object(torch.ops, "_C"):  # Its imports name vLLM's CUDA operators.
+        from vllm.compilation.passes.fusion import allreduce_rms_fusion
+    return allreduce_rms_fusion
 
 
-def test_vllm_runs_on_our_backends_and_workspaces():
-    run_ranks(drive_vllm, RANKS, mode="processes", device="cpu")
+def drive_transformers_backend(group):
+    """Its tensors have a batch dimension, which vLLM removes from all but `quant_out`."""
+    rows, residual, gamma = rows_of(group.rank, 5)[None], rows_of(9, 5)[None], rows_of(7, 1)[0]
+    codes = torch.empty(1, 5, HIDDEN, dtype=torch.float8_e4m3fn)
+    outputs = {"quant_out": codes, "scale_factor": torch.tensor(0.5)}
+    import_fusion_pass().call_trtllm_fused_allreduce_norm(
+        rows, residual, gamma, 1e-6, RANKS, True, True, 16, 2, **outputs
+    )
+    assert_normed(rows[0], summed_rows(5) + rows_of(9, 5), gamma)
+    assert torch.equal(codes.float(), (rows.float() * 2).to(codes.dtype).float())
+
+
+def drive_late_rank(group):
+    from vllm.distributed.device_communicators import flashinfer_all_reduce as engine
+    from vllm.platforms import current_platform
+
+    with mock.patch.object(current_platform, "is_cuda", return_value=True):
+        standalone = engine.FlashInferAllReduce(group.cpu_group, "cpu")
+    with one_rank_late(group.rank) as compile_kernels:
+        assert standalone._ensure_workspace(HIDDEN, BF16)
+        compile_kernels()
+        assert torch.equal(standalone.all_reduce(rows_of(group.rank, 5)), summed_rows(5))
+
+
+@torch.inference_mode()
+def drive_batch_invariant_mode(group):
+    fusion = import_fusion_pass()
+    from vllm.config import VllmConfig, compilation, set_current_vllm_config
+    from vllm.config.vllm import OPTIMIZATION_LEVEL_TO_CONFIG
+    from vllm.distributed import parallel_state
+    from vllm.distributed.device_communicators import pynccl
+    from vllm.distributed.device_communicators.cuda_communicator import CudaCommunicator
+    from vllm.model_executor.layers import fused_allreduce_gemma_rms_norm as eager
+    from vllm.platforms import current_platform
+
+    tokens, hidden = 4500, 4096  # More than vLLM's limit, and than one round of the workspace.
+    config = VllmConfig()
+    config.parallel_config.tensor_parallel_size = RANKS
+    config.scheduler_config.max_num_batched_tokens = tokens
+    for fake in (
+        mock.patch.dict(compilation.FI_ALLREDUCE_FUSION_MAX_SIZE_MB[90], {RANKS: 0.5}),  # Of 8.
+        mock.patch.object(current_platform, "is_cuda", return_value=True),
+        mock.patch.object(current_platform, "is_device_capability", return_value=True),
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+        mock.patch.object(pynccl, "PyNcclCommunicator"),
+        mock.patch.object(parallel_state, "_ENABLE_CUSTOM_ALL_REDUCE", False),
+        mock.patch.object(torch.distributed, "all_reduce", side_effect=AssertionError),
+        mock.patch.object(
+            eager, "flashinfer_trtllm_fused_allreduce_norm", fusion.call_trtllm_fused_allreduce_norm
+        ),
+        mock.patch.object(eager, "tensor_model_parallel_all_reduce", side_effect=AssertionError),
+    ):
+        fake.start()
+
+    # The compiler pass is on by default, and for every size.
+    config.compilation_config.pass_config = passes = compilation.PassConfig()
+    config._apply_optimization_level_defaults(OPTIMIZATION_LEVEL_TO_CONFIG[2])
+    assert passes.fuse_allreduce_rms
+    assert passes.flashinfer_max_size(RANKS) > tokens * hidden * 2
+
+    with set_current_vllm_config(config):
+        communicator = CudaCommunicator(group.cpu_group, torch.device("cpu"), unique_name="tp:0")
+        others = CudaCommunicator(group.cpu_group, torch.device("cpu"), unique_name="dp:0")
+    assert others.fi_ar_comm is None
+
+    def fused(rows, residual, gamma):
+        norm = SimpleNamespace(weight=gamma.float() - 1, variance_epsilon=1e-6)
+        return eager.fused_allreduce_gemma_rms_norm(rows, residual, norm)
+
+    # The first tensor decides the size of the workspace that all share.
+    assert torch.equal(
+        communicator.all_reduce(rows_of(group.rank, 5)[:, :8]), summed_rows(5)[:, :8]
+    )
+    assert_batch_invariant(group.rank, communicator.all_reduce, fused, tokens, hidden)
+    communicator.pynccl_comm.all_reduce.assert_not_called()
+
+
+def drive_worker_settings(group):
+    from vllm.config import VllmConfig
+    from vllm.v1.worker.worker_base import WorkerBase
+
+    config = VllmConfig()
+    for tolerates_faults, action in (False, "exit"), (True, "log"):
+        config.parallel_config.enable_fault_tolerance = tolerates_faults
+        WorkerBase(config, 0, 0, "")
+        assert settings.ON_FAULT.read() == action
+
+
+def in_vllm(context, drive):
+    drive(start_vllm(context))
+
+
+@pytest.mark.parametrize(
+    "drive",
+    [
+        *(drive_one_sided, drive_two_sided, drive_all_reduce, drive_transformers_backend),
+        *(drive_late_rank, drive_worker_settings),
+    ],
+)
+def test_vllm_runs_on_our_backends_and_workspaces(drive):
+    run_ranks(in_vllm, RANKS, drive, mode="processes", device="cpu")
+
+
+def test_the_batch_invariant_mode_keeps_our_all_reduce_for_every_size(monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setenv("VLLM_ALLREDUCE_USE_SYMM_MEM", "0")  # As vLLM's worker does in this mode.
+    run_ranks(in_vllm, RANKS, drive_batch_invariant_mode, mode="processes", device="cpu")
+
+
+LOAD_PLUGINS = "from vllm.plugins import load_general_plugins; load_general_plugins()"
+
+
+def test_our_settings_reach_ray_actors():
+    script = "from vllm.ray.ray_env import get_env_vars_to_copy as names; print(*names())"
+    users_own = {"VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY": "SITE_", "SITE_NAME": "a"}
+    done = run_script(f"{LOAD_PLUGINS}; {script}", MNNVL_TIMEOUT_SEC="9", **users_own)
+    copied = set(done.stdout.splitlines()[-1].split())
+    assert {"MNNVL_ENGINE_PLUGIN", "MNNVL_TIMEOUT_SEC", "SITE_NAME"} <= copied
+
+
+def test_a_bad_setting_stops_the_start():
+    done = run_script(LOAD_PLUGINS, MNNVL_ON_FAULT="restart")
+    assert done.returncode
+    assert "MNNVL_ON_FAULT must be one of ('log', 'exit')" in done.stderr
