@@ -6,6 +6,7 @@ them through a path file, and holds only the packages of ours that it is meant t
 
 from __future__ import annotations
 
+import itertools
 import json
 import os
 import re
@@ -43,6 +44,7 @@ QUICK_TESTS = {
     "ep-backends": ["test_lifecycle.py", "test_two_sided_backend.py"],
     "moe-a2a": ["test_planning.py", "test_one_sided_ops.py::test_six_payloads_there_and_back"],
 }
+LOWEST_TESTS = []
 ENGINES = {"vllm": "vllm==0.35.0", "sglang": "sglang==1.0.1"}
 NEWEST_FLASHINFER = "flashinfer-python==0.7.8"
 # Compiled parts whose required releases pip did not find, even for SGLang alone.
@@ -84,6 +86,12 @@ def cuda_home(version: str) -> Path:
     return ROOT / f".nox/nvcc-{version}/nvidia/cu13"
 
 
+def compiler_wheels(version: str) -> list[str]:
+    parts = COMPILERS[version]
+    wheels = [f"nvidia-cuda-{part}=={parts[part]}" for part in ("nvcc", "runtime", "cccl")]
+    return [*wheels, f"nvidia-nvvm=={parts['nvvm']}", f"nvidia-cuda-crt=={parts['nvvm']}"]
+
+
 def install(session: nox.Session, packages: Iterable[str], released: Iterable[Path] = ()) -> None:
     """Install `packages` as wheels, so that files missing from a wheel are missed here too.
 
@@ -123,9 +131,8 @@ def compilers(session: nox.Session) -> None:
     """Install nvcc from NVIDIA's wheels, whatever the system has."""
     if shutil.which("g++") is None:
         session.error("nvcc needs a C++ compiler: install g++")
-    for version, parts in COMPILERS.items():
-        wheels = [f"nvidia-cuda-{part}=={parts[part]}" for part in ("nvcc", "runtime", "cccl")]
-        wheels += [f"nvidia-nvvm=={parts['nvvm']}", f"nvidia-cuda-crt=={parts['nvvm']}"]
+    for version in COMPILERS:
+        wheels = compiler_wheels(version)
         target = cuda_home(version).parents[1]
         stamp = target / "installed"
         if not stamp.exists() or stamp.read_text() != repr(wheels):
@@ -210,6 +217,37 @@ def oldest_in_full(session: nox.Session, package: str) -> None:
     install_with_oldest_siblings(session, package, required=True)
     session.run("mnnvl-memory", "build", "--strict", f"--arch={ARCHITECTURES[1]}")
     pytest(session, f"oldest-{package}", f"packages/{package}/tests")
+
+
+def lowest_versions() -> dict[str, str]:
+    """A pin of the lower bound of each third-party range, by name."""
+    pins: dict[str, str] = {}
+    for project in PROJECTS.values():
+        extras = project.get("optional-dependencies", {}).values()
+        for requirement in itertools.chain(project["dependencies"], *extras):
+            if (name := name_of(requirement)) not in PROJECTS:
+                pin = requirement.partition(",")[0].replace(">=", "==")
+                if pin == name or pins.setdefault(name, pin) != pin:
+                    raise ValueError(f"{name} needs the same lower bound in every package")
+    return pins
+
+
+@nox.session(requires=["libraries", "compilers"])
+def lowest(session: nox.Session) -> None:
+    """Run quick tests on the lowest version of each third-party range but torch's."""
+    install(session, PROJECTS)
+    pins = lowest_versions()
+    del pins["torch"]
+    for name in map(name_of, PROJECTS["mnnvl-memory"]["optional-dependencies"]["cuda"]):
+        if pins.pop(name) not in compiler_wheels("13.0"):
+            session.error(f"`kernels` does not compile with the lowest {name}")
+    session.install("--no-compile", *pins.values())
+    pytest(session, "lowest", *LOWEST_TESTS)
+
+
+@nox.session(requires=["compilers"], default=False)
+def lowest_in_full(session: nox.Session) -> None:
+    pass
 
 
 @nox.session(requires=["libraries", "compilers"])

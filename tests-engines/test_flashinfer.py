@@ -13,6 +13,7 @@ import allreduce_fusion.plugin
 import ep_backends
 import ep_backends.plugin
 import mnnvl_memory
+from mnnvl_memory.faults import resolve_timeout
 from mnnvl_memory.overlay import misfits
 
 
@@ -76,6 +77,17 @@ def test_its_own_configs_and_enums_are_accepted(before, name):
         received = backend.dispatch(*inputs)
         partials = run_experts(received.hidden_states, received.topk_ids, received.topk_weights)
         assert torch.equal(backend.combine(partials), run_experts(*inputs))
+
+
+@pytest.mark.parametrize(("chosen", "in_force"), [({}, 7), ({"timeout_sec": 300}, 300)])
+def test_only_a_chosen_timeout_wins_over_the_variable(before, monkeypatch, chosen, in_force):
+    from flashinfer import moe_ep
+
+    monkeypatch.setenv("MNNVL_TIMEOUT_SEC", "7")
+    params = moe_ep.MoEEpCommParams(EXPERTS, TOP_K, 8, HIDDEN)
+    config = moe_ep.NVLinkOneSidedConfig(**chosen)
+    with moe_ep.create_communication(moe_ep.BootstrapConfig(1, 0), params, config) as backend:
+        assert resolve_timeout(backend.config.timeout_sec) == in_force
 
 
 def test_its_formats_have_our_sizes():

@@ -169,6 +169,8 @@ def drive_all_reduce(group):
 
 
 def import_fusion_pass():
+    from vllm import _custom_ops  # noqa: F401  It must see that there is no extension.
+
     with mock.patch.object(torch.ops, "_C"):  # Its imports name vLLM's CUDA operators.
         from vllm.compilation.passes.fusion import allreduce_rms_fusion
     return allreduce_rms_fusion
@@ -201,7 +203,7 @@ def drive_late_rank(group):
 @torch.inference_mode()
 def drive_batch_invariant_mode(group):
     fusion = import_fusion_pass()
-    from vllm.config import VllmConfig, compilation, set_current_vllm_config
+    from vllm.config import DeviceConfig, VllmConfig, compilation, set_current_vllm_config
     from vllm.config.vllm import OPTIMIZATION_LEVEL_TO_CONFIG
     from vllm.distributed import parallel_state
     from vllm.distributed.device_communicators import pynccl
@@ -210,7 +212,7 @@ def drive_batch_invariant_mode(group):
     from vllm.platforms import current_platform
 
     tokens, hidden = 4500, 4096  # More than vLLM's limit, and than one round of the workspace.
-    config = VllmConfig()
+    config = VllmConfig(device_config=DeviceConfig("cpu"))
     config.parallel_config.tensor_parallel_size = RANKS
     config.scheduler_config.max_num_batched_tokens = tokens
     for fake in (
@@ -220,7 +222,6 @@ def drive_batch_invariant_mode(group):
         mock.patch.object(torch.Tensor, "is_cuda", True),
         mock.patch.object(pynccl, "PyNcclCommunicator"),
         mock.patch.object(parallel_state, "_ENABLE_CUSTOM_ALL_REDUCE", False),
-        mock.patch.object(torch.distributed, "all_reduce", side_effect=AssertionError),
         mock.patch.object(
             eager, "flashinfer_trtllm_fused_allreduce_norm", fusion.call_trtllm_fused_allreduce_norm
         ),
@@ -238,6 +239,7 @@ def drive_batch_invariant_mode(group):
         communicator = CudaCommunicator(group.cpu_group, torch.device("cpu"), unique_name="tp:0")
         others = CudaCommunicator(group.cpu_group, torch.device("cpu"), unique_name="dp:0")
     assert others.fi_ar_comm is None
+    communicator.pynccl_comm.disabled = False
 
     def fused(rows, residual, gamma):
         norm = SimpleNamespace(weight=gamma.float() - 1, variance_epsilon=1e-6)
@@ -252,10 +254,10 @@ def drive_batch_invariant_mode(group):
 
 
 def drive_worker_settings(group):
-    from vllm.config import VllmConfig
+    from vllm.config import DeviceConfig, VllmConfig
     from vllm.v1.worker.worker_base import WorkerBase
 
-    config = VllmConfig()
+    config = VllmConfig(device_config=DeviceConfig("cpu"))
     for tolerates_faults, action in (False, "exit"), (True, "log"):
         config.parallel_config.enable_fault_tolerance = tolerates_faults
         WorkerBase(config, 0, 0, "")

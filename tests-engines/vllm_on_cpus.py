@@ -47,6 +47,23 @@ def supply_experts():
     replace(CPUUnquantizedExperts, "apply", apply)
 
 
+def supply_stock_collectives():
+    """The stock all-to-all needs these, and vLLM has them only for GPUs."""
+    from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
+
+    def all_gatherv(self, tensors, dim, sizes):
+        everyone = [None] * self.world_size
+        own = [tensor.clone() for tensor in tensors]  # A view would take its storage along.
+        torch.distributed.all_gather_object(everyone, own, self.cpu_group)
+        return [torch.cat(parts, dim) for parts in zip(*everyone, strict=True)]
+
+    def reduce_scatterv(self, rows, dim, sizes):
+        return self.all_reduce(rows.clone()).split(sizes, dim)[self.rank_in_group]
+
+    replace(CpuCommunicator, "all_gatherv", all_gatherv)
+    replace(CpuCommunicator, "reduce_scatterv", reduce_scatterv)
+
+
 def allow_one_sided():
     from vllm.distributed.device_communicators import all2all
     from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
@@ -65,22 +82,26 @@ def allow_one_sided():
 
 
 def share_one_host():
+    from vllm.distributed import utils
     from vllm.utils import cpu_resource_utils
 
     replace(cpu_resource_utils, "get_worker_memory_nodes", lambda devices: [0])
 
-    def store(*, port, is_master, **options):
+    def store(host_name, port, **options):
         """torch's own would listen on every interface."""
-        if is_master:
-            options["master_listen_fd"] = socket.create_server(("127.0.0.1", port)).detach()
-        return torch.distributed.TCPStore(port=port, is_master=is_master, **options)
+        if options.get("is_master") and options.get("master_listen_fd") is None:
+            listener = socket.create_server(("127.0.0.1", port))
+            port, options["master_listen_fd"] = listener.getsockname()[1], listener.detach()
+        return torch.distributed.TCPStore(host_name, port, **options)
 
-    replace(sys.modules["torch.distributed.rendezvous"], "TCPStore", store)
+    for module in utils, sys.modules["torch.distributed.rendezvous"]:
+        replace(module, "TCPStore", store)
 
 
 supply_operators()
 share_one_host()
 supply_experts()
+supply_stock_collectives()
 allow_one_sided()
 
 if __name__ == "__main__":

@@ -110,7 +110,7 @@ class FakeDriver:
         self.processes = []
         self._allocations = []
         for name in dir(self):
-            if name.startswith("cu"):
+            if name.startswith("cu") and hasattr(cu, name):  # Older bindings have no CFT.
                 monkeypatch.setattr(cu, name, self._entry_point(name, getattr(cu, name)))
         for name, replacement in {
             "is_available": lambda: True,

@@ -27,8 +27,8 @@ from mnnvl_memory import (
 from mnnvl_memory._cli.doctor import check_sharing
 from mnnvl_memory.endpoints import Endpoints, create_endpoints
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(cu, "cuDeviceGetCliqueInfo"), reason="the fake needs cuda-bindings 13.4"
+needs_cft = pytest.mark.skipif(
+    not hasattr(cu, "cuDeviceGetCliqueInfo"), reason="CFT needs cuda-bindings 13.4"
 )
 
 
@@ -83,7 +83,9 @@ def live_a_whole_life(fake):
 
 
 @pytest.mark.parametrize("rank", [0, 1])
-@pytest.mark.parametrize("imex", [True, False], ids=["fabric", "descriptors"])
+@pytest.mark.parametrize(
+    "imex", [pytest.param(True, marks=needs_cft), False], ids=["fabric", "descriptors"]
+)
 def test_whichever_call_fails_all_ranks_agree_and_nothing_leaks(fake, imex, rank):
     fake.boot(2, imex=imex)
     healthy = ("FABRIC", True) if imex else ("POSIX_FD", False)
@@ -126,12 +128,14 @@ def test_hosts_share_memory_over_the_fabric_or_all_say_what_is_missing(fake):
     assert len(set(fake.run(rank_main))) == 1
 
 
+@needs_cft
 def test_a_fabric_that_is_not_ready_yet_is_awaited(fake):
     fake.boot(2)
     fake.processes[0].refusals["cuMemCreate"] = [cu.CUresult.CUDA_ERROR_FABRIC_NOT_READY] * 2
     assert fake.run(handle_type_of) == [HandleType.FABRIC] * 2
 
 
+@needs_cft
 def test_only_the_given_group_takes_part(fake):
     def rank_main(comm, device):
         half = comm.Split(comm.Get_rank() % 2, 0)
@@ -156,6 +160,7 @@ def test_memory_is_rounded_to_the_smallest_granularity(fake, kind, stride):
     assert fake.run(rank_main) == [stride] * 2
 
 
+@needs_cft
 def test_a_checkpoint_keeps_only_addresses_and_ids(fake):
     def rank_main(comm, device):
         with torch.inference_mode():
@@ -175,6 +180,7 @@ def test_a_checkpoint_keeps_only_addresses_and_ids(fake):
     assert fake.run(rank_main) == [0] * 3
 
 
+@needs_cft
 def test_a_failed_restore_can_be_repeated(fake):
     def rank_main(comm, device):
         with allocate(comm, device) as memory:
@@ -193,6 +199,7 @@ def test_a_failed_restore_can_be_repeated(fake):
     fake.run(rank_main)
 
 
+@needs_cft
 def test_survivors_reconnect_in_any_order_and_only_their_endpoints_exist(fake):
     def rank_main(comm, device):
         with allocate(comm, device, MulticastMemory) as memory:
@@ -209,6 +216,7 @@ def test_survivors_reconnect_in_any_order_and_only_their_endpoints_exist(fake):
     fake.run(rank_main)
 
 
+@needs_cft
 def test_workspaces_have_endpoints_of_their_own_and_no_extra_memory(fake):
     def rank_main(comm, device):
         with allocate(comm, device) as first, allocate(comm, device) as second:
@@ -228,6 +236,7 @@ def test_workspaces_have_endpoints_of_their_own_and_no_extra_memory(fake):
     fake.run(rank_main)
 
 
+@needs_cft
 def test_endpoints_closed_on_one_rank_only_make_the_restore_raise(fake):
     def rank_main(comm, device):
         with allocate(comm, device) as memory:
@@ -272,6 +281,7 @@ def small_endpoints(fake):
         (small_endpoints, "up to 512"),
     ],
 )
+@needs_cft
 def test_without_endpoints_the_reason_is_logged_and_the_memory_works(fake, caplog, spoil, reason):
     def rank_main(comm, device):
         with allocate(comm, device) as memory:
@@ -286,6 +296,7 @@ def test_without_endpoints_the_reason_is_logged_and_the_memory_works(fake, caplo
     assert caplog.text.count(reason) == 2
 
 
+@needs_cft
 def test_an_endpoint_that_never_becomes_ready_is_given_up(fake, monkeypatch):
     def rank_main(comm, device):
         with allocate(comm, device) as memory, pytest.raises(SetupError, match="was not ready"):
@@ -318,6 +329,7 @@ def test_ranks_on_one_gpu_are_refused_multicast_before_it_could_block(fake):
     fake.run(rank_main)
 
 
+@needs_cft
 def test_dropped_memory_is_freed_by_the_next_creation_and_not_by_the_finaliser(fake):
     def rank_main(comm, device):
         group = PeerGroup(comm, device=device)
@@ -346,6 +358,7 @@ def test_a_multicast_buffer_gives_pointers_to_every_rank(fake):
 
 
 @pytest.mark.parametrize("imex", [True, False])
+@needs_cft
 def test_the_doctor_tries_each_way_of_sharing(fake, imex):
     fake.boot(2)
     fake.processes[1].imex = imex
@@ -357,6 +370,7 @@ def test_the_doctor_tries_each_way_of_sharing(fake, imex):
         assert refused["FABRIC handles"].endswith("returned CUDA_ERROR_NOT_PERMITTED")
 
 
+@needs_cft
 def test_the_fake_notices_a_leak_and_a_call_out_of_order(fake):
     def leak(comm, device):
         cu.cuInit(0)

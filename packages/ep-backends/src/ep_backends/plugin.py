@@ -49,7 +49,11 @@ def _field_names(kind: Any) -> list[str]:
 def _convert(given: Any, kind: type) -> Any:
     if given is None or isinstance(given, kind):
         return given
-    return kind(**{name: getattr(given, name) for name in _field_names(given)})
+    values = {name: getattr(given, name) for name in _field_names(given)}
+    # FlashInfer's default is nobody's choice, and must not win over MNNVL_TIMEOUT_SEC.
+    if values.get("timeout_sec") is getattr(type(given), "timeout_sec", None):
+        values.pop("timeout_sec", None)
+    return kind(**values)
 
 
 class _NVLinkOneSidedAlltoAll(one_sided.NVLinkOneSidedAlltoAll):
