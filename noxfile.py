@@ -44,7 +44,22 @@ QUICK_TESTS = {
     "ep-backends": ["test_lifecycle.py", "test_two_sided_backend.py"],
     "moe-a2a": ["test_planning.py", "test_one_sided_ops.py::test_six_payloads_there_and_back"],
 }
-LOWEST_TESTS = []
+# What `lowest` runs: between them, these use every third-party library.
+LOWEST_TESTS = [
+    "packages/allreduce-fusion/tests/test_allreduce_commands.py",
+    "packages/ep-backends/tests/test_hf.py::test_uneven_batches_above_capacity_give_the_unsharded_logits",
+    "packages/mnnvl-memory/tests/test_communicators.py::test_mpi",
+    "packages/mnnvl-memory/tests/test_doctor.py::test_local_ranks_prove_what_works_and_explain_the_rest",
+    "packages/mnnvl-memory/tests/test_driver_setup.py",
+    "packages/mnnvl-memory/tests/test_kernel_builder.py::test_eight_processes_on_an_empty_cache_compile_once",
+]
+# A library's first source has its bindings, and is the one that uses tvm-ffi.
+BUILD_BINDINGS = """
+import dataclasses, importlib.metadata
+for entry in importlib.metadata.entry_points(group="mnnvl_memory.kernels"):
+    for library in entry.load()():
+        dataclasses.replace(library, sources=library.sources[:1]).build("sm_100a")
+"""
 ENGINES = {"vllm": "vllm==0.35.0", "sglang": "sglang==1.0.1"}
 NEWEST_FLASHINFER = "flashinfer-python==0.7.8"
 # Compiled parts whose required releases pip did not find, even for SGLang alone.
@@ -242,12 +257,10 @@ def lowest(session: nox.Session) -> None:
         if pins.pop(name) not in compiler_wheels("13.0"):
             session.error(f"`kernels` does not compile with the lowest {name}")
     session.install("--no-compile", *pins.values())
-    pytest(session, "lowest", *LOWEST_TESTS)
-
-
-@nox.session(requires=["compilers"], default=False)
-def lowest_in_full(session: nox.Session) -> None:
-    pass
+    session.run("python", "-c", BUILD_BINDINGS)
+    # The shared libraries announce pytest plugins that the older ones in front of them lack.
+    session.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    pytest(session, "lowest", "-p", "pytest_timeout", *LOWEST_TESTS)
 
 
 @nox.session(requires=["libraries", "compilers"])

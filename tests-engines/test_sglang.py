@@ -46,8 +46,10 @@ def start_sglang(context, **options):
     load_plugins()
 
     from sglang.srt.distributed import parallel_state
+    from sglang.srt.distributed.device_communicators import pynccl
     from sglang.srt.layers.moe.token_dispatcher import flashinfer  # noqa: F401
 
+    mock.patch.object(pynccl, "NCCLLibrary", side_effect=OSError).start()  # It does without.
     runtime_context.get_context().override_server_args(
         device="cpu", tp_size=RANKS, flashinfer_allreduce_fusion_backend="auto", **options
     ).install()

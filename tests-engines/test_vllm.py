@@ -200,6 +200,10 @@ def drive_late_rank(group):
         assert torch.equal(standalone.all_reduce(rows_of(group.rank, 5)), summed_rows(5))
 
 
+class SaysCuda(torch.Tensor):
+    is_cuda = True
+
+
 @torch.inference_mode()
 def drive_batch_invariant_mode(group):
     fusion = import_fusion_pass()
@@ -219,7 +223,6 @@ def drive_batch_invariant_mode(group):
         mock.patch.dict(compilation.FI_ALLREDUCE_FUSION_MAX_SIZE_MB[90], {RANKS: 0.5}),  # Of 8.
         mock.patch.object(current_platform, "is_cuda", return_value=True),
         mock.patch.object(current_platform, "is_device_capability", return_value=True),
-        mock.patch.object(torch.Tensor, "is_cuda", True),
         mock.patch.object(pynccl, "PyNcclCommunicator"),
         mock.patch.object(parallel_state, "_ENABLE_CUSTOM_ALL_REDUCE", False),
         mock.patch.object(
@@ -243,13 +246,14 @@ def drive_batch_invariant_mode(group):
 
     def fused(rows, residual, gamma):
         norm = SimpleNamespace(weight=gamma.float() - 1, variance_epsilon=1e-6)
-        return eager.fused_allreduce_gemma_rms_norm(rows, residual, norm)
+        return eager.fused_allreduce_gemma_rms_norm(rows.as_subclass(SaysCuda), residual, norm)
 
-    # The first tensor decides the size of the workspace that all share.
-    assert torch.equal(
-        communicator.all_reduce(rows_of(group.rank, 5)[:, :8]), summed_rows(5)[:, :8]
-    )
-    assert_batch_invariant(group.rank, communicator.all_reduce, fused, tokens, hidden)
+    def all_reduce(rows):
+        return communicator.all_reduce(rows.as_subclass(SaysCuda))
+
+    # The first tensor, however narrow, creates the workspace that all share.
+    assert torch.equal(all_reduce(rows_of(group.rank, 5)[:, :8]), summed_rows(5)[:, :8])
+    assert_batch_invariant(group.rank, all_reduce, fused, tokens, hidden)
     communicator.pynccl_comm.all_reduce.assert_not_called()
 
 
