@@ -94,7 +94,7 @@ def _fusion_limit(module: ModuleType, original: Any) -> Any:
 
 
 def _eager_fusion(module: ModuleType, original: Any) -> Any:
-    their_limit = module._max_token_num
+    envs, their_limit = module.envs, module._max_token_num
 
     def no_limit(*arguments: Any) -> int | None:
         return None if their_limit(*arguments) is None else _UNLIMITED
@@ -102,7 +102,7 @@ def _eager_fusion(module: ModuleType, original: Any) -> Any:
     ungated = _ungated(original, _max_token_num=no_limit)
 
     def can_use(hidden_states: torch.Tensor, tp_size: int) -> Any:
-        if not _is_invariant():
+        if not envs.VLLM_BATCH_INVARIANT:
             return original(hidden_states, tp_size)
         if not ungated(hidden_states, tp_size)[0]:
             return False, 0
