@@ -19,6 +19,7 @@ __all__ = [
     "ThreadBackend",
     "TorchDistBackend",
     "as_comm",
+    "process_group_of",
     "resolve_comm",
 ]
 
@@ -197,6 +198,13 @@ def as_comm(given: CommBackend | dist.ProcessGroup) -> CommBackend:
     if not all(hasattr(given, name) for name in ("Get_rank", "Get_size", "allgather")):
         raise TypeError(f"expected a communicator or a process group, not {given!r}")
     return given
+
+
+def process_group_of(comm: CommBackend) -> dist.ProcessGroup | None:
+    """The process group that `comm` wraps, if it wraps one."""
+    if not isinstance(comm, TorchDistBackend):
+        return None
+    return dist.group.WORLD if comm.group is None else comm.group
 
 
 def resolve_comm(

@@ -13,6 +13,7 @@ __all__ = [
     "available_sms",
     "bytes_at",
     "create_tensor_from_cuda_memory",
+    "current_stream_handle",
     "resolve_device",
 ]
 
@@ -34,6 +35,11 @@ def resolve_device(device: DeviceLike = None) -> torch.device:
     if index >= torch.cuda.device_count():
         raise ValueError(f"there is no {resolved}: torch finds {torch.cuda.device_count()} GPUs")
     return torch.device("cuda", index)
+
+
+def current_stream_handle(device_index: int) -> int:
+    """The driver's name for torch's current stream. The public way takes longer than a launch."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
 
 
 def available_sms(device: torch.device) -> int:

@@ -2,7 +2,8 @@
 
 Quantisers work along the last dimension and return `(values, scales)`, one scale for each block of
 consecutive values. Arithmetic is FP32; conversions round to nearest even and saturate. A block that
-holds a NaN gets a NaN scale and leaves its neighbours alone.
+holds a NaN gets a NaN scale and leaves its neighbours alone. A block of zeros gives zeros, whatever
+scale comes with it.
 """
 
 from __future__ import annotations
@@ -113,8 +114,9 @@ def from_e8m0(exponents: Tensor) -> Tensor:
 
 
 def quantize_fp8(x: Tensor, scale: Tensor | float) -> Tensor:
-    """Per-tensor FP8: `e4m3(x · (1 / scale))`."""
-    return to_e4m3(x.float() * _scalar(scale, x).reciprocal())
+    """Per-tensor FP8: `e4m3(x · (1 / scale))`, 0 if x is."""
+    x = x.float()
+    return to_e4m3(torch.where(x == 0, x, x * _scalar(scale, x).reciprocal()))
 
 
 def dequantize_fp8(values: Tensor, scale: Tensor | float) -> Tensor:
@@ -158,7 +160,7 @@ def quantize_nvfp4(x: Tensor, global_scale: Tensor | float) -> tuple[Tensor, Ten
     """For 16 values `sf = e4m3(g · (amax / 6))`, and packed `e2m1(x · (g / sf))`, 0 if sf is."""
     blocks, amax = _blocks_and_amax(x, NVFP4_BLOCK_SIZE)
     g = _scalar(global_scale, x)
-    scales = to_e4m3(g * (amax / _scalar(E2M1_MAX, x)))
+    scales = to_e4m3((g * (amax / _scalar(E2M1_MAX, x))).masked_fill(amax == 0, 0))
     rounded = scales.float()
     values = to_e2m1((blocks * (g / rounded)).masked_fill(rounded == 0, 0))
     return values.flatten(-2), scales.squeeze(-1)

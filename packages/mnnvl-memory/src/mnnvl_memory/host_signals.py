@@ -28,6 +28,7 @@ def _libc() -> Any:
     libc = ctypes.CDLL(None)
     libc.sem_init.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_uint]
     libc.sem_post.argtypes = [ctypes.c_void_p]
+    libc.sem_trywait.argtypes = [ctypes.c_void_p]
     libc.sem_timedwait.argtypes = [ctypes.c_void_p, ctypes.c_void_p]
     return libc
 
@@ -57,6 +58,10 @@ class HostSignals:
     def post(self, peers: Iterable[int]) -> None:
         for peer in peers:
             _libc().sem_post(self._outgoing[peer])
+
+    def poll(self, peer: int) -> bool:
+        """Consume one post from `peer`, if there is one."""
+        return bool(_libc().sem_trywait(self._incoming[peer]) == 0)
 
     def wait(self, peers: Iterable[int], phase: int, round: int) -> None:
         """Consume one post from each of `peers`, or raise `PeerTimeoutError`."""

@@ -15,7 +15,8 @@ from .votes import vote
 __all__ = ["Rounds", "Workspace"]
 
 _SUSPENDED = "the workspace is suspended until checkpoint_restore"
-_HALF_RECOVERED = "a recovery has failed and must be repeated"
+_UNTIL_RECOVERY = "all ranks must call recover"
+_HALF_RECOVERED = f"a recovery has failed and must be repeated: {_UNTIL_RECOVERY}"
 _CLOSED = "the workspace is destroyed"
 
 
@@ -72,18 +73,30 @@ class Workspace(Generic[R]):
             raise RuntimeError(_CLOSED)
         return self._rounds
 
+    @property
+    def has_memory(self) -> bool:
+        """Whether its memory can be touched, although no round may be able to run."""
+        return self._memory is not None and self._memory.mapped
+
     def ready(self) -> R:
         """The rounds, if one can run. Otherwise this raises the reason."""
-        if self.unusable:
+        rounds = self._rounds
+        if rounds is not None:
+            rounds.check()
+        if rounds is None or self.unusable:
             raise RuntimeError(self.unusable)
-        rounds = self.rounds
-        rounds.check()
         return rounds
 
     def check(self) -> None:
         """Raise the first fault, without waiting for the stream. A closed workspace has none."""
         if self._rounds is not None:
             self._rounds.check()
+        if self.unusable.endswith(_UNTIL_RECOVERY):
+            raise RuntimeError(self.unusable)
+
+    def fail(self, cause: str) -> None:
+        """Refuse all rounds until `recover`, since this rank may be out of step."""
+        self.unusable = self.unusable or f"{cause}: {_UNTIL_RECOVERY}"
 
     def is_intact(self) -> bool:
         """Whether it is as good as new on this rank: ready, between rounds and with all ranks."""

@@ -63,7 +63,7 @@ struct QuantizedRow {
     const int lanes = out.group_size / N;
     const uint8_t exponent =
         formats::to_e8m0(at_least(formats::shared_amax(values, lanes) / formats::kE4m3Max, 1e-10f));
-    store_values(column, formats::quantize_fp8(values, formats::inverse_of_e8m0(exponent)));
+    store_values(column, formats::to_scaled_e4m3(values, formats::inverse_of_e8m0(exponent)));
     if (column >= plan.vectors || (column & (lanes - 1)) != 0) return;
     const int shift = __ffs(lanes) - 1;
     const int group = column >> shift, groups = plan.vectors >> shift;

@@ -39,9 +39,9 @@ def doctor(
     share memory.
     """
     default_ranks = _doctor.default_ranks(device)
-    report = run_on_ranks(_doctor.examine, ranks=ranks, default_ranks=default_ranks, device=device)[
-        0
-    ]
+    report, *_ = run_on_ranks(
+        _doctor.examine, ranks=ranks, default_ranks=default_ranks, device=device
+    )
     if json:
         print_json(report, version=_DOCTOR_FORMAT_VERSION)
     else:
@@ -52,10 +52,10 @@ def doctor(
 
 def _check_architectures(architectures: list[str] | None) -> list[str] | None:
     for name in architectures or ():
-        match = re.fullmatch(r"sm_(\d+)a", name)
+        match = re.fullmatch(r"sm_(\d+)a", name.lower())
         if not match or int(match[1]) < 90:
             raise typer.BadParameter(f"{name} is not sm_90a or a later target, such as sm_100a")
-    return architectures
+    return architectures and [name.lower() for name in architectures]
 
 
 def _installed_libraries() -> Iterator[KernelLibrary]:
@@ -67,7 +67,7 @@ def _installed_libraries() -> Iterator[KernelLibrary]:
 def _why_not(library: KernelLibrary, architecture: str, strict: bool) -> str | None:
     if not library.fits(architecture):
         return f"it is for {', '.join(library.architectures)} only"
-    if not library.path(architecture).exists():
+    if library.find(architecture) is None:
         found = find_nvcc(OLDEST_NVCC)  # Having no compiler at all is always an error.
         try:
             find_nvcc(library.minimum_nvcc)
@@ -105,7 +105,7 @@ def build(
             if reason := _why_not(library, architecture, strict):
                 say(f"skipped {library.name} for {architecture}: {reason}")
             else:
-                verb = "found" if library.path(architecture).exists() else "built"
-                library.build(architecture)
+                found = library.find(architecture)
+                verb = "found" if library.build(architecture) == found else "built"
                 say(f"{verb} {library.name} for {architecture}")
     say(f"The kernels are in {cache_directory()}.")

@@ -1,14 +1,8 @@
 """Compiles CUDA sources, once for each content and architecture, and launches their kernels."""
 
+from ._cache import cache_directory, compiling_allowed
 from ._launch import BoundKernel, LoadedKernels
-from ._library import (
-    ARCHITECTURES,
-    KernelLibrary,
-    architecture_of,
-    cache_directory,
-    compiling_allowed,
-    logger,
-)
+from ._library import ARCHITECTURES, KernelLibrary, architecture_of, logger
 
 __all__ = [
     "ARCHITECTURES",

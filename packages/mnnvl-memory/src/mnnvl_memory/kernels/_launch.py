@@ -6,6 +6,7 @@ import ctypes
 
 import torch
 
+from ..devices import current_stream_handle, resolve_device
 from ._library import KernelLibrary, registered_kernels
 from ._mirrors import Launch
 
@@ -19,14 +20,13 @@ class LoadedKernels:
     def __init__(
         self, library: KernelLibrary, device: torch.device, *, max_shared_bytes: int = 0
     ) -> None:
+        device = resolve_device(device)
         module = library.load(device)
-        # Passing a tensor is what makes a launch follow torch's device and stream.
-        with torch.inference_mode(False):
-            self._anchor = torch.empty(1, device=device)
+        self._device_index = device.index
         self._registered = registered_kernels(module)
         self._launch = module.launch
         self.name = library.name
-        module.load_kernels(self._anchor, max_shared_bytes)
+        module.load_kernels(device.index, max_shared_bytes)
 
     def bind(
         self,
@@ -38,6 +38,23 @@ class LoadedKernels:
         pdl: bool = False,
     ) -> BoundKernel:
         """The kernel that is registered by this name. `args` mirrors its one parameter."""
+        launch = self._describe(kernel, args, blocks, threads, shared_bytes, pdl)
+        return BoundKernel(self, f"{self.name}.{kernel}", launch, args)
+
+    def launch(
+        self,
+        kernel: str,
+        args: ctypes.Structure,
+        blocks: int,
+        threads: int,
+        shared_bytes: int = 0,
+        pdl: bool = False,
+    ) -> None:
+        """Launch once, on the current stream. For many launches `bind` is cheaper."""
+        launch = self._describe(kernel, args, blocks, threads, shared_bytes, pdl)
+        self._launch(ctypes.addressof(launch), current_stream_handle(self._device_index))
+
+    def _describe(self, kernel: str, args: ctypes.Structure, *grid: int) -> Launch:
         if kernel not in self._registered:
             raise ValueError(f"{self.name} has no kernel named {kernel}")
         address, args_bytes = self._registered[kernel]
@@ -46,8 +63,7 @@ class LoadedKernels:
                 f"{self.name}.{kernel} takes {args_bytes} bytes of arguments, but "
                 f"{type(args).__name__} has {ctypes.sizeof(args)}"
             )
-        launch = Launch(address, ctypes.addressof(args), blocks, threads, shared_bytes, pdl)
-        return BoundKernel(self, f"{self.name}.{kernel}", launch, args)
+        return Launch(address, ctypes.addressof(args), self._device_index, *grid)
 
 
 class BoundKernel:
@@ -64,7 +80,8 @@ class BoundKernel:
         self.launch = launch
         self._args = args  # `launch` holds only its address.
         self._function = kernels._launch
-        self._arguments = kernels._anchor, ctypes.addressof(launch)
+        self._address = ctypes.addressof(launch)
+        self._device_index = kernels._device_index
 
     def __call__(self) -> None:
-        self._function(*self._arguments)
+        self._function(self._address, current_stream_handle(self._device_index))

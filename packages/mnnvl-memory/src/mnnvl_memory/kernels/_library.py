@@ -8,7 +8,6 @@ import hashlib
 import importlib.metadata
 import logging
 import os
-import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -17,10 +16,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 
 from .._errors import BuildError
+from . import _cache
+from ._inputs import digest_of_sources
 from ._mirrors import assertions
 from ._nvcc import OLDEST_NVCC, find_nvcc
 
@@ -31,18 +31,8 @@ _SHARED_HEADERS = Path(__file__).parents[1] / "include"
 _FLAGS = ("-std=c++17", "-O3", "--expt-relaxed-constexpr", "-Xcompiler=-fPIC,-fvisibility=hidden")
 # torch pins the wheel that holds the runtime's headers, so nvcc's own wheels can be newer.
 _ALLOW_OLDER_RUNTIME = "-DCCCL_DISABLE_CTK_COMPATIBILITY_CHECK"
-
-
-def cache_directory() -> Path:
-    """Where built kernels are kept: `MNNVL_CACHE_DIR`, else the user's cache."""
-    if chosen := os.environ.get("MNNVL_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "mnnvl-stack")
-
-
-def compiling_allowed() -> bool:
-    """False when `MNNVL_NO_COMPILE` forbids compiling at run time."""
-    return os.environ.get("MNNVL_NO_COMPILE", "0") in ("", "0")
+_NO_COMPILER = "no_nvcc"
+_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS", "NVCC_CCBIN")
 
 
 def architecture_of(device: torch.device) -> str:
@@ -75,42 +65,45 @@ class KernelLibrary:
     def load(self, device: torch.device) -> Any:
         """The module for `device`, built first if need be. Its functions are attributes."""
         architecture = architecture_of(device)
-        path = self.path(architecture)
-        if not path.exists():
-            if not compiling_allowed():
-                raise BuildError(
-                    f"{self.name} is not built for {architecture} in {cache_directory()} and "
-                    f"MNNVL_NO_COMPILE is set: run `mnnvl-memory build --arch {architecture}`"
-                )
-            self.build(architecture)
-        return _load_module(path)
+        if built := self.find(architecture):
+            return _load_module(built)
+        if not _cache.compiling_allowed():
+            state = "damaged" if self.path(architecture).exists() else "not built"
+            raise BuildError(
+                f"{self.name} is {state} for {architecture} in {_cache.cache_directory()} and "
+                f"MNNVL_NO_COMPILE is set: run `mnnvl-memory build --arch {architecture}`"
+            )
+        return _load_module(self.build(architecture))
+
+    def find(self, architecture: str) -> Path | None:
+        """An intact build. One by another nvcc will do, since a cache may be brought along."""
+        own = self.path(architecture)
+        others = sorted(own.parent.glob(f"{own.stem.rpartition('-')[0]}-*.so"), reverse=True)
+        return next(filter(_cache.is_intact, [own, *others]), None)
 
     def path(self, architecture: str) -> Path:
-        """Where the built module lies. The name depends on contents, never on source paths."""
-        digest = hashlib.sha256(importlib.metadata.version("apache-tvm-ffi").encode())
-        digest.update(repr((os.uname().machine, self._flags(architecture))).encode())
-        digest.update(assertions(self.mirrors, self.constants).encode())
-        folders = dict.fromkeys([*self._header_dirs(), *(it.parent for it in self.sources)])
-        headers = [file for folder in folders for file in sorted(folder.rglob("*.cuh"))]
-        for file in [*self.sources, *headers]:
-            digest.update(file.name.encode() + hashlib.sha256(file.read_bytes()).digest())
-        return cache_directory() / f"{self.name}-{architecture}-{digest.hexdigest()[:20]}.so"
+        """Where a build here would lie. The name depends on contents, never on source paths."""
+        inputs = (
+            importlib.metadata.version("apache-tvm-ffi"),
+            os.uname().machine,
+            self._flags(architecture),
+            [os.environ.get(name, "") for name in _NVCC_VARIABLES],
+            assertions(self.mirrors, self.constants),
+            digest_of_sources(self.sources, self._header_dirs()),
+        )
+        key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]
+        try:
+            compiler = "nvcc{}_{}".format(*find_nvcc(self.minimum_nvcc).version)
+        except BuildError:
+            compiler = _NO_COMPILER
+        return _cache.cache_directory() / f"{self.name}-{architecture}-{key}-{compiler}.so"
 
     def build(self, architecture: str) -> Path:
         """Compile for `architecture` unless that is done already. Needs no GPU."""
         path = self.path(architecture)
-        if path.exists():
-            return path
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with filelock.FileLock(path.with_suffix(".lock")):
-                if not path.exists():
-                    self._build_into(path, architecture)
-        except OSError as error:
-            raise BuildError(
-                f"{self.name} cannot be built in {path.parent} ({error}): set MNNVL_CACHE_DIR to "
-                "a writable folder"
-            ) from error
+        if path.stem.endswith(_NO_COMPILER) and (brought := self.find(architecture)):
+            return brought
+        _cache.ensure(path, functools.partial(self._compile_and_link, architecture))
         return path
 
     def fits(self, architecture: str) -> bool:
@@ -131,15 +124,6 @@ class KernelLibrary:
                 texts.append(output.read_text())
         return "".join(texts)
 
-    def _build_into(self, path: Path, architecture: str) -> None:
-        logger.info("compiling %s for %s", self.name, architecture)
-        # The compiler of a killed builder may still be writing, so no folder is used twice.
-        prefix = f"{path.stem}.building-"
-        for abandoned in path.parent.glob(f"{prefix}*"):
-            shutil.rmtree(abandoned, ignore_errors=True)
-        with tempfile.TemporaryDirectory(prefix=prefix, dir=path.parent) as scratch:
-            self._compile_and_link(architecture, Path(scratch)).rename(path)
-
     def _header_dirs(self) -> list[Path]:
         return [*self.include_dirs, _SHARED_HEADERS]
 
@@ -159,6 +143,7 @@ class KernelLibrary:
     def _compile_and_link(self, architecture: str, scratch: Path) -> Path:
         from tvm_ffi import libinfo
 
+        logger.info("compiling %s for %s", self.name, architecture)
         checked = scratch / self.sources[0].name
         first = f'#include <cstddef>\n#include "{self.sources[0].resolve()}"\n'
         checked.write_text(first + assertions(self.mirrors, self.constants))

@@ -12,6 +12,7 @@ class Launch(ctypes.Structure):
     _fields_ = (
         ("kernel", ctypes.c_void_p),
         ("args", ctypes.c_void_p),
+        ("device", ctypes.c_int32),
         ("blocks", ctypes.c_int32),
         ("threads", ctypes.c_int32),
         ("shared_bytes", ctypes.c_int32),

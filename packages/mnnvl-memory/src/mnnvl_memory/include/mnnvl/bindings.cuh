@@ -1,4 +1,4 @@
-// The functions that LoadedKernels calls. `anchor` is any tensor on the device.
+// The functions that LoadedKernels calls.
 //
 // Include this in the first source of a library, and in no other: it is slow to compile.
 #pragma once
@@ -12,6 +12,7 @@ namespace mnnvl::bindings {
 struct Launch {
   const void* kernel;
   void* args;
+  int32_t device;
   int32_t blocks;
   int32_t threads;
   int32_t shared_bytes;
@@ -29,8 +30,8 @@ static std::string list_kernels() {
 }
 
 // Loads every kernel now: a first launch could block behind a kernel that waits for it.
-static void load_kernels(ffi::Tensor anchor, int64_t max_shared_bytes) {
-  const ffi::DeviceScope device(anchor);
+static void load_kernels(int device, int64_t max_shared_bytes) {
+  const ffi::DeviceScope scope(device);
   for (const NamedKernel& named : registered_kernels()) {
     cudaFuncAttributes attributes;
     ffi::check(cudaFuncGetAttributes(&attributes, named.kernel));
@@ -40,9 +41,9 @@ static void load_kernels(ffi::Tensor anchor, int64_t max_shared_bytes) {
   }
 }
 
-static void launch(ffi::Tensor anchor, int64_t launch_address) {
-  const ffi::DeviceScope device(anchor);
+static void launch(int64_t launch_address, int64_t stream) {
   Launch launch = ffi::mirrored<Launch>(launch_address);
+  const ffi::DeviceScope scope(launch.device);
   cudaLaunchAttribute pdl = {};
   pdl.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   pdl.val.programmaticStreamSerializationAllowed = 1;
@@ -50,7 +51,7 @@ static void launch(ffi::Tensor anchor, int64_t launch_address) {
   config.gridDim = launch.blocks;
   config.blockDim = launch.threads;
   config.dynamicSmemBytes = launch.shared_bytes;
-  config.stream = device.stream();
+  config.stream = reinterpret_cast<cudaStream_t>(stream);
   config.attrs = &pdl;
   config.numAttrs = launch.pdl;
   ffi::check(cudaLaunchKernelExC(&config, launch.kernel, &launch.args));

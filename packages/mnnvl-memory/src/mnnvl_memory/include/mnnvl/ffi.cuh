@@ -33,10 +33,12 @@ const T& mirrored(int64_t address) {
   return *reinterpret_cast<const T*>(address);
 }
 
-// Makes a tensor's device current for a scope, and gives torch's current stream on it.
+// Makes a device, or a tensor's, current for a scope, and gives torch's current stream on
+// it if the function was passed a tensor.
 class DeviceScope {
  public:
-  explicit DeviceScope(const Tensor& tensor) : device_(tensor.device().device_id) {
+  explicit DeviceScope(const Tensor& tensor) : DeviceScope(tensor.device().device_id) {}
+  explicit DeviceScope(int device) : device_(device) {
     check(cudaGetDevice(&previous_));
     if (previous_ != device_) check(cudaSetDevice(device_));
   }

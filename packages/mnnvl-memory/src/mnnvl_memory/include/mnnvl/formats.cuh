@@ -198,12 +198,20 @@ struct Quantized {
   Scale scale;
 };
 
-// Per-tensor FP8, given 1.0f / scale.
+template <int N>
+__device__ __forceinline__ Bytes<N> to_scaled_e4m3(const float (&values)[N], float factor) {
+  float scaled[N];
+#pragma unroll
+  for (int i = 0; i < N; ++i) scaled[i] = values[i] * factor;
+  return to_e4m3(scaled);
+}
+
+// Per-tensor FP8, given 1.0f / scale. Zeros stay zeros: a scale made from their amax is zero.
 template <int N>
 __device__ __forceinline__ Bytes<N> quantize_fp8(const float (&values)[N], float inverse_scale) {
   float scaled[N];
 #pragma unroll
-  for (int i = 0; i < N; ++i) scaled[i] = values[i] * inverse_scale;
+  for (int i = 0; i < N; ++i) scaled[i] = values[i] == 0.0f ? values[i] : values[i] * inverse_scale;
   return to_e4m3(scaled);
 }
 
@@ -220,7 +228,7 @@ __device__ __forceinline__ Quantized<Bytes<N>, float> quantize_block_fp8(const f
 template <int N>
 __device__ __forceinline__ Quantized<Bytes<N>, uint8_t> quantize_mxfp8(const float (&values)[N]) {
   const uint8_t exponent = to_e8m0(shared_amax(values, kMxBlockSize / N) / kE4m3Max);
-  const Bytes<N> codes = quantize_fp8(values, inverse_of_e8m0(exponent));
+  const Bytes<N> codes = to_scaled_e4m3(values, inverse_of_e8m0(exponent));
   return {exponent == 0 ? Bytes<N>{} : codes, exponent};
 }
 
@@ -240,12 +248,12 @@ __device__ __forceinline__ Quantized<Bytes<N / 2>, uint8_t> quantize_mxfp4(
   return {exponent == 0 ? Bytes<N / 2>{} : codes, exponent};
 }
 
-// The scale is e4m3.
+// The scale is e4m3. Zeros stay zeros: a global scale made from their amax is infinite.
 template <int N>
 __device__ __forceinline__ Quantized<Bytes<N / 2>, uint8_t> quantize_nvfp4(const float (&values)[N],
                                                                            float global_scale) {
   const float amax = shared_amax(values, kNvfp4BlockSize / N);
-  const uint16_t scale = to_e4m3_pair(global_scale * (amax / kE2m1Max), 0.0f);
+  const uint16_t scale = to_e4m3_pair(amax == 0.0f ? 0.0f : global_scale * (amax / kE2m1Max), 0.0f);
   const float rounded = from_e4m3_pair(scale).x;
   const Bytes<N / 2> codes = to_scaled_e2m1(values, global_scale / rounded);
   return {rounded == 0.0f ? Bytes<N / 2>{} : codes, static_cast<uint8_t>(scale)};
