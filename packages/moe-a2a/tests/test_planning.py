@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from moe_a2a import ExpertPlacement, Thresholds
 from moe_a2a.layout import WorkspaceLayout
 from moe_a2a.one_sided import _abi
-from moe_a2a.one_sided._protocols import _grid
-from moe_a2a.protocols import combine_protocol, dispatch_protocol, sentinel_limit
+from moe_a2a.one_sided._protocols import fence
+from moe_a2a.protocols import Options, combine_protocol, dispatch_protocol, sentinel_limit
 from moe_a2a.quantization import Quantization
 from moe_a2a.shapes import CombineShape, DispatchShape
 
@@ -99,6 +99,8 @@ def test_dispatch_protocols(rows, row_bytes, quantization, expected):
         (64, CombineShape(7168, BF16), "cft"),
         (65, CombineShape(7168, BF16), "sentinel"),
         (129, CombineShape(7168, BF16), "fence"),
+        (64, CombineShape(7168, torch.float32), "sentinel"),
+        (65, CombineShape(7168, torch.float32), "fence"),
         (1, CombineShape(45, BF16), "fence"),
         (1, CombineShape(7168, BF16, low_precision=True), "fence"),
         (1, CombineShape(7168, BF16, grouped=True), "fence"),
@@ -121,6 +123,8 @@ def test_the_default_sentinel_limit_grows_with_the_sms():
     st.integers(1, 160),
 )
 def test_a_fence_grid_fits_its_sms_and_ignores_the_own_token_count(row_bytes, rows, sms):
-    cuts = [_grid.fence_dispatch(row_bytes, tokens, rows, 8, sms) for tokens in (0, rows)]
-    assert cuts[0][0].blocks == cuts[1][0].blocks <= sms
-    assert all(64 <= grid.threads <= 1024 for grid, _ in cuts)
+    payloads = tuple(row_bytes), (torch.uint8,) * len(row_bytes)
+    shapes = [DispatchShape(tokens, rows, 1, 8, *payloads) for tokens in (0, rows)]
+    grids = [fence.cut_dispatch(shape, 8, Options(sms)).launch.grid for shape in shapes]
+    assert grids[0].blocks == grids[1].blocks <= sms
+    assert all(64 <= grid.threads <= 1024 for grid in grids)

@@ -14,7 +14,7 @@ from .one_sided._ops import (
     moe_a2a_sanitize_expert_ids,
     moe_a2a_wrap_payload_tensor_in_workspace,
 )
-from .one_sided._protocols import Thresholds
+from .one_sided._protocols._options import Thresholds
 from .quantization import SfLayout
 from .removed import missing_name_error
 from .two_sided import (

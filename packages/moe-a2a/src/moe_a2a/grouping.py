@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from mnnvl_memory.settings import whole_number
 from mnnvl_memory.sizes import round_up
 
 from .quantization import ScaleMatrix, SfLayout
@@ -40,8 +41,7 @@ class GroupedRows(NamedTuple):
 
 
 def check_grouping(experts: range, alignment: int) -> None:
-    if not isinstance(alignment, int) or not 1 <= alignment <= _MAX_ALIGNMENT:
-        raise ValueError(f"alignment must be an int from 1 to {_MAX_ALIGNMENT}, not {alignment!r}")
+    whole_number("alignment", alignment, 1, _MAX_ALIGNMENT)
     if len(experts) > MAX_LOCAL_EXPERTS:
         raise ValueError(f"at most {MAX_LOCAL_EXPERTS} local experts can be grouped")
 

@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 import torch
 
 from mnnvl_memory import formats
+from mnnvl_memory.settings import choice
 from mnnvl_memory.sizes import round_up
 
 from . import _scale_structs
@@ -40,6 +41,12 @@ class SfLayout(enum.IntEnum):
     layout_8x4 = 1
     layout_linear = 2
     layout_column_major = 3
+
+    @classmethod
+    def _missing_(cls, value: object) -> SfLayout:
+        """FlashInfer's member of the same name will do, and so will the name."""
+        name = getattr(value, "name", value)
+        return cls[choice("sf_layout", name, cls.__members__)]
 
 
 @dataclass(frozen=True)
@@ -88,7 +95,8 @@ class ScaleMatrix:
         buffer[offsets[rows]] = as_bytes(scales)
 
     def mirror(self) -> _scale_structs.ScaleMatrix:
-        return _scale_structs.ScaleMatrix(self.layout, self.row_bytes, round_up(self.rows, 4))
+        padded_rows = self.size // round_up(self.row_bytes, 4)
+        return _scale_structs.ScaleMatrix(self.layout, self.row_bytes, padded_rows)
 
 
 class _Traits(NamedTuple):

@@ -13,6 +13,7 @@ __all__ = [
     "check_rows",
     "check_stats",
     "int32_ids",
+    "overlap",
 ]
 
 #: A warp routes a token, with a lane for each pick.
@@ -79,3 +80,9 @@ def as_bytes(rows: torch.Tensor) -> torch.Tensor:
     """A matrix as uint8 `[rows, bytes]`: a view if it is contiguous."""
     flat = rows.detach().contiguous().as_strided((rows.numel(),), (1,))
     return flat.view(torch.uint8).view(len(rows), rows.shape[1] * rows.itemsize)
+
+
+def overlap(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Whether two contiguous tensors share a byte."""
+    gap = second.data_ptr() - first.data_ptr()
+    return gap < first.nbytes and -gap < second.nbytes and 0 not in (first.nbytes, second.nbytes)

@@ -7,6 +7,7 @@ from ctypes import (
     c_bool,
     c_int32,
     c_int64,
+    c_uint8,
     c_uint32,
     c_uint64,
     c_void_p,
@@ -48,6 +49,7 @@ class Control(Structure):
         ("finished_rounds", c_uint64 * MAX_RANKS),
         ("open_rounds", c_uint64 * MAX_RANKS),
         ("active", c_uint32 * (MAX_RANKS // 32)),
+        ("regrouped", c_uint32),
         ("most_tokens", c_int32),
         ("counted_blocks", c_uint32),
         ("tickets", c_uint32),
@@ -55,6 +57,7 @@ class Control(Structure):
         ("steps", c_uint64 * len(PROTOCOLS) * 2),
         ("rows_sent", c_uint64 * MAX_RANKS),
         ("waited_ns", c_uint64 * MAX_RANKS),
+        ("pulling_blocks", c_uint8 * MAX_RANKS),
     )
 
 
@@ -111,6 +114,7 @@ class DispatchArgs(Structure):
         ("stats_offset", c_int32),
         ("payload_count", c_int32),
         ("draws_tickets", c_bool),
+        ("may_be_masked", c_bool),
         ("first_packed", c_int32),
         ("record_vectors", c_int32),
         ("record_stride", c_int32),
@@ -168,17 +172,6 @@ class SanitizeArgs(Structure):
     _fields_ = (("step", Step), ("ids", c_void_p), ("invalid_id", c_int32))
 
 
-class Launch(Structure):
-    _fields_ = (
-        ("kernel", c_void_p),
-        ("args", c_void_p),
-        ("blocks", c_int32),
-        ("threads", c_int32),
-        ("shared_bytes", c_int32),
-        ("pdl", c_bool),
-    )
-
-
 MIRRORS: dict[str, type[Structure]] = {
     f"moe_a2a::{struct.__name__}": struct
     for struct in (
@@ -192,6 +185,16 @@ MIRRORS: dict[str, type[Structure]] = {
         CombineArgs,
         GroupArgs,
         SanitizeArgs,
-        Launch,
     )
+}
+CONSTANTS = {
+    "moe_a2a::kMaxRanks": MAX_RANKS,
+    "moe_a2a::kMaxBlocks": MAX_BLOCKS,
+    "moe_a2a::kMaxPayloads": MAX_PAYLOADS,
+    "moe_a2a::kGroupTokens": GROUP_TOKENS,
+    "moe_a2a::kVectorBytes": VECTOR_BYTES,
+    "moe_a2a::kStageBytes": STAGE_BYTES,
+    "moe_a2a::kCounterStride": COUNTER_STRIDE,
+    **{f"moe_a2a::k{name.title()}": number for number, name in enumerate(PHASES)},
+    **{f"moe_a2a::k{name.title()}": number for number, name in enumerate(PROTOCOLS)},
 }

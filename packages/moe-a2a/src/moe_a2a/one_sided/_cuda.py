@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
-import itertools
+import logging
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
+from mnnvl_memory import BuildError
+from mnnvl_memory.kernels import BoundKernel, LoadedKernels
 from mnnvl_memory.sizes import ceil_div
 
 from .._scale_structs import Quantizer
+from ..grouping import GroupedRows
 from ..quantization import GlobalScale
-from . import _abi
-from ._kernels import GENERAL, BoundKernel, Geometry, LoadedKernels
-from ._layout import sentinel_record_stride
-from ._protocols import Options, Protocol, _grid, record_vectors
-from ._rank import Halves, RankMemory
-from ._shapes import CombineShape, DispatchShape, signature
+from ..tensors import overlap
+from . import _abi, _cuda_grouping, _kernels
+from ._kernels import Geometry
+from ._protocols import PLANNERS, Protocol, _grid, combine_protocol, dispatch_protocol
+from ._protocols._options import Options
+from ._rank import Halves, RankMemory, received_input_error
+from ._shapes import ALL_RANKS, CombineShape, DispatchShape, signature
 
-_MAX_TASKS = 1 << 30
-_MAX_WAVES = (1 << 20) - 3
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+logger = logging.getLogger("moe_a2a.exchange")
 
 
 def _set_global_scale(quantizer: Quantizer, scale: GlobalScale) -> None:
@@ -33,32 +33,62 @@ def _set_global_scale(quantizer: Quantizer, scale: GlobalScale) -> None:
         quantizer.global_scale_tensor, quantizer.global_scale_value = None, scale
 
 
-def _check_task_count(tasks: int, most: int = _MAX_TASKS) -> None:
-    if tasks > most:
-        raise ValueError(
-            f"this step has {tasks} warp-sized pieces, and the kernels count up to {most}: use "
-            "fewer tokens, more SMs, or rows of a multiple of 16 bytes"
-        )
-
-
 class CudaRank:
     """A rank's kernels, and the arguments that all of them share."""
 
     def __init__(self, memory: RankMemory) -> None:
         self.memory = memory
-        with torch.inference_mode(False):
-            self.anchor = torch.empty(1, device=memory.workspace.device)
-        self.general = LoadedKernels(GENERAL, self.anchor)
-        self.exact: dict[Geometry, LoadedKernels] = {}
-        self.cft: LoadedKernels | None = None
-        self.first_endpoint = 0
+        self._device = memory.workspace.device
+        self._general = _kernels.load(_kernels.GENERAL, self._device)
+        self._by_protocol: dict[Protocol, LoadedKernels] = {}
+        self._exact: dict[Geometry, LoadedKernels] = {}
+        self._first_endpoint = 0
 
-    def kernels_for(self, protocol: Protocol, options: Options, **shape: int) -> LoadedKernels:
+    def reset(self) -> None:
+        torch.cuda.current_stream(self._device).synchronize()
+
+    def load_exact_kernels(self, geometry: Geometry) -> bool:
+        try:
+            if geometry not in self._exact:
+                self._exact[geometry] = _kernels.load(geometry.library(), self._device)
+        except BuildError as error:
+            logger.warning("using the general kernels for %s, because %s", geometry, error)
+        return geometry in self._exact
+
+    def load_cft_kernels(self, first_endpoint: int) -> None:
+        self._by_protocol["cft"] = _kernels.load(_kernels.CFT, self._device)
+        self._first_endpoint = first_endpoint
+
+    def plan_dispatch(
+        self, shape: DispatchShape, offsets: Sequence[int], options: Options
+    ) -> CudaDispatch:
+        return CudaDispatch(self, shape, offsets, options)
+
+    def plan_combine(
+        self, dispatched: DispatchShape, shape: CombineShape, options: Options
+    ) -> CudaCombine:
+        return CudaCombine(self, dispatched, shape, options)
+
+    def mark_empty_rows(
+        self, shape: DispatchShape, ids: torch.Tensor, invalid_id: int, options: Options
+    ) -> None:
+        args = _abi.SanitizeArgs(self.step(shape), ids.data_ptr(), invalid_id)
+        words = ceil_div(shape.rows, _abi.GROUP_TOKENS) * self.memory.layout.world_size
+        blocks = min(ceil_div(words, 8), options.sms)
+        self._general.launch("sanitize_ids", args, blocks, 256, 0, options.pdl)
+
+    def group_rows(self, options: Options, *arguments: Any) -> GroupedRows:
+        return _cuda_grouping.group_rows(self._general, options.sms, options.pdl, *arguments)
+
+    def bind(
+        self, protocol: Protocol, launch: _grid.Launch, args: Any, options: Options, **shape: int
+    ) -> BoundKernel:
         """`shape` holds the fields of a `Geometry` that the step depends on."""
-        geometry = options.geometry
+        kernels, geometry = self._by_protocol.get(protocol, self._general), options.geometry
         if protocol == "fence" and geometry is not None and geometry._replace(**shape) == geometry:
-            return self.exact[geometry]
-        return self.cft if protocol == "cft" and self.cft is not None else self.general
+            kernels = self._exact[geometry]
+        kernel, grid = launch
+        return kernels.bind(kernel, args, grid.blocks, grid.threads, grid.shared_bytes, options.pdl)
 
     def step(self, shape: DispatchShape, pieces: int = 1, inbox: str = "control") -> _abi.Step:
         memory, regions = self.memory, self.memory.layout.regions
@@ -77,32 +107,23 @@ class CudaRank:
             flags_offset=regions["flags"].offset,
             received_bitmap_offset=regions["received_bitmap"].offset,
             targets_offset=regions["targets"].offset,
-            first_endpoint=self.first_endpoint,
+            first_endpoint=self._first_endpoint,
             inbox_offset=regions[inbox].offset if inbox in regions else 0,
             counters_offset=regions["counters"].offset,
         )
 
-    def mark_empty_rows(
-        self, shape: DispatchShape, ids: torch.Tensor, invalid_id: int, sms: int, pdl: bool
-    ) -> None:
-        args = _abi.SanitizeArgs(self.step(shape), ids.data_ptr(), invalid_id)
-        words = ceil_div(shape.rows, _abi.GROUP_TOKENS) * self.memory.layout.world_size
-        self.general.bind("sanitize_ids", args, min(ceil_div(words, 8), sms), 256, 0, pdl)()
-
 
 class CudaDispatch:
     def __init__(
-        self,
-        rank: CudaRank,
-        shape: DispatchShape,
-        offsets: Sequence[int],
-        protocol: Protocol,
-        options: Options,
+        self, rank: CudaRank, shape: DispatchShape, offsets: Sequence[int], options: Options
     ) -> None:
         layout, quantization = rank.memory.layout, shape.quantization
-        sms, self._bulk = options.sms, options.budgeted
+        protocol = dispatch_protocol(shape, layout, options.thresholds, options.sms)
+        cut = PLANNERS[protocol].cut_dispatch(shape, layout.world_size, options)
+        _grid.check_task_count(layout.world_size * shape.rows * cut.pieces)
         each, extra = divmod(shape.num_experts, layout.world_size)
         self._args = args = _abi.DispatchArgs(
+            step=rank.step(shape, cut.pieces, f"{protocol}_dispatch"),
             experts=shape.num_experts,
             larger_ranks=extra,
             larger_share=_abi.divisor(each + 1),
@@ -114,98 +135,36 @@ class CudaDispatch:
             stats_count=shape.stats_count,
             stats_offset=layout.regions["stats"].offset,
             payload_count=len(shape.row_bytes),
+            draws_tickets=cut.draws_tickets,
+            may_be_masked=options.may_be_masked or shape.rank_mask != ALL_RANKS,
+            first_packed=cut.first_packed,
+            record_vectors=cut.record_vectors,
+            record_stride=cut.record_stride,
         )
+        args.step.signature = signature(shape.rows, shape.shared, protocol, options.sms)
+        args.step.workers = cut.launch.grid.workers
         if quantization is not None:
             args.quantizer = quantization.mirror(layout.world_size * shape.rows)
             args.scales_offset = offsets[-1]
+        slots = list(args.payloads)
+        for slot, index in zip(slots, cut.order, strict=False):
+            slot.offset, slot.row_bytes = offsets[index], shape.row_bytes[index]
+            slot.unit = _grid.widest_unit(slot.row_bytes)
+        for slot, first in zip(slots, cut.firsts, strict=False):
+            slot.first = first
+        for slot, piece_bytes in zip(slots, cut.piece_bytes, strict=False):
+            slot.piece_bytes = piece_bytes
 
-        def precedence(index: int) -> tuple[bool, bool, int]:
-            is_quantized = quantization is not None and index == len(shape.row_bytes) - 1
-            is_packed = protocol == "cft" and shape.row_bytes[index] % _abi.VECTOR_BYTES != 0
-            return not is_quantized, is_packed, -shape.row_bytes[index]
-
-        order = sorted(range(len(shape.row_bytes)), key=precedence)
-        widths = [shape.row_bytes[index] for index in order]
-        for slot, index, width in zip(args.payloads, order, widths, strict=False):
-            slot.offset, slot.row_bytes = offsets[index], width
-            slot.unit = _grid.widest_unit(width)
-        cut = {"fence": self._cut_fence, "sentinel": self._cut_sentinel, "cft": self._cut_cft}
-        kernel, grid, pieces = cut[protocol](shape, widths, layout.world_size, sms)
-        _check_task_count(layout.world_size * shape.rows * pieces)
-        args.step = rank.step(shape, pieces, f"{protocol}_dispatch")
-        args.step.signature = signature(shape.rows, shape.shared, protocol, sms)
-        args.step.workers = grid.workers
-
-        kernels = rank.kernels_for(
-            protocol, options, top_k=shape.top_k, dispatch_row_bytes=widths[0]
-        )
-        self._launch = kernels.bind(
-            kernel, args, grid.blocks, grid.threads, grid.shared_bytes, options.pdl
-        )
+        exact = {"top_k": shape.top_k, "dispatch_row_bytes": slots[0].row_bytes}
+        self._launch = rank.bind(protocol, cut.launch, args, options, **exact)
         self.name = self._launch.name
+        self.protocol: str = protocol
         self._step = args.step
         self._quantizer = args.quantizer if quantization else None
         self._slots = [
-            (slot, index, slot.unit - 1) for slot, index in zip(args.payloads, order, strict=False)
+            (it, index, it.unit - 1) for it, index in zip(slots, cut.order, strict=False)
         ]
-
-    def _number(self, first_payload: int, counts: Sequence[int]) -> None:
-        """Give consecutive payloads, and the slot after them, their first piece or vector."""
-        slots = self._args.payloads[first_payload:]
-        for slot, first in zip(slots, itertools.accumulate(counts, initial=0), strict=False):
-            slot.first = first
-
-    def _cut_pieces(self, widths: Sequence[int], piece_bytes: Sequence[int]) -> int:
-        counts = _grid.count_pieces(widths, piece_bytes)
-        self._number(0, counts)
-        for slot, size in zip(self._args.payloads, piece_bytes, strict=False):
-            slot.piece_bytes = size
-        return sum(counts)
-
-    def _pack(self, first_payload: int, widths: Sequence[int]) -> int:
-        self._args.first_packed = first_payload
-        self._args.record_vectors = vectors = record_vectors(list(widths))
-        self._number(first_payload, [ceil_div(width, _abi.VECTOR_BYTES) for width in widths])
-        return vectors
-
-    def _cut_fence(
-        self, shape: DispatchShape, widths: list[int], ranks: int, sms: int
-    ) -> tuple[str, _grid.Grid, int]:
-        quantization = shape.quantization
-        grid, piece_bytes = _grid.fence_dispatch(
-            widths,
-            shape.tokens,
-            shape.rows,
-            ranks,
-            sms,
-            quantizes=quantization is not None,
-            bulk=self._bulk,
-        )
-        self._args.draws_tickets = _grid.is_long(shape.tokens, widths[0], sms)
-        if quantization is not None:
-            kernel = f"fence_dispatch_quantizing_{_dtype_name(quantization.dtype)}"
-        else:
-            kernel = "fence_dispatch_bulk" if grid.bulk else "fence_dispatch"
-        return kernel, grid, self._cut_pieces(widths, piece_bytes)
-
-    def _cut_sentinel(
-        self, shape: DispatchShape, widths: list[int], ranks: int, sms: int
-    ) -> tuple[str, _grid.Grid, int]:
-        vectors = self._pack(0, widths)
-        self._args.record_stride = sentinel_record_stride(vectors)
-        lines = ceil_div(vectors, _abi.WARP_SIZE - 1)
-        return "sentinel_dispatch", _grid.sentinel_dispatch(lines, shape.rows, ranks, sms), lines
-
-    def _cut_cft(
-        self, shape: DispatchShape, widths: list[int], ranks: int, sms: int
-    ) -> tuple[str, _grid.Grid, int]:
-        whole = [width for width in widths if width % _abi.VECTOR_BYTES == 0]
-        chunks = [_grid.even_piece(width, _abi.STAGE_BYTES, 128) for width in whole]
-        pieces = self._cut_pieces(whole, chunks)
-        vectors = self._pack(len(whole), widths[len(whole) :])
-        self._args.record_stride = vectors * _abi.VECTOR_BYTES
-        pieces += vectors > 0
-        return "cft_dispatch", _grid.cft(max(shape.rows * pieces, 2 * ranks), sms), pieces
+        self._received = rank.memory.addresses_before_combine()
 
     def __call__(
         self,
@@ -223,6 +182,8 @@ class CudaDispatch:
             for slot, index, misalignment in self._slots:
                 payload = payloads[index]
                 address = payload.data_ptr()
+                if address in self._received:
+                    raise received_input_error()
                 if address & misalignment or not payload.is_contiguous():
                     copies.append(payload.clone(memory_format=torch.contiguous_format))
                     address = copies[-1].data_ptr()
@@ -236,66 +197,44 @@ class CudaDispatch:
 
 class CudaCombine:
     def __init__(
-        self,
-        rank: CudaRank,
-        dispatched: DispatchShape,
-        shape: CombineShape,
-        protocol: Protocol,
-        options: Options,
+        self, rank: CudaRank, dispatched: DispatchShape, shape: CombineShape, options: Options
     ) -> None:
-        sms, pdl = options.sms, options.pdl
         layout, rows, row_bytes = rank.memory.layout, dispatched.rows, shape.row_bytes
-        is_wide = row_bytes % _abi.VECTOR_BYTES == 0
-        is_long = _grid.is_long(rows, row_bytes, sms)
-        pieces = ceil_div(row_bytes // _abi.VECTOR_BYTES if is_wide else shape.hidden, 32)
-        _check_task_count(layout.world_size * rows * pieces)
-        chunk_bytes = _grid.even_piece(row_bytes, _abi.STAGE_BYTES, 128)
-        variant = ""
-        if protocol == "sentinel":
-            grid, chunk_bytes = _grid.sentinel_combine(row_bytes, rows, layout.world_size, sms)
-        elif protocol == "cft":
-            grid = _grid.cft(rows * pieces, sms)
-        else:
-            grid = _grid.fence_combine(pieces, rows, sms, in_place=False)
-            _check_task_count(rows * pieces, _MAX_WAVES * grid.blocks * grid.workers)
-            variant = "fp8_" if shape.low_precision else "" if is_wide else "narrow_"
+        pieces = _grid.sum_pieces(shape)
+        _grid.check_task_count(layout.world_size * rows * pieces)
+        protocol = combine_protocol(shape, rows, layout, options.thresholds, options.sms)
+        cut = PLANNERS[protocol].cut_combine(shape, rows, layout.world_size, options)
+        chunk_bytes = cut.chunk_bytes or row_bytes
         self._args = args = _abi.CombineArgs(
             step=rank.step(dispatched, pieces, f"{protocol}_combine"),
             region_offset=layout.regions["combine"].offset,
             row_width=row_bytes,
             scaled_fp8=shape.low_precision == "scaled",
-            prefetches=options.budgeted and is_long and not shape.grouped,
+            prefetches=cut.prefetches,
             chunks=_abi.divisor(ceil_div(row_bytes, chunk_bytes)),
             chunk_bytes=chunk_bytes,
             picks_per_row=_abi.divisor(dispatched.top_k),
         )
-        args.step.signature = signature(rows, shape.shared, protocol, sms)
+        args.step.signature = signature(rows, shape.shared, protocol, options.sms)
         if shape.quantization is not None:
             args.quantizer = shape.quantization.mirror(dispatched.tokens)
 
-        kernels = rank.kernels_for(
-            protocol, options, top_k=dispatched.top_k, combine_row_bytes=row_bytes
+        exact = {"top_k": dispatched.top_k, "combine_row_bytes": row_bytes}
+        self._staging, self._in_place = (
+            (rank.bind(protocol, launch, args, options, **exact), launch.grid.workers)
+            for launch in (cut.launch, cut.in_place or cut.launch)
         )
-
-        def bind(variant: str, grid: _grid.Grid) -> tuple[BoundKernel, int]:
-            kernel = f"{protocol}_combine_{variant}{_dtype_name(shape.dtype)}"
-            launch = kernels.bind(kernel, args, grid.blocks, grid.threads, grid.shared_bytes, pdl)
-            return launch, grid.workers
-
-        self._converts = bool(shape.low_precision) or shape.grouped
-        self._staging = self._in_place = bind(variant, grid)
-        if protocol == "fence" and not variant and not shape.grouped:
-            grid = _grid.fence_combine(pieces, rows, sms, in_place=True)
-            self._in_place = bind("in_place_", grid)
         self.name = self._staging[0].name
+        self.protocol: str = protocol
+        self._converts = bool(shape.low_precision) or shape.grouped
         self._step = args.step
         self._quantizer = args.quantizer if shape.quantization else None
-        self._misalignment = _abi.VECTOR_BYTES - 1 if is_wide else 0
+        self._misalignment = _abi.VECTOR_BYTES - 1 if _grid.has_whole_vectors(row_bytes) else 0
         own = args.step.control
         self._region = own + args.region_offset
         self._received = range(own + layout.regions["dispatch"].offset, self._region)
         # Peers may write to these while the rows are read. Only staging reads them in time.
-        first_unsafe = self._region if protocol == "fence" else self._received.start
+        first_unsafe = self._region if cut.chunk_bytes is None else self._received.start
         self._unsafe = range(first_unsafe, own + layout.size)
         self._source: torch.Tensor | None = None
 
@@ -314,7 +253,11 @@ class CudaCombine:
             address, is_dense = partials.data_ptr(), partials.is_contiguous()
             in_place = address == self._region and is_dense and picks is None
             if not in_place and (
-                address & self._misalignment or not is_dense or address in self._unsafe
+                address & self._misalignment
+                or not is_dense
+                or address in self._unsafe
+                or overlap(partials, output)  # Sums are stored while other rows are still read.
+                or (output_scales is not None and overlap(partials, output_scales))
             ):
                 partials = partials.clone(memory_format=torch.contiguous_format)
                 address = partials.data_ptr()

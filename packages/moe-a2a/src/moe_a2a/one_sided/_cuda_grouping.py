@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import torch
 
+from mnnvl_memory.kernels import LoadedKernels
 from mnnvl_memory.sizes import ceil_div, round_up
 
 from ..grouping import GroupedRows, grouped_capacity, scale_matrix
+from ..quantization import SfLayout
 from . import _abi
-from ._kernels import LoadedKernels
 from ._protocols._grid import widest_unit
 
 _UNITS_PER_PIECE = 4 * _abi.WARP_SIZE
@@ -54,7 +55,9 @@ def group_rows(
     output_scales = None
     if scales is not None:
         matrix = scale_matrix(scales, capacity, sf_layout)
-        buffer = rows.new_empty(matrix.size, dtype=torch.uint8)
+        # A GEMM reads the other layouts in whole tiles, padding included.
+        allocate = rows.new_empty if sf_layout == SfLayout.layout_linear else rows.new_zeros
+        buffer = allocate(matrix.size, dtype=torch.uint8)
         output_scales = matrix.view(buffer)
         args.source_scales, args.output_scales = scales.data_ptr(), buffer.data_ptr()
         args.scales = matrix.mirror()
@@ -65,5 +68,5 @@ def group_rows(
     blocks = min(len(ids), sms)
     tasks = ceil_div(len(ids), blocks) * pieces
     threads = min(round_up(tasks, 8), 32) * _abi.WARP_SIZE
-    kernels.bind("group_rows", args, blocks, threads, 3 * 4 * count, pdl)()
+    kernels.launch("group_rows", args, blocks, threads, 3 * 4 * count, pdl)
     return GroupedRows(output, output_scales, offsets, counts, picks)

@@ -6,31 +6,29 @@ Tensors handed to a plan must have the shape that it was made for.
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
-from mnnvl_memory import BuildError
 from mnnvl_memory.devices import available_sms
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, FaultMonitor
+from mnnvl_memory.settings import whole_number
 
 from .. import grouping
 from ..quantization import GlobalScale
-from . import _abi, _cuda_grouping
-from . import _kernels as kernels
+from ..tensors import overlap
+from . import _abi
 from ._counters import CounterReader, Counters
-from ._cuda import CudaCombine, CudaDispatch, CudaRank
-from ._host import HostCombine, HostDispatch, HostRank
-from ._kernels import Geometry, LoadedKernels
+from ._cuda import CudaRank
+from ._host import HostRank
+from ._kernels import Geometry
 from ._layout import WorkspaceLayout
 from ._masks import rank_bits
-from ._protocols import Options, combine_protocol, dispatch_protocol
-from ._rank import BOTH, SEND, WAIT, CombineStep, DispatchStep, RankMemory
+from ._protocols import PLANNERS
+from ._protocols._options import Options
+from ._rank import BOTH, SEND, WAIT, CombineStep, DispatchStep, Rank, RankMemory
 from ._shapes import ALL_RANKS, CombineShape, DispatchShape
-
-logger = logging.getLogger(__name__)
 
 _IDLE, _DISPATCH_SENT, _OPEN, _COMBINE_SENT = (
     "no round is open",
@@ -42,8 +40,8 @@ _IDLE, _DISPATCH_SENT, _OPEN, _COMBINE_SENT = (
 
 def usable_sms(device: torch.device, num_sms: int | None) -> int:
     """The SMs that a step may use on the current stream, within a budget of `num_sms`."""
-    if num_sms is not None and (not isinstance(num_sms, int) or num_sms < 1):
-        raise ValueError(f"num_sms must be a positive int or None, not {num_sms!r}")
+    if num_sms is not None:
+        num_sms = whole_number("num_sms", num_sms, 1, 1 << 31)
     most = min(available_sms(device), _abi.MAX_BLOCKS) if device.type == "cuda" else 1
     return min(most, num_sms or most)
 
@@ -87,11 +85,14 @@ class Exchange:
         _check_workspace(workspace, layout, rank)
         self.layout, self.rank, self.device = layout, rank, workspace.device
         must_match = "runtime_max_tokens_per_rank, top-k, dtypes and row widths"
-        self._monitor = FaultMonitor(self.device, timeout_sec, _abi.PHASES, must_match=must_match)
+        self._monitor = FaultMonitor(
+            self.device, timeout_sec, _abi.PHASES, must_match=must_match, rank=rank
+        )
         with torch.inference_mode(False):
             self._memory = memory = RankMemory(workspace, layout, rank, self._monitor)
-            self._end = CudaRank(memory) if workspace.is_cuda else HostRank(memory)
+            self._end: Rank = CudaRank(memory) if workspace.is_cuda else HostRank(memory)
             self._counters = CounterReader(memory)
+        self._addresses = range(workspace.data_ptr(), workspace[-1].data_ptr() + layout.size)
         self._active = (1 << layout.world_size) - 1
         self._state = _IDLE
         self._unfinished: tuple[object, ...] = ()
@@ -107,15 +108,14 @@ class Exchange:
         own = self._memory.workspace[self.rank]
         with torch.inference_mode(False):
             own[: self.layout.regions["dispatch"].offset].zero_()
-            for inbox in ("sentinel_dispatch", "sentinel_combine"):
-                self._memory.region(inbox)[self.rank].fill_(0xFF)
+            for protocol, planner in PLANNERS.items():
+                if (byte := planner.RESTING_BYTE) is not None:
+                    for phase in planner.inbox_bytes(self.layout):
+                        self._memory.region(f"{protocol}_{phase}")[self.rank].fill_(byte)
             self._monitor.reset()
         self._state, self.round, self._unfinished = _IDLE, None, ()
-        self._write_active_ranks()
-        if isinstance(self._end, HostRank):
-            self._end.signals.reset()
-        else:
-            torch.cuda.current_stream(self.device).synchronize()
+        self._write_active_ranks(regrouped=False)
+        self._end.reset()
 
     def disable(self, reason: str) -> None:
         """Refuse everything until `reset`, because the memory is gone."""
@@ -123,36 +123,28 @@ class Exchange:
 
     def load_exact_kernels(self, geometry: Geometry) -> bool:
         """Compile and load the kernels for one geometry. False if the general ones must do."""
-        end = self._end
-        if not isinstance(end, CudaRank):
-            return False
-        try:
-            if geometry not in end.exact:
-                end.exact[geometry] = LoadedKernels(geometry.library(), end.anchor)
-        except BuildError as error:
-            logger.warning("using the general kernels for %s, because %s", geometry, error)
-        return geometry in end.exact
+        return self._end.load_exact_kernels(geometry)
 
     def load_cft_kernels(self, first_endpoint: int) -> None:
         """Allow CFT plans. Rank r's memory is bound to endpoint `first_endpoint + r`."""
-        if not isinstance(self._end, CudaRank):
-            raise RuntimeError("CPU ranks have no CFT")
-        self._end.cft = LoadedKernels(kernels.CFT, self._end.anchor)
-        self._end.first_endpoint = first_endpoint
+        self._end.load_cft_kernels(first_endpoint)
 
     @property
     def active_ranks(self) -> list[int]:
         return [rank for rank in range(self.layout.world_size) if self._active >> rank & 1]
 
     def set_active_ranks(self, ranks: Iterable[int]) -> None:
-        """From the next round on, in captured graphs too, only `ranks` take part."""
+        """From the next round on, in captured graphs too, only `ranks` take part.
+
+        Each of `ranks` calls this between the same two rounds, with no barrier.
+        """
         mask = rank_bits(ranks, self.layout.world_size)
         self._check_own_bit(mask)
         self.require_idle("changing the active ranks")
         if self.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             raise RuntimeError("the active ranks cannot change while a graph is being captured")
         self._active = mask
-        self._write_active_ranks()
+        self._write_active_ranks(regrouped=True)
 
     def counters(self) -> Counters:
         if self._state not in (_IDLE, _DISPATCH_SENT, _OPEN, _COMBINE_SENT):
@@ -164,7 +156,7 @@ class Exchange:
             raise self._out_of_order(action)
 
     def plan_dispatch(self, shape: DispatchShape, options: Options) -> DispatchPlan:
-        layout, end, memory = self.layout, self._end, self._memory
+        layout, memory = self.layout, self._memory
         if not 1 <= shape.rows <= layout.max_tokens:
             raise ValueError(
                 f"runtime_max_tokens_per_rank must be from 1 to {layout.max_tokens}, not "
@@ -177,12 +169,7 @@ class Exchange:
             )
         self._check_own_bit(shape.rank_mask)
         offsets, rows = self._place(shape), layout.world_size * shape.rows
-        step: DispatchStep
-        if isinstance(end, HostRank):
-            protocol, step = "host", HostDispatch(end, shape, offsets)
-        else:
-            protocol = chosen = dispatch_protocol(shape, layout, options.thresholds, options.sms)
-            step = CudaDispatch(end, shape, offsets, chosen, options)
+        step = self._end.plan_dispatch(shape, offsets, options)
         with torch.inference_mode(False):
             payloads = [
                 memory.rows_at(self.rank, offset, rows, row_bytes).view(dtype)
@@ -198,7 +185,7 @@ class Exchange:
                 offset, row_bytes = layout.regions["stats"].offset, 4 * shape.stats_count
                 stats = memory.rows_at(self.rank, offset, layout.world_size, row_bytes)
                 stats = stats.view(torch.int32)
-        return DispatchPlan(shape, options, protocol, step, payloads, scales, stats)
+        return DispatchPlan(shape, options, step.protocol, step, payloads, scales, stats)
 
     def plan_combine(self, shape: CombineShape, pdl: bool) -> CombinePlan:
         """A combine for the open round. The round's dispatch plan keeps it."""
@@ -206,22 +193,11 @@ class Exchange:
         if plan := dispatch.combines.get((shape, pdl)):
             return plan
         self._check_combine_width(dispatch.shape.rows, shape.row_bytes)
-        end, options = self._end, dispatch.options._replace(pdl=pdl)
-        step: CombineStep
-        if isinstance(end, HostRank):
-            protocol, step = "host", HostCombine(end, dispatch.shape, shape)
-        else:
-            chosen = combine_protocol(
-                shape, dispatch.shape.rows, self.layout, options.thresholds, options.sms
-            )
-            protocol, step = (
-                chosen,
-                CudaCombine(end, dispatch.shape, shape, chosen, options),
-            )
+        step = self._end.plan_combine(dispatch.shape, shape, dispatch.options._replace(pdl=pdl))
         columns, dtype = shape.hidden, shape.dtype
         if shape.quantization is not None:
             columns, dtype = shape.quantization.row_bytes, shape.quantization.values_dtype
-        plan = CombinePlan(protocol, step, (dispatch.shape.tokens, columns), dtype)
+        plan = CombinePlan(step.protocol, step, (dispatch.shape.tokens, columns), dtype)
         dispatch.combines[shape, pdl] = plan
         return plan
 
@@ -268,6 +244,11 @@ class Exchange:
         self.check()
         if self._state is not _OPEN:
             raise self._out_of_order("combine")
+        self._check_apart("output", output)
+        if output_scales is not None:
+            self._check_apart("output_scales", output_scales)
+            if overlap(output, output_scales):
+                raise ValueError("output_scales must not overlap output")
         plan.step(BOTH if wait else SEND, partials, output, picks, output_scales, global_scale)
         if wait:
             self._state, self.round = _IDLE, None
@@ -299,10 +280,9 @@ class Exchange:
     def mark_empty_rows(self, ids: torch.Tensor, invalid_id: int, pdl: bool) -> None:
         """In contiguous int32 `ids` of the open round, overwrite the rows that hold no token."""
         dispatch = self.open_round("marking empty rows")
-        if isinstance(self._end, HostRank):
-            self._end.mark_empty_rows(dispatch.shape, ids, invalid_id)
-        else:
-            self._end.mark_empty_rows(dispatch.shape, ids, invalid_id, dispatch.options.sms, pdl)
+        self._end.mark_empty_rows(
+            dispatch.shape, ids, invalid_id, dispatch.options._replace(pdl=pdl)
+        )
 
     def group_rows(
         self,
@@ -316,10 +296,9 @@ class Exchange:
     ) -> grouping.GroupedRows:
         """`grouping.group_rows` over payloads of the open round."""
         options = self.open_round("grouping").options
-        arguments = rows, scales, ids, weights, experts, alignment, sf_layout
-        if isinstance(self._end, HostRank):
-            return grouping.group_rows(*arguments)
-        return _cuda_grouping.group_rows(self._end.general, options.sms, options.pdl, *arguments)
+        return self._end.group_rows(
+            options, rows, scales, ids, weights, experts, alignment, sf_layout
+        )
 
     def _place(self, shape: DispatchShape) -> list[int]:
         """The payloads' offsets, then the scales'. Made for the capacity, they never move."""
@@ -340,15 +319,28 @@ class Exchange:
         if not 0 < row_bytes <= most:
             raise ValueError(f"a combine row must take 1 to {most} bytes, not {row_bytes}")
 
+    def _check_apart(self, name: str, output: torch.Tensor) -> None:
+        """Peers use the workspace while a sum is stored, and afterwards."""
+        start, ours = output.data_ptr(), self._addresses
+        if start < ours.stop and ours.start < start + output.nbytes:
+            memories = self._memory.workspace[:, : self.layout.size]
+            if any(overlap(output, memory) for memory in memories):
+                raise ValueError(
+                    f"{name} must not overlap the workspace, which holds the received rows and "
+                    "the combine input buffer"
+                )
+
     def _check_own_bit(self, mask: int) -> None:
         if not mask >> self.rank & 1:
             raise ValueError(f"the active ranks must include this one, rank {self.rank}")
 
-    def _write_active_ranks(self) -> None:
-        field = _abi.Control.active
-        bits = bytearray(self._active.to_bytes(field.size, "little"))
+    def _write_active_ranks(self, *, regrouped: bool) -> None:
+        start, end = _abi.Control.active.offset, _abi.Control.regrouped.offset + 4
+        bits = bytearray(
+            (regrouped << _abi.MAX_RANKS | self._active).to_bytes(end - start, "little")
+        )
         with torch.inference_mode(False):
-            target = self._memory.workspace[self.rank, field.offset : field.offset + field.size]
+            target = self._memory.workspace[self.rank, start:end]
             target.copy_(torch.frombuffer(bits, dtype=torch.uint8), non_blocking=True)
 
     def _out_of_order(self, action: str) -> RuntimeError:

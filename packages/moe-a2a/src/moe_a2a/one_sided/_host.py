@@ -1,14 +1,21 @@
 """Dispatch and combine between CPU ranks: torch operations over shared memory.
 
 Dispatch writes rows into the peers' receive regions; combine stages rows locally and the owners
-read them. In each phase a rank posts to every peer after writing and waits for every peer before
-reading, so no rank is ever more than a phase ahead, and the two regions are never both in use.
+read them. A rank posts to each peer four times a round: when it begins, when it has written to that
+peer, when it has staged, and when it has read. It waits for the second and third before it reads,
+so no rank is ever more than a phase ahead, and the two regions are never both in use.
+
+The other two matter when the set of ranks changes, as in `csrc/regrouping.cuh`: a rank writes to a
+peer only after that has begun, and ends a dispatch only after every rank has read.
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -16,13 +23,15 @@ from mnnvl_memory import formats
 from mnnvl_memory.faults import Fault
 from mnnvl_memory.host_signals import HostSignals
 
+from .. import grouping
 from .._placement import ExpertPlacement
-from ..grouping import sum_picks
-from ..quantization import GlobalScale
+from ..quantization import GlobalScale, SfLayout
 from ..tensors import as_bytes
 from . import _abi
-from ._rank import Halves, RankMemory
-from ._shapes import CombineShape, DispatchShape, LowPrecision, signature
+from ._kernels import Geometry
+from ._protocols._options import Options
+from ._rank import Halves, RankMemory, received_input_error
+from ._shapes import ALL_RANKS, CombineShape, DispatchShape, LowPrecision, signature
 
 _DISPATCH, _COMBINE = range(2)
 _VALUES_PER_SCALE = 256
@@ -34,48 +43,114 @@ class HostRank:
     def __init__(self, memory: RankMemory) -> None:
         self.memory = memory
         ranks = memory.layout.world_size
-        self.signals = HostSignals(memory.region("flags"), memory.rank, memory.monitor)
         self.control = _abi.Control.from_address(memory.workspace[memory.rank].data_ptr())
-        header_bytes = memory.region("control")[:, : _abi.Control.headers.size]
-        self._headers = header_bytes.view(torch.int64).unflatten(1, (2, -1))
         #: [receiver, source, token]: whether the token went there.
         self.present = memory.region("route_inbox").view(torch.bool).unflatten(1, (ranks, -1))
         self.peers: list[int] = []
         #: [token, rank]: where this rank's tokens went.
         self.destinations = torch.empty(0, ranks, dtype=torch.bool, device="cpu")
+        self._signals = HostSignals(memory.region("flags"), memory.rank, memory.monitor)
+        header_bytes = memory.region("control")[:, : _abi.Control.headers.size]
+        self._headers = header_bytes.view(torch.int64).unflatten(1, (2, -1))
+        # Each peer's posts for "has read" and "has begun" that are still to be consumed.
+        self._owed: Counter[int] = Counter()
+
+    def reset(self) -> None:
+        self._signals.reset()
+        self._owed.clear()
+
+    def load_exact_kernels(self, geometry: Geometry) -> bool:
+        return False
+
+    def load_cft_kernels(self, first_endpoint: int) -> None:
+        raise RuntimeError("CPU ranks have no CFT")
+
+    def plan_dispatch(
+        self, shape: DispatchShape, offsets: Sequence[int], options: Options
+    ) -> HostDispatch:
+        return HostDispatch(self, shape, offsets, options)
+
+    def plan_combine(
+        self, dispatched: DispatchShape, shape: CombineShape, options: Options
+    ) -> HostCombine:
+        return HostCombine(self, dispatched, shape)
+
+    def mark_empty_rows(
+        self, shape: DispatchShape, ids: torch.Tensor, invalid_id: int, options: Options
+    ) -> None:
+        present = self.present[self.memory.rank, :, : shape.rows]
+        with torch.inference_mode():
+            ids.view(*present.shape, shape.top_k).masked_fill_(~present[..., None], invalid_id)
+
+    def group_rows(self, options: Options, *arguments: Any) -> grouping.GroupedRows:
+        return grouping.group_rows(*arguments)
+
+    @contextmanager
+    def step(self, phase: int, round: int) -> Iterator[None]:
+        """In inference mode any tensor can be written, as a kernel would write it."""
+        all_or_failed = self.memory.monitor.all_or_failed(phase, round)
+        with all_or_failed, torch.inference_mode(), torch.device("cpu"):
+            yield
+
+    @property
+    def round(self) -> int:
+        return int(self.control.finished_rounds[self.memory.rank])
 
     def open_round(self, rank_mask: int) -> None:
         mask = rank_mask & int.from_bytes(self.control.active, "little")
         self.peers = [peer for peer in range(self.memory.layout.world_size) if mask >> peer & 1]
         self.control.finished_rounds[self.memory.rank] += 1
+        self._post_and_expect()
 
-    def post(self, phase: int, header: int) -> None:
-        self._headers[self.peers, phase, self.memory.rank] = header
-        self.control.steps[phase][0] += 1
-        self.signals.post(self.peers)
+    def close_round(self) -> None:
+        self.control.regrouped = False
+        self._post_and_expect()
+
+    def has_begun(self, peer: int) -> bool:
+        while self._owed[peer] and self._signals.poll(peer):
+            self._owed[peer] -= 1
+        return not self._owed[peer]
+
+    def await_owed(self, ranks: Iterable[int]) -> None:
+        """Wait until each of `ranks` has begun this round or, if it has left, read its last."""
+        for rank in ranks:
+            for _ in range(self._owed.pop(rank, 0)):
+                self._await_post(rank, _DISPATCH if rank in self.peers else _COMBINE)
+
+    def post(self, peers: list[int], phase: int, header: int) -> None:
+        self._headers[peers, phase, self.memory.rank] = header
+        self._signals.post(peers)
 
     def wait(self, phase: int, header: int) -> None:
-        round = self.control.finished_rounds[self.memory.rank]
         for peer in self.peers:
-            started = time.monotonic_ns()
-            self.signals.wait([peer], phase, round)
-            self.control.waited_ns[peer] += time.monotonic_ns() - started
+            self._await_post(peer, phase)
             if self.control.headers[phase][peer] != header:
-                self.memory.monitor.fail(Fault.MISMATCH, peer, phase, round)
+                self.memory.monitor.fail(Fault.MISMATCH, peer, phase, self.round)
 
-    def mark_empty_rows(self, shape: DispatchShape, ids: torch.Tensor, invalid_id: int) -> None:
-        present = self.present[self.memory.rank, :, : shape.rows]
-        ids.view(*present.shape, shape.top_k).masked_fill_(~present[..., None], invalid_id)
+    def _post_and_expect(self) -> None:
+        self._signals.post(self.peers)
+        self._owed.update(self.peers)
+
+    def _await_post(self, peer: int, phase: int) -> None:
+        started = time.monotonic_ns()
+        self._signals.wait([peer], phase, self.round)
+        self.control.waited_ns[peer] += time.monotonic_ns() - started
 
 
 class HostDispatch:
-    name = "host"
+    name = protocol = "host"
 
-    def __init__(self, rank: HostRank, shape: DispatchShape, offsets: Sequence[int]) -> None:
+    def __init__(
+        self, rank: HostRank, shape: DispatchShape, offsets: Sequence[int], options: Options
+    ) -> None:
         self._rank, self._memory, self._shape, self._offsets = rank, rank.memory, shape, offsets
+        self._options = options
         self._ranks = rank.memory.layout.world_size
         self._placement = ExpertPlacement(shape.num_experts, self._ranks)
         self._header = signature(shape.rows, shape.shared)
+        self._received = rank.memory.addresses_before_combine()
+        self._may_be_masked = options.may_be_masked or shape.rank_mask != ALL_RANKS
+        self._held_back: dict[int, Callable[[], None]] = {}
 
     def __call__(
         self,
@@ -85,10 +160,15 @@ class HostDispatch:
         stats: torch.Tensor | None,
         global_scale: GlobalScale,
     ) -> None:
-        with torch.no_grad(), torch.device("cpu"):
-            if halves[0]:
-                self._send(ids, list(payloads), stats, global_scale)
-            if halves[1]:
+        sends, waits = halves
+        if any(payload.data_ptr() in self._received for payload in payloads):
+            raise received_input_error()
+        with self._rank.step(_DISPATCH, self._rank.round + sends):
+            if sends:
+                # Holding rows back costs nothing if the wait follows at once.
+                holds_back = waits or self._may_be_masked or self._rank.control.regrouped
+                self._send(ids, list(payloads), stats, global_scale, holds_back)
+            if waits:
                 self._wait()
 
     def _rows(self, rank: int, payload: int) -> torch.Tensor:
@@ -100,38 +180,71 @@ class HostDispatch:
         used = self._memory.region("stats")[:, : self._ranks * count * 4]
         return torch.unflatten(used.view(torch.int32), 1, (self._ranks, count))
 
+    def _scales(self, rank: int) -> torch.Tensor:
+        assert self._shape.quantization is not None
+        size = self._shape.quantization.scales(self._ranks * self._shape.rows).size
+        return self._memory.rows_at(rank, self._offsets[-1], 1, size)[0]
+
     def _send(
         self,
         ids: torch.Tensor,
         payloads: list[torch.Tensor],
         stats: torch.Tensor | None,
         global_scale: GlobalScale,
+        holds_back: bool,
     ) -> None:
-        rank, shape, own = self._rank, self._shape, self._memory.rank
+        rank, shape = self._rank, self._shape
         rank.open_round(shape.rank_mask)
+        rank.control.steps[_DISPATCH][0] += 1
         destinations = torch.zeros(shape.rows, self._ranks, dtype=torch.bool)
         destinations[: shape.tokens, rank.peers] = self._placement.destinations(ids)[:, rank.peers]
         rank.destinations = destinations[: shape.tokens]
         if shape.quantization is not None:
-            payloads[-1], scales = shape.quantization.apply(payloads[-1], global_scale)
-            matrix = shape.quantization.scales(self._ranks * shape.rows)
+            payloads[-1:] = shape.quantization.apply(payloads[-1], global_scale)
         sources = [as_bytes(payload) for payload in payloads]
-        for peer in destinations.any(0).nonzero().flatten().tolist():
-            tokens = destinations[:, peer].nonzero().flatten()
+        stats = None if stats is None else stats.clone()
+        self._held_back = {}
+        for peer in rank.peers:
+            deliver = self._parcel(peer, destinations[:, peer], sources, stats)
+            if holds_back and not rank.has_begun(peer):
+                self._held_back[peer] = deliver
+            else:
+                deliver()
+
+    def _parcel(
+        self,
+        peer: int,
+        goes_there: torch.Tensor,
+        sources: list[torch.Tensor],
+        stats: torch.Tensor | None,
+    ) -> Callable[[], None]:
+        """Copy what goes to `peer`, since the caller may reuse it. The result delivers that."""
+        rank, shape, own = self._rank, self._shape, self._memory.rank
+        tokens = goes_there.nonzero().flatten()
+        parts = [source.index_select(0, tokens) for source in sources] if len(tokens) else []
+
+        def deliver() -> None:
             rows = tokens + own * shape.rows
-            for index, source in enumerate(sources):
-                self._rows(peer, index).index_copy_(0, rows, source.index_select(0, tokens))
-            if shape.quantization is not None:
-                buffer = self._memory.rows_at(peer, self._offsets[-1], 1, matrix.size)[0]
-                matrix.write(buffer, rows, as_bytes(scales)[tokens])
+            for index, part in enumerate(parts[: len(shape.row_bytes)]):
+                self._rows(peer, index).index_copy_(0, rows, part)
+            if parts and shape.quantization is not None:
+                matrix = shape.quantization.scales(self._ranks * shape.rows)
+                matrix.write(self._scales(peer), rows, parts[-1])
+            if stats is not None and shape.stats_count:
+                self._stats()[peer, own] = stats
+            rank.present[peer, own, : shape.rows] = goes_there
             rank.control.rows_sent[peer] += len(tokens)
-        rank.present[rank.peers, own, : shape.rows] = destinations.T[rank.peers]
-        if stats is not None and shape.stats_count:
-            self._stats()[rank.peers, own] = stats
-        rank.post(_DISPATCH, self._header)
+            rank.post([peer], _DISPATCH, self._header)
+
+        return deliver
 
     def _wait(self) -> None:
         rank, shape, own = self._rank, self._shape, self._memory.rank
+        held_back, self._held_back = self._held_back, {}
+        for peer, deliver in held_back.items():
+            rank.await_owed([peer])
+            deliver()
+        rank.await_owed(range(self._ranks))
         rank.wait(_DISPATCH, self._header)
         masked = sorted(set(range(self._ranks)) - set(rank.peers))
         if masked:
@@ -140,7 +253,13 @@ class HostDispatch:
                 self._stats()[own, masked] = 0
         if shape.ids_payload is not None:
             ids = self._rows(own, shape.ids_payload).view(torch.int32)
-            rank.mark_empty_rows(shape, ids, shape.invalid_id)
+            rank.mark_empty_rows(shape, ids, shape.invalid_id, self._options)
+        if shape.quantization and shape.quantization.layout != SfLayout.layout_linear:
+            matrix = shape.quantization.scales(self._ranks * shape.rows)
+            arrived = rank.present[own, :, : shape.rows].flatten().nonzero().flatten()
+            written = torch.zeros(matrix.size, dtype=torch.uint8)
+            matrix.write(written, arrived, written.new_ones(len(arrived), matrix.row_bytes))
+            self._scales(own).mul_(written)
 
 
 def through_wire(partials: torch.Tensor, low_precision: LowPrecision) -> torch.Tensor:
@@ -157,15 +276,11 @@ def through_wire(partials: torch.Tensor, low_precision: LowPrecision) -> torch.T
 
 
 class HostCombine:
-    name = "host"
+    name = protocol = "host"
 
     def __init__(self, rank: HostRank, dispatched: DispatchShape, shape: CombineShape) -> None:
-        self._rank, self._memory, self._shape, self._rows = (
-            rank,
-            rank.memory,
-            shape,
-            dispatched.rows,
-        )
+        self._rank, self._memory, self._shape = rank, rank.memory, shape
+        self._rows = dispatched.rows
         self._header = signature(dispatched.rows, shape.shared)
 
     def __call__(
@@ -177,9 +292,9 @@ class HostCombine:
         output_scales: torch.Tensor | None,
         global_scale: GlobalScale,
     ) -> None:
-        with torch.no_grad(), torch.device("cpu"):
+        with self._rank.step(_COMBINE, self._rank.round):
             if halves[0]:
-                self._stage(partials if picks is None else sum_picks(partials, picks))
+                self._stage(partials if picks is None else grouping.sum_picks(partials, picks))
             if halves[1]:
                 self._store(self._pull(), output, output_scales, global_scale)
 
@@ -195,7 +310,8 @@ class HostCombine:
         if partials.data_ptr() != region.data_ptr() or not partials.is_contiguous():
             rows = self._rank.present[own, :, : self._rows].flatten().nonzero().flatten()
             region.index_copy_(0, rows, partials.reshape(region.shape).index_select(0, rows))
-        self._rank.post(_COMBINE, self._header)
+        self._rank.control.steps[_COMBINE][0] += 1
+        self._rank.post(self._rank.peers, _COMBINE, self._header)
 
     def _pull(self) -> torch.Tensor:
         self._rank.wait(_COMBINE, self._header)
@@ -205,6 +321,7 @@ class HostCombine:
             tokens = destinations[:, peer].nonzero().flatten()
             partials = self._region(peer).index_select(0, tokens + self._memory.rank * self._rows)
             total.index_add_(0, tokens, through_wire(partials, self._shape.low_precision))
+        self._rank.close_round()
         return total.to(self._shape.dtype)
 
     def _store(

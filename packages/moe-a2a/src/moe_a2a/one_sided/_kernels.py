@@ -2,24 +2,23 @@
 
 from __future__ import annotations
 
-import ctypes
 import dataclasses
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from mnnvl_memory.kernels import KernelLibrary
+from mnnvl_memory.kernels import KernelLibrary, LoadedKernels
 
 from . import _abi
 
 _SOURCES = Path(__file__).with_name("csrc")
-_MAX_SHARED_BYTES = 31 * _abi.STAGE_BYTES
+MAX_SHARED_BYTES = 31 * _abi.STAGE_BYTES
 
 
 def _library(name: str, *sources: str) -> KernelLibrary:
     paths = [_SOURCES / f"{source}.cu" for source in ("bindings", *sources)]
-    return KernelLibrary(name, paths, mirrors=_abi.MIRRORS)
+    return KernelLibrary(name, paths, mirrors=_abi.MIRRORS, constants=_abi.CONSTANTS)
 
 
 GENERAL = _library(
@@ -50,42 +49,5 @@ class Geometry(NamedTuple):
         return dataclasses.replace(general, defines=defines)
 
 
-class LoadedKernels:
-    """A library whose kernels are all loaded on the device of `anchor`."""
-
-    def __init__(self, library: KernelLibrary, anchor: torch.Tensor) -> None:
-        module = library.load(anchor.device)
-        listing = str(module.load_kernels(anchor, _MAX_SHARED_BYTES))
-        self._addresses = {name: int(at) for name, at in map(str.split, listing.splitlines())}
-        self._launch = module.launch
-        self._anchor = anchor
-        self.name = library.name
-
-    def bind(
-        self,
-        kernel: str,
-        args: ctypes.Structure,
-        blocks: int,
-        threads: int,
-        shared_bytes: int,
-        pdl: bool,
-    ) -> BoundKernel:
-        launch = _abi.Launch(
-            self._addresses[kernel], ctypes.addressof(args), blocks, threads, shared_bytes, pdl
-        )
-        return BoundKernel(self, f"{self.name}.{kernel}", launch, args)
-
-
-class BoundKernel:
-    """A kernel with its grid. Calling it launches with whatever its arguments hold then."""
-
-    def __init__(
-        self, kernels: LoadedKernels, name: str, launch: _abi.Launch, args: ctypes.Structure
-    ) -> None:
-        self.name = name
-        self._alive = launch, args
-        self._launch = kernels._launch
-        self._arguments = kernels._anchor, ctypes.addressof(launch)
-
-    def __call__(self) -> None:
-        self._launch(*self._arguments)
+def load(library: KernelLibrary, device: torch.device) -> LoadedKernels:
+    return LoadedKernels(library, device, max_shared_bytes=MAX_SHARED_BYTES)

@@ -6,23 +6,22 @@ import bisect
 import ctypes
 import functools
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from mnnvl_memory.sizes import ceil_div, round_up
 
 from ..tensors import MAX_TOP_K
 from . import _abi
+from ._capacity import MAX_ROW_BYTES, Capacity
+from ._protocols import PLANNERS
 
 #: Ranks compare this at creation. Raise it with any change to the regions or to a protocol.
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 ALIGNMENT = 256
-#: What CFT can carry for a token in payloads that are not whole vectors.
-CFT_RECORD_BYTES = _abi.WARP_SIZE * _abi.VECTOR_BYTES
 
-_MAX_ROWS = 1 << 24
-_MAX_ROW_BYTES = 1 << 24
 _SCALE_TILE_ROWS = 128
+_FLAG_BANKS = 3  # One for each phase, and one to say that a block has pulled its rows.
 
 
 class Region(NamedTuple):
@@ -30,39 +29,12 @@ class Region(NamedTuple):
     size: int
 
 
-def sentinel_record_stride(vectors: int) -> int:
-    """The inbox bytes of a token: its vectors, and one escape vector for every 31."""
-    return round_up((vectors + ceil_div(vectors, _abi.WARP_SIZE - 1)) * _abi.VECTOR_BYTES, 128)
-
-
 @dataclass(frozen=True)
-class WorkspaceLayout:
+class WorkspaceLayout(Capacity):
     """Capacities, and the regions that follow from them. No region is shared by two phases.
 
     The last three fields say up to how many tokens a rank each protocol has an inbox for.
     """
-
-    world_size: int
-    max_tokens: int
-    dispatch_row_bytes: int
-    combine_row_bytes: int
-    _: KW_ONLY
-    stats_count: int = 0
-    sentinel_tokens: int = 0
-    cft_dispatch_tokens: int = 0
-    cft_combine_tokens: int = 0
-
-    def __post_init__(self) -> None:
-        limits = {
-            "the number of ranks": (self.world_size, 1, _abi.MAX_RANKS),
-            "tokens a rank": (self.max_tokens, 1, _MAX_ROWS // max(self.world_size, 1) - 1),
-            "dispatch bytes a token": (self.dispatch_row_bytes, 0, _MAX_ROW_BYTES),
-            "combine bytes a token": (self.combine_row_bytes, 0, _MAX_ROW_BYTES),
-            "the number of statistics": (self.stats_count, 0, 1 << 16),
-        }
-        for what, (value, least, most) in limits.items():
-            if not isinstance(value, int) or not least <= value <= most:
-                raise ValueError(f"{what} must be an int from {least} to {most}, not {value!r}")
 
     @classmethod
     def filling(
@@ -73,7 +45,7 @@ class WorkspaceLayout:
         def with_rows(row_bytes: int) -> WorkspaceLayout:
             return cls(world_size, max_tokens, row_bytes, row_bytes, stats_count=stats_count)
 
-        fitting = bisect.bisect(range(1, _MAX_ROW_BYTES + 1), size, key=lambda n: with_rows(n).size)
+        fitting = bisect.bisect(range(1, MAX_ROW_BYTES + 1), size, key=lambda n: with_rows(n).size)
         if fitting == 0:
             raise ValueError(
                 f"a workspace of {size} bytes a rank has no room for rows: {world_size} ranks of "
@@ -94,10 +66,9 @@ class WorkspaceLayout:
         padding = _abi.MAX_PAYLOADS * ALIGNMENT + _SCALE_TILE_ROWS * (
             self.dispatch_row_bytes // 8 + 4
         )
-        record_vectors = self.dispatch_row_bytes // _abi.VECTOR_BYTES + _abi.MAX_PAYLOADS
         sizes = {
             "control": ctypes.sizeof(_abi.Control),
-            "flags": 2 * _abi.MAX_BLOCKS * ranks * 8,
+            "flags": _FLAG_BANKS * _abi.MAX_BLOCKS * ranks * 8,
             "route_inbox": ranks * self.groups * 2 * 8,
             "received_bitmap": ranks * self.groups * 2,
             "targets": self.max_tokens * min(ranks, MAX_TOP_K) * 2,
@@ -105,13 +76,10 @@ class WorkspaceLayout:
             "counters": 2 * ranks * _abi.COUNTER_STRIDE * has_cft,
             "dispatch": rows * self.dispatch_row_bytes + padding,
             "combine": rows * self.combine_row_bytes,
-            "sentinel_dispatch": ranks
-            * self.sentinel_tokens
-            * sentinel_record_stride(record_vectors),
-            "sentinel_combine": ranks * self.sentinel_tokens * self.combine_row_bytes,
-            "cft_dispatch": ranks * self.cft_dispatch_tokens * CFT_RECORD_BYTES,
-            "cft_combine": ranks * self.cft_combine_tokens * self.combine_row_bytes,
         }
+        for protocol, planner in PLANNERS.items():
+            for phase, size in planner.inbox_bytes(self).items():
+                sizes[f"{protocol}_{phase}"] = size
         regions, offset = {}, 0
         for name, size in sizes.items():
             regions[name] = Region(offset, size)

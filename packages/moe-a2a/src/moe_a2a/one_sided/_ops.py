@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
+from mnnvl_memory import settings
 from mnnvl_memory.deprecation import Deprecation
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC
+from mnnvl_memory.operators import inference_only
 
 from ..quantization import GlobalScale, SfLayout, check_global_scale, output_quantization
 from ..tensors import check_output, check_rows, check_stats, int32_ids
@@ -18,7 +21,7 @@ from ._exchange import DispatchPlan, Exchange, usable_sms
 from ._kernels import Geometry
 from ._layout import LAYOUT_VERSION, WorkspaceLayout
 from ._masks import check_same_mask, mask_bits, mask_tensor
-from ._protocols import Options
+from ._protocols._options import Options
 from ._shapes import CombineShape, DispatchShape, LowPrecision
 
 _CACHED_PLANS = 1024
@@ -33,14 +36,20 @@ class _Handle:
         self.exchange = exchange
         self.options = options
         self.plan = functools.lru_cache(_CACHED_PLANS)(exchange.plan_dispatch)
+        #: What the open round sent, if gradients could be asked for.
+        self.inputs: Sequence[torch.Tensor] = ()
 
 
 def _is_cake(backend: str | None) -> bool:
-    if backend == "trtllm":
+    if backend is None:
+        return False
+    if (name := settings.choice("backend", backend, ("cake", "trtllm"))) == "trtllm":
         _TRTLLM.warn(stacklevel=3)
-    elif backend not in (None, "cake"):
-        raise ValueError(f"backend must be None or 'cake', not {backend!r}")
-    return backend == "cake"
+    return name == "cake"
+
+
+def _uses_pdl(enable_pdl: bool | None) -> bool:
+    return enable_pdl is None or settings.flag("enable_pdl", enable_pdl)
 
 
 def _handle(workspace: torch.Tensor, metainfo: torch.Tensor, **claimed: int) -> _Handle:
@@ -101,6 +110,7 @@ def moe_a2a_initialize(
         raise ValueError("geometry needs backend='cake'")
     size = workspace.shape[-1] * workspace.itemsize
     layout = WorkspaceLayout.filling(size, ep_size, max_num_tokens, eplb_stats_num_experts)
+    num_sms = settings.NUM_SMS.read() if num_sms is None else num_sms
     options = Options(usable_sms(workspace.device, num_sms), budgeted=num_sms is not None)
     exchange = Exchange(workspace, layout, ep_rank, timeout_sec=timeout_sec)
     if geometry is not None and exchange.load_exact_kernels(exact := Geometry(ep_size, *geometry)):
@@ -143,22 +153,29 @@ def moe_a2a_dispatch(
         check_rows(f"payload {index}", payload, tokens, exchange.device)
     shape = DispatchShape(
         tokens,
-        runtime_max_tokens_per_rank,
-        top_k,
-        num_experts,
+        operator.index(runtime_max_tokens_per_rank),
+        operator.index(top_k),
+        operator.index(num_experts),
         tuple(payload.shape[1] * payload.itemsize for payload in input_payloads),
         tuple(payload.dtype for payload in input_payloads),
         stats_count=check_stats(eplb_local_stats, exchange.device),
         rank_mask=mask_bits(active_rank_mask, enable_rank_mask),
     )
     geometry = handle.options.geometry if _is_cake(backend) else None
-    options = handle.options._replace(pdl=enable_pdl is not False, geometry=geometry)
+    options = handle.options._replace(
+        pdl=_uses_pdl(enable_pdl), geometry=geometry, may_be_masked=bool(enable_rank_mask)
+    )
     plan = handle.plan(shape, options)
     ids = int32_ids(token_selected_experts, -1)
     stats = None if eplb_local_stats is None else eplb_local_stats.contiguous()
     exchange.dispatch(plan, ids, input_payloads, stats)
-    received = [rows.view(ep_size, shape.rows, -1) for rows in plan.payloads]
-    return received, exchange.layout.regions["combine"].offset, plan.stats
+    handle.inputs = [payload for payload in input_payloads if payload.requires_grad]
+    received = [
+        inference_only(rows.view(ep_size, shape.rows, -1).data, sent)
+        for rows, sent in zip(plan.payloads, input_payloads, strict=True)
+    ]
+    gathered = None if plan.stats is None else plan.stats.data
+    return received, exchange.layout.regions["combine"].offset, gathered
 
 
 def moe_a2a_sanitize_expert_ids(
@@ -177,7 +194,7 @@ def moe_a2a_sanitize_expert_ids(
     shape = exchange.open_round("moe_a2a_sanitize_expert_ids").shape
     wanted = (exchange.layout.world_size, shape.rows, shape.top_k)
     check_output("expert_ids", expert_ids, wanted, torch.int32, exchange.device)
-    exchange.mark_empty_rows(expert_ids, invalid_expert_id, enable_pdl is not False)
+    exchange.mark_empty_rows(expert_ids, invalid_expert_id, _uses_pdl(enable_pdl))
 
 
 def moe_a2a_combine(
@@ -210,7 +227,8 @@ def moe_a2a_combine(
     scales is MXFP4, and uint8 with float8_e4m3fn scales is NVFP4 with `output_scalar_scale`.
     """
     _is_cake(backend)
-    exchange = _handle(workspace, metainfo, ep_rank=ep_rank, ep_size=ep_size).exchange
+    handle = _handle(workspace, metainfo, ep_rank=ep_rank, ep_size=ep_size)
+    exchange = handle.exchange
     dispatch = exchange.open_round("moe_a2a_combine")
     claimed = {
         "local_num_tokens": local_num_tokens,
@@ -222,18 +240,19 @@ def moe_a2a_combine(
     check_same_mask(dispatch.shape.rank_mask, active_rank_mask, enable_rank_mask)
     if output_dtype is None and output is not None:
         output_dtype = output.dtype
-    hidden, tokens = payload.shape[-1], local_num_tokens
+    hidden, tokens = payload.shape[-1], dispatch.shape.tokens
     quantization = output_quantization(payload, tokens, output_dtype, output_scales, sf_layout)
     check_global_scale(output_scalar_scale, exchange.device)
     shape = CombineShape(
         hidden, payload.dtype, low_precision=use_low_precision, quantization=quantization
     )
-    plan = exchange.plan_combine(shape, pdl=enable_pdl is not False)
+    plan = exchange.plan_combine(shape, pdl=_uses_pdl(enable_pdl))
     if output is None:
         output = payload.new_empty(plan.output_shape, dtype=plan.output_dtype)
     check_output("output", output, plan.output_shape, plan.output_dtype, exchange.device)
     exchange.combine(plan, payload, output, None, output_scales, output_scalar_scale)
-    return output
+    inputs, handle.inputs = handle.inputs, ()
+    return inference_only(output, payload, *inputs)
 
 
 def _check_payload(

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import torch
 
 from mnnvl_memory.faults import FaultMonitor
 
+from ..grouping import GroupedRows
 from ..quantization import GlobalScale
+from ._kernels import Geometry
 from ._layout import WorkspaceLayout
+from ._protocols._options import Options
+from ._shapes import CombineShape, DispatchShape
 
 #: Which part of a step to run: (sends, waits).
 Halves: TypeAlias = tuple[bool, bool]
@@ -33,9 +37,22 @@ class RankMemory:
     def rows_at(self, rank: int, offset: int, rows: int, row_bytes: int) -> torch.Tensor:
         return self.workspace[rank, offset : offset + rows * row_bytes].view(rows, row_bytes)
 
+    def addresses_before_combine(self) -> range:
+        """All of this rank's memory that a peer's dispatch may write."""
+        own = self.workspace[self.rank].data_ptr()
+        return range(own, own + self.layout.regions["combine"].offset)
+
+
+def received_input_error() -> ValueError:
+    return ValueError(
+        "an input lies among the rows of an earlier dispatch, which peers overwrite once it is "
+        "combined: clone it before that combine"
+    )
+
 
 class DispatchStep(Protocol):
     name: str
+    protocol: str
 
     def __call__(
         self,
@@ -49,6 +66,7 @@ class DispatchStep(Protocol):
 
 class CombineStep(Protocol):
     name: str
+    protocol: str
 
     def __call__(
         self,
@@ -59,3 +77,29 @@ class CombineStep(Protocol):
         output_scales: torch.Tensor | None,
         global_scale: GlobalScale,
     ) -> None: ...
+
+
+class Rank(Protocol):
+    """One rank's steps on one kind of device. Arguments are already checked."""
+
+    def reset(self) -> None:
+        """Start afresh in memory that has just been initialised. Returns when that is done."""
+
+    def load_exact_kernels(self, geometry: Geometry) -> bool: ...
+
+    def load_cft_kernels(self, first_endpoint: int) -> None: ...
+
+    def plan_dispatch(
+        self, shape: DispatchShape, offsets: Sequence[int], options: Options
+    ) -> DispatchStep: ...
+
+    def plan_combine(
+        self, dispatched: DispatchShape, shape: CombineShape, options: Options
+    ) -> CombineStep: ...
+
+    def mark_empty_rows(
+        self, shape: DispatchShape, ids: torch.Tensor, invalid_id: int, options: Options
+    ) -> None: ...
+
+    def group_rows(self, options: Options, *arguments: Any) -> GroupedRows:
+        """`arguments` are those of `grouping.group_rows`."""

@@ -12,6 +12,7 @@ from ..quantization import Quantization
 from ..tensors import MAX_TOP_K, SUMMABLE_DTYPES
 from . import _abi
 
+_HALVES = (torch.bfloat16, torch.float16)
 ALL_RANKS = (1 << _abi.MAX_RANKS) - 1
 #: False, True for unscaled e4m3, or "scaled" for e4m3 with an FP32 scale for each 256 values.
 LowPrecision: TypeAlias = bool | Literal["scaled"]
@@ -20,6 +21,11 @@ LowPrecision: TypeAlias = bool | Literal["scaled"]
 def check_low_precision(choice: object) -> None:
     if choice not in (False, True, "scaled"):
         raise ValueError(f"low-precision combine must be False, True or 'scaled', not {choice!r}")
+
+
+def can_quantize(wanted: Quantization) -> bool:
+    """Whether a dispatch can do this on the way out."""
+    return wanted.format != "mxfp4" and wanted.dtype in _HALVES and wanted.hidden % 32 == 0
 
 
 def signature(rows: int, *shared: object) -> int:
@@ -60,15 +66,11 @@ class DispatchShape:
             )
         if self.tokens > self.rows:
             raise ValueError(f"{self.tokens} tokens exceed this round's maximum of {self.rows}")
-        if quantization := self.quantization:
-            if quantization.format == "mxfp4":
-                raise ValueError("dispatch quantises to block FP8, MXFP8 or NVFP4, not to MXFP4")
-            if quantization.dtype not in (torch.bfloat16, torch.float16):
-                raise TypeError(f"dispatch quantises BF16 or FP16, not {quantization.dtype}")
-            if quantization.hidden % 32:
-                raise ValueError(
-                    f"dispatch quantises rows of a multiple of 32, not {quantization.hidden}"
-                )
+        if self.quantization is not None and not can_quantize(self.quantization):
+            raise (ValueError if self.quantization.dtype in _HALVES else TypeError)(
+                "dispatch quantises BF16 or FP16 rows of a multiple of 32 to block FP8, MXFP8 or "
+                f"NVFP4, which {self.quantization} is not"
+            )
 
     @property
     def shared(self) -> tuple[object, ...]:

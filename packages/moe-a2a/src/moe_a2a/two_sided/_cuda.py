@@ -9,12 +9,17 @@ from pathlib import Path
 import torch
 
 from mnnvl_memory.faults import FaultMonitor, Watchdog
-from mnnvl_memory.kernels import KernelLibrary
+from mnnvl_memory.kernels import KernelLibrary, LoadedKernels
+from mnnvl_memory.sizes import ceil_div
 
 from ._layout import MAX_RANKS, SLOT_BYTES, SLOTS_PER_FIFO, ChannelState, Control, Layout
-from ._plan import MAX_FIELDS, SUM_DTYPES, Field, Phase, Routing, RowList
+from ._plan import MAX_FIELDS, Field, Phase, Routing, RowList
 
 _VECTOR_BYTES = 16
+_ROUTE_THREADS = 512
+_LINKS_PER_BLOCK = 2
+_EXCHANGE_THREADS = 128
+_SUM_THREADS = 256
 
 
 class _Workspace(ctypes.Structure):
@@ -116,6 +121,13 @@ _LIBRARY = KernelLibrary(
         "two_sided::ExchangeArgs": _ExchangeArgs,
         "two_sided::SumArgs": _SumArgs,
     },
+    constants={
+        "two_sided::kRouteThreads": _ROUTE_THREADS,
+        "two_sided::kLinksPerBlock": _LINKS_PER_BLOCK,
+        "two_sided::kExchangeThreads": _EXCHANGE_THREADS,
+        "two_sided::kSumThreads": _SUM_THREADS,
+        **{f"two_sided::k{phase.name.title()}": phase for phase in Phase},
+    },
 )
 
 
@@ -163,10 +175,7 @@ class CudaTransport:
             layout.channels,
             monitor.watchdog,
         )
-        # Passing a tensor is what makes a launch follow torch's device and stream.
-        self._on_device = torch.empty(1, device=memory.device)
-        self._kernels = _LIBRARY.load(memory.device)
-        self._kernels.preload(self._on_device)
+        self._kernels = LoadedKernels(_LIBRARY, memory.device)
 
     def reset(self, active_ranks: Collection[int]) -> None:
         stream = torch.cuda.current_stream(self._own_state.device)
@@ -191,7 +200,7 @@ class CudaTransport:
             routing.returns_per_token,
             routing.recv_indices.numel(),
         )
-        self._kernels.route(self._on_device, ctypes.addressof(args))
+        self._kernels.launch("route", args, self._layout.world_size, _ROUTE_THREADS, pdl=True)
 
     def exchange(
         self, fields: Sequence[Field], send: RowList, receive: RowList, phase: Phase, signature: int
@@ -204,7 +213,8 @@ class CudaTransport:
             signature,
             phase,
         )
-        self._kernels.exchange(self._on_device, ctypes.addressof(args))
+        blocks = ceil_div(self._layout.fifos, _LINKS_PER_BLOCK)
+        self._kernels.launch("exchange", args, blocks, _EXCHANGE_THREADS, pdl=True)
 
     def sum_returns(self, returned: torch.Tensor, routing: Routing, output: torch.Tensor) -> None:
         tokens, hidden = output.shape
@@ -218,9 +228,7 @@ class CudaTransport:
             hidden,
         )
         alignment = returned.data_ptr() | output.data_ptr() | hidden * output.itemsize
-        self._kernels.sum_returns(
-            self._on_device,
-            ctypes.addressof(args),
-            SUM_DTYPES.index(output.dtype),
-            alignment % _VECTOR_BYTES == 0,
-        )
+        width = "narrow_" if alignment % _VECTOR_BYTES else ""
+        kernel = f"sum_{width}{str(output.dtype).removeprefix('torch.')}"
+        if tokens:
+            self._kernels.launch(kernel, args, tokens, _SUM_THREADS, pdl=True)

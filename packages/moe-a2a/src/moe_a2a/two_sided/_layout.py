@@ -6,6 +6,8 @@ import ctypes
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from mnnvl_memory.settings import whole_number
+
 #: Changes whenever ranks that run different releases could no longer share a workspace.
 LAYOUT_VERSION = 1
 MAX_RANKS = 256
@@ -56,8 +58,7 @@ class Layout:
     @classmethod
     def with_fifos(cls, world_size: int, fifos: int) -> Layout:
         """The layout with at most `fifos` FIFOs, but one or more for each peer."""
-        if not isinstance(world_size, int) or not 1 <= world_size <= MAX_RANKS:
-            raise ValueError(f"ep_size must be an int from 1 to {MAX_RANKS}, not {world_size!r}")
+        world_size = whole_number("ep_size", world_size, 1, MAX_RANKS)
         return cls(world_size, max(fifos // world_size, 1))
 
     @classmethod

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC
+from mnnvl_memory.operators import inference_only
 
 from ._layout import COMM_FIFOS, PREPARE_FIFOS, Layout
 from ._workspace import FifoWorkspace
@@ -108,7 +109,7 @@ def moe_prepare(
     )
     return (
         ids,
-        weights,
+        None if weights is None else inference_only(weights, scales),
         routing.send_cumsum,
         routing.send_indices,
         routing.recv_cumsum,
@@ -138,3 +139,4 @@ def moe_comm(
     _initialised(all_workspaces, ep_rank, ep_size).transfer(
         input, send_rank_cum_sum, send_indices, output, recv_rank_cum_sum, recv_indices
     )
+    inference_only(output, input)

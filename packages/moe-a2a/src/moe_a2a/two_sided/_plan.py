@@ -10,7 +10,6 @@ from typing import NamedTuple, Protocol
 import torch
 
 MAX_FIELDS = 4
-SUM_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 ALL_ONES = -1  # NaN in BF16, FP16, FP32 and FP8.
 
 

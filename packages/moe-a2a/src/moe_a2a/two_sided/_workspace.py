@@ -4,20 +4,20 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, FaultMonitor
 
-from ..tensors import check_device, check_rows
+from ..tensors import MAX_TOP_K, SUMMABLE_DTYPES, check_device, check_output, check_rows
 from ._cuda import CudaTransport
 from ._host import HostTransport
 from ._layout import Layout
-from ._plan import MAX_FIELDS, SUM_DTYPES, Field, Phase, Routing, RowList, Transport
+from ._plan import MAX_FIELDS, Field, Phase, Routing, RowList, Transport
 
-MAX_TOP_K = 32
 # Rows, list positions and bytes in a row are int32 in the kernels, which count a little past them.
 _MAX_COUNT = 2**30
 _ALIGNMENT = 16
@@ -89,7 +89,9 @@ class FifoWorkspace:
                 f"the workspace's rows must be {_ALIGNMENT}-byte aligned and must not overlap"
             )
         phases = [phase.name.lower() for phase in Phase]
-        self._monitor = FaultMonitor(self.device, timeout_sec, phases, must_match=_MUST_MATCH)
+        self._monitor = FaultMonitor(
+            self.device, timeout_sec, phases, must_match=_MUST_MATCH, rank=rank
+        )
         kind = CudaTransport if self.device.type == "cuda" else HostTransport
         with torch.inference_mode(False):
             # Not a view of `memory`, which may hold this object and must not be held in turn.
@@ -99,6 +101,7 @@ class FifoWorkspace:
                 (self.world_size, layout.size),
                 (stride, 1),
             )
+            self._memories = raw.unbind()
             self._transport: Transport = kind(raw, rank, layout, self._monitor)
             ends = torch.arange(1, self.world_size + 1, dtype=torch.int32, device="cpu")
             self._one_row_each = RowList(ends.to(self.device))
@@ -119,6 +122,7 @@ class FifoWorkspace:
                 f"not {sorted(active)}"
             )
         self._transport.reset(active)
+        self._rounds = 0
 
     def check(self) -> None:
         """Raise the fault of an earlier call, if there is one. It does not wait for the stream."""
@@ -159,12 +163,14 @@ class FifoWorkspace:
         first_payload = len(fields)
         fields += [Field(_with_dense_rows(rows), room_for(rows)) for rows in payloads]
 
-        self._transport.route(fields[0].input, num_experts, routing)
         settings = (max_tokens, num_experts, first_payload, stats and stats.row_bytes)
         send = RowList(routing.send_cumsum, routing.send_indices)
-        self._exchange(fields, send, RowList(routing.recv_cumsum), Phase.DISPATCH, *settings)
-        if stats is not None:
-            self._exchange([stats], self._one_row_each, self._one_row_each, Phase.DISPATCH)
+        self._rounds += 1
+        with self._step(Phase.DISPATCH):
+            self._transport.route(fields[0].input, num_experts, routing)
+            self._exchange(fields, send, RowList(routing.recv_cumsum), Phase.DISPATCH, *settings)
+            if stats is not None:
+                self._exchange([stats], self._one_row_each, self._one_row_each, Phase.DISPATCH)
         return Dispatched(
             routing,
             fields[0].output,
@@ -179,25 +185,19 @@ class FifoWorkspace:
         """Send the rows of a dispatch back, and sum each token's in FP32 in rank order."""
         self.check()
         self._check_rows("expert_output", expert_output, len(routing.recv_indices))
-        if expert_output.dtype not in SUM_DTYPES:
+        if expert_output.dtype not in SUMMABLE_DTYPES:
             raise TypeError(f"expert_output must be BF16, FP16 or FP32, not {expert_output.dtype}")
         tokens, hidden = len(routing.fan_out), expert_output.shape[1]
         if output is None:
             output = expert_output.new_empty(tokens, hidden)
-        wanted = ((tokens, hidden), expert_output.dtype, self.device, True)
-        if (output.shape, output.dtype, output.device, output.is_contiguous()) != wanted:
-            raise ValueError(
-                f"output must be a contiguous {expert_output.dtype} [{tokens}, {hidden}] on "
-                f"{self.device}"
-            )
+        check_output("output", output, (tokens, hidden), expert_output.dtype, self.device)
+        self._check_apart(output)
         returned = expert_output.new_empty(tokens * routing.returns_per_token, hidden)
-        self._exchange(
-            [Field(_with_dense_rows(expert_output), returned)],
-            RowList(routing.recv_cumsum),
-            RowList(routing.send_cumsum, routing.backward_indices),
-            Phase.COMBINE,
-        )
-        self._transport.sum_returns(returned, routing, output)
+        field = Field(_with_dense_rows(expert_output), returned)
+        back = RowList(routing.send_cumsum, routing.backward_indices)
+        with self._step(Phase.COMBINE):
+            self._exchange([field], RowList(routing.recv_cumsum), back, Phase.COMBINE)
+            self._transport.sum_returns(returned, routing, output)
         return output
 
     def transfer(
@@ -227,7 +227,25 @@ class FifoWorkspace:
             raise ValueError("input and output must not overlap")
         send = self._row_list("send", send_cumsum, send_indices)
         receive = self._row_list("recv", recv_cumsum, recv_indices)
-        self._exchange([Field(input, output)], send, receive, Phase.TRANSFER)
+        self._check_apart(output)
+        with self._step(Phase.TRANSFER):
+            self._exchange([Field(input, output)], send, receive, Phase.TRANSFER)
+
+    @contextmanager
+    def _step(self, phase: Phase) -> Iterator[None]:
+        """In inference mode the host can write any tensor, as a kernel would write it."""
+        with self._monitor.all_or_failed(phase, self._rounds):
+            if self.device.type == "cuda":
+                yield
+            else:
+                with torch.inference_mode():
+                    yield
+
+    def _check_apart(self, output: torch.Tensor) -> None:
+        first, last = self._memories[0], self._memories[-1]
+        is_among = first.data_ptr() <= output.data_ptr() < last.data_ptr() + len(last)
+        if is_among and any(_overlap(output, memory[None]) for memory in self._memories):
+            raise ValueError("output must not overlap the workspace")
 
     def _exchange(
         self,

@@ -21,9 +21,12 @@ constexpr int kMaxRanks = 256;
 constexpr int kMaxBlocks = 160;
 constexpr int kMaxPayloads = 8;
 constexpr int kMaxThreads = 1024;
-constexpr int kGroupTokens = 16;  // The tokens that one presence word speaks for.
+constexpr int kVectorBytes = sizeof(uint4);
+constexpr int kStageBytes = 4096;
+constexpr int kCounterStride = 256;  // Of CFT's byte counters.
+constexpr int kGroupTokens = 16;     // The tokens that one presence word speaks for.
 
-enum Phase : int32_t { kDispatch = 0, kCombine = 1 };
+enum Phase : int32_t { kDispatch = 0, kCombine = 1, kPhases };
 enum Protocol : int32_t { kFence = 0, kSentinel = 1, kCft = 2 };
 enum class Format : int32_t { kPlain, kBlockFp8, kMxfp8, kMxfp4, kNvfp4 };
 
@@ -54,6 +57,7 @@ struct Control {
   uint64_t finished_rounds[kMaxRanks];
   uint64_t open_rounds[kMaxRanks];  // Zero for a rank that takes no part in the open round.
   uint32_t active[kMaxRanks / 32];
+  uint32_t regrouped;   // The host sets it with `active`, and the next combine clears it.
   int32_t most_tokens;  // On any rank, in the open round.
   uint32_t counted_blocks;
   uint32_t tickets;  // Dispatch draws its tasks from this, and combine clears it.
@@ -61,6 +65,7 @@ struct Control {
   uint64_t steps[2][3];
   uint64_t rows_sent[kMaxRanks];
   uint64_t waited_ns[kMaxRanks];
+  uint8_t pulling_blocks[kMaxRanks];  // Of each peer in its last combine, if that pulled.
 };
 
 // What dispatch and combine have in common. Offsets count from the start of a rank's memory.
@@ -120,7 +125,7 @@ struct ScaleMatrix {
 
   int32_t layout;  // A formats::ScaleLayout, or kColumnMajor.
   int32_t row_bytes;
-  int32_t padded_rows;
+  int32_t padded_rows;  // To whole tiles.
 
   __device__ __forceinline__ int64_t offset(int row, int byte) const {
     if (layout == kColumnMajor) return (int64_t{byte / 4} * padded_rows + row) * 4 + byte % 4;
@@ -164,6 +169,7 @@ struct DispatchArgs {
   int32_t stats_offset;
   int32_t payload_count;
   bool draws_tickets;
+  bool may_be_masked;    // Peers may run rounds without this rank, and not tell it.
   int32_t first_packed;  // Payloads from here on travel packed into one record a token.
   int32_t record_vectors;
   int32_t record_stride;

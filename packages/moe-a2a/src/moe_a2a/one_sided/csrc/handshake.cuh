@@ -8,6 +8,7 @@
 // No kernel ends before it has every peer's flag. So a rank is never more than one phase ahead of
 // a peer, and what it writes in dispatch n+1 (or combine n+1) the peer has finished reading in
 // dispatch n (or combine n). That makes single buffers safe in any sequence of protocols.
+// regrouping.cuh extends it to a set of ranks that changes.
 #pragma once
 
 #include "warps.cuh"
@@ -83,32 +84,40 @@ class Handshake {
     __syncwarp();
   }
 
-  // One warp of the grid calls this: it sends the headers and moves the round on.
-  __device__ __forceinline__ void open(Protocol protocol) const {
-    Control& control = *step_.control;
+  __device__ __forceinline__ void send_headers() const {
     for_each_peer([&](int peer, uint64_t round) {
       const uint64_t header = round << 56 | uint64_t(step_.tokens) << 32 | step_.signature;
       ptx::st_relaxed_sys(&step_.peers.at<Control>(peer, 0)->headers[kPhase][step_.rank], header);
-      if (kPhase == kCombine) control.finished_rounds[peer] = round;
     });
-    if (kPhase == kDispatch) {
+  }
+
+  // One warp of the grid calls this: it sends the headers and moves the round on.
+  __device__ __forceinline__ void open(Protocol protocol) const {
+    Control& control = *step_.control;
+    send_headers();
+    if (kPhase == kCombine) {
+      for_each_peer([&](int peer, uint64_t round) {
+        control.finished_rounds[peer] = round;
+        control.pulling_blocks[peer] = protocol == kFence ? gridDim.x : 0;
+      });
+    } else {
       for (int peer = lane(); peer < step_.ranks(); peer += kWarpSize) {
         control.open_rounds[peer] = round(peer);
       }
     }
     if (lane() != 0) return;
-    if (kPhase == kCombine) control.tickets = 0;
+    if (kPhase == kCombine) control.tickets = control.regrouped = 0;
     count(&control.steps[kPhase][protocol], 1);
   }
 
-  // False if a peer is missing or disagrees.
-  __device__ __forceinline__ bool await_headers() const {
+  // False if a peer is missing or disagrees. One warp of the grid `keeps_time`.
+  __device__ __forceinline__ bool await_headers(bool keeps_time = is_first_block()) const {
     bool agreed = !failed();
     int most_tokens = 0;
     for_each_peer([&](int peer, uint64_t round) {
       uint64_t header;
       // Headers are rewritten every round, so the round's lowest byte tells new from old.
-      agreed &= timed_wait(peer, round, [&] {
+      agreed &= timed_wait(keeps_time, peer, round, [&] {
         header = ptx::ld_relaxed_sys(&step_.control->headers[kPhase][peer]);
         return header >> 56 == (round & 0xff);
       });
@@ -118,7 +127,7 @@ class Handshake {
       }
       if (agreed) most_tokens = max(most_tokens, static_cast<int>(header >> 32 & 0xffffff));
     });
-    if (kPhase == kDispatch && is_first_block()) {
+    if (kPhase == kDispatch && keeps_time) {
       most_tokens = __reduce_max_sync(kWholeWarp, most_tokens);
       if (lane() == 0) step_.control->most_tokens = most_tokens;
     }
@@ -156,13 +165,14 @@ class Handshake {
   }
 
  private:
-  // A bounded wait. The first block charges the time to the peer, to show up a straggler.
+  // A bounded wait. It may charge the time to the peer, to show up a straggler.
   template <class Ready>
-  __device__ __forceinline__ bool timed_wait(int peer, uint64_t round, Ready ready) const {
+  __device__ __forceinline__ bool timed_wait(bool keeps_time, int peer, uint64_t round,
+                                             Ready ready) const {
     uint64_t started = 0;
     return step_.watchdog.wait({peer, kPhase, round}, [&] {
       const bool arrived = ready();
-      if (is_first_block()) {
+      if (keeps_time) {
         if (!arrived && started == 0) started = ptx::global_timer_ns();
         if (arrived && started != 0) {
           count(&step_.control->waited_ns[peer], ptx::global_timer_ns() - started);

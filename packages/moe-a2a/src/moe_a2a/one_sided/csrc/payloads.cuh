@@ -5,8 +5,6 @@
 
 namespace moe_a2a {
 
-constexpr int kVectorBytes = sizeof(uint4);
-
 // The payload among [begin, end) that holds piece or vector `index`.
 __device__ __forceinline__ const Payload& payload_holding(const DispatchArgs& args, int index,
                                                           int begin, int end) {

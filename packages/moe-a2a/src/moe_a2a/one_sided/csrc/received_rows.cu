@@ -2,8 +2,8 @@
 //
 // group_rows is a stable counting sort of the picks of local experts. Every block counts all picks
 // for itself, which costs less than a second launch, and then places and copies its own rows.
+#include <mnnvl/registry.cuh>
 #include "payloads.cuh"
-#include "registry.cuh"
 #include "routing.cuh"
 
 namespace moe_a2a {

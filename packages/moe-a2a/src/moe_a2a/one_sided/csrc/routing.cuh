@@ -5,7 +5,7 @@
 // The receiver marks the empty rows with the invalid id; the source writes only the others.
 #pragma once
 
-#include "handshake.cuh"
+#include "regrouping.cuh"
 
 namespace moe_a2a {
 
@@ -173,7 +173,7 @@ __device__ __forceinline__ void shake_hands_beside_rows(const DispatchArgs& args
     announce_routes(args, handshake, reversed(share));
   }
   if (args.step.waits) {
-    if (is_first_block()) handshake.await_headers();
+    if (is_first_block()) handshake.await_headers(), await_leavers(args.step, handshake);
     // The first block has enough to do, so it comes last.
     receive_routes(args, {is_first_block() ? share.stride - 1 : share.first - 1, share.stride});
   }

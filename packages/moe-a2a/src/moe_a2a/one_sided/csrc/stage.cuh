@@ -1,12 +1,10 @@
 // A worker warp's buffer in shared memory, which the copy engine (TMA) fills and drains.
 #pragma once
 
-#include "copy_ptx.cuh"
+#include <mnnvl/copy.cuh>
 #include "warps.cuh"
 
 namespace moe_a2a {
-
-constexpr int kStageBytes = 4096;
 
 // The whole warp calls each method, and lane 0 acts.
 class Stage {

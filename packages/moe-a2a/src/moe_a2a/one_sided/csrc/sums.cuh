@@ -4,7 +4,7 @@
 
 #include <math_constants.h>
 
-#include "copy_ptx.cuh"
+#include <mnnvl/copy.cuh>
 #include "handshake.cuh"
 
 namespace moe_a2a {
@@ -109,7 +109,7 @@ struct Fp8Wire : Lanes<T> {
       const float amax = formats::shared_amax(values, kWarpSize);
       scale = isnan(amax) ? amax : fmaxf(amax / formats::kE4m3Max, kSmallestScale);
     }
-    const uint2 codes = formats::quantize_fp8(values, 1.0f / scale);
+    const uint2 codes = formats::to_scaled_e4m3(values, 1.0f / scale);
     __syncwarp();  // Every lane has read the bytes that its neighbours now overwrite.
     if (piece.live()) reinterpret_cast<uint2*>(at)[lane()] = codes;
     if (args.scaled_fp8 && lane() == 0) reinterpret_cast<float*>(at)[2 * piece.lanes] = scale;

@@ -2,12 +2,11 @@
 // it move rows. Protocols whose rows announce themselves add one more warp, the gate.
 #pragma once
 
+#include <mnnvl/copy.cuh>
 #include "args.cuh"
-#include "copy_ptx.cuh"
 
 namespace moe_a2a {
 
-__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
 __device__ __forceinline__ bool is_control_warp() { return threadIdx.x < kWarpSize; }
 __device__ __forceinline__ bool is_first_block() { return blockIdx.x == 0; }
 __device__ __forceinline__ bool is_last_block() { return blockIdx.x == gridDim.x - 1; }

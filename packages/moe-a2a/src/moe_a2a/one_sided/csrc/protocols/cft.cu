@@ -8,8 +8,8 @@
 // the ids of top-3, travel padded in one record and are copied out of an inbox. Combine puts into
 // an inbox on the token's owner. A rank reaches itself by pointer. Counters give no back-pressure;
 // the handshake's flag, sent beside the data, makes reuse safe.
+#include <mnnvl/registry.cuh>
 #include "../payloads.cuh"
-#include "../registry.cuh"
 #include "../routing.cuh"
 #include "../stage.cuh"
 #include "../sums.cuh"
@@ -23,7 +23,6 @@
 namespace moe_a2a {
 namespace {
 
-constexpr int kCounterStride = 256;
 constexpr int kCftThreads = 512;
 
 __device__ __forceinline__ int64_t counter_offset(const Step& step, Phase phase, int source) {
@@ -154,7 +153,7 @@ __device__ __forceinline__ void receive_puts(const DispatchArgs& args, int sourc
 
 __global__ void __launch_bounds__(kCftThreads)
     cft_dispatch(const __grid_constant__ DispatchArgs args) {
-  enter_grid(args);
+  enter_dispatch(args);
   const Step& step = args.step;
   if (is_control_warp() || is_gate_warp(step)) {
     shake_hands_beside_rows(args, kCft);

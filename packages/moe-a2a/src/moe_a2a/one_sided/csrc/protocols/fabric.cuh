@@ -2,7 +2,7 @@
 // They are compiled and have never run on hardware.
 #pragma once
 
-#include "../copy_ptx.cuh"
+#include <mnnvl/copy.cuh>
 #include "../warps.cuh"
 
 namespace moe_a2a::fabric {

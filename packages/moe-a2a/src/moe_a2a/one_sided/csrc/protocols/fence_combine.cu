@@ -6,10 +6,12 @@
 //
 // A block stages exactly the pieces that its matching blocks pull. It works in waves of one piece
 // a worker, so that a wave is pulled while it is still in L2 and the next is being staged.
-// The region is free again once the next dispatch has acquired the peers' flags. No grid ends
+// The region is free again once the next dispatch has acquired the peers' flags, or has heard
+// from a peer that has left (see regrouping.cuh). No grid ends
 // before every peer has staged everything, so the rows may come from the receive region, provided
 // that a rank then stages its own rows too.
-#include "../registry.cuh"
+#include <mnnvl/registry.cuh>
+#include "../regrouping.cuh"
 #include "../sums.cuh"
 
 namespace moe_a2a {
@@ -185,7 +187,8 @@ __global__ void __maxnreg__(72) fence_combine_in_place(const __grid_constant__ C
     if (step.sends) handshake.release(blockIdx.x, kNeverStaged);
     const bool arrived = step.waits && await_all_rows(handshake);
     if (lane() == 0) acquired = arrived;
-    return sync_workers(step);
+    sync_workers(step);
+    return announce_pulled(step, handshake);
   }
   if (worker() == 0) {  // It has time for the headers while the release is under way.
     const CombineHandshake handshake(args);
@@ -199,7 +202,7 @@ __global__ void __maxnreg__(72) fence_combine_in_place(const __grid_constant__ C
     const Pull<Wire> pull = queue.pop<Wire>(args, false);
     if (first) sync_workers(step);
     if (has_pull) pull.run(args, !(acquired & agreed));
-    if (!queue.has_more()) return;
+    if (!queue.has_more()) return finish_pulling(step);
   }
 }
 
@@ -228,7 +231,7 @@ __device__ __forceinline__ void acquire_waves(const CombineArgs& args, Progress&
     if (ready != kFailed) ready = handshake.acquire(blockIdx.x, ready + 1);
     __syncwarp();
     if (lane() == 0) ptx::st_release_cta(&progress.ready, ready);
-    if (ready == kFailed || ready >= kAllDone) return;
+    if (ready == kFailed || ready >= kAllDone) return announce_pulled(args.step, handshake);
   }
 }
 
@@ -262,7 +265,7 @@ __device__ __forceinline__ void stage_and_pull(const CombineArgs& args, Progress
     __syncwarp();
     if (lane() == 0) ptx::st_release_cta(&progress.staged[worker()], staged);
     const bool is_staging = staged != kAllDone && staged != kFailed;
-    if (!is_staging && !queue.has_more()) return;
+    if (!is_staging && !queue.has_more()) return finish_pulling(step);
     if (is_staging && (!queue.has_more() || staged - pulled <= kWavesAhead)) continue;
     const Pull<Wire> pull = queue.pop<Wire>(args, true);
     int ready;

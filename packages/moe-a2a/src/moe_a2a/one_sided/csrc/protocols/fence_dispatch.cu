@@ -6,10 +6,11 @@
 //
 // The grid is the same on every rank, so when it ends all rows have arrived. A peer's experts are
 // done with the previous rows, because this rank's last combine acquired that peer's flag.
+#include <mnnvl/registry.cuh>
 #include "../payloads.cuh"
-#include "../registry.cuh"
 #include "../routing.cuh"
 #include "../stage.cuh"
+#include "../unused_scales.cuh"
 
 namespace moe_a2a {
 namespace {
@@ -81,6 +82,7 @@ __device__ __forceinline__ void copy(const DispatchArgs& args, const Piece& piec
 struct ThroughRegisters {
   // Few enough that the next kernel can move in beside a small step.
   static constexpr int kRegisters = 48;
+  static constexpr bool kQuantizes = false;
 
   __device__ void send(const DispatchArgs& args, const Piece& piece) { copy(args, piece); }
   __device__ void finish() {}
@@ -89,6 +91,7 @@ struct ThroughRegisters {
 // One thread keeps a whole piece in flight to every destination, so few SMs fill the link.
 struct ThroughCopyEngine {
   static constexpr int kRegisters = 64;
+  static constexpr bool kQuantizes = false;
   Stage stage;
 
   __device__ void send(const DispatchArgs& args, const Piece& piece) {
@@ -105,6 +108,7 @@ struct ThroughCopyEngine {
 template <class T>
 struct Quantizing {
   static constexpr int kRegisters = 64;
+  static constexpr bool kQuantizes = true;
   static constexpr int kRun = 16;
 
   __device__ void send(const DispatchArgs& args, const Piece& piece) {
@@ -180,7 +184,7 @@ __device__ __forceinline__ void work(const DispatchArgs& args) {
   const Share share = worker_share(step);
   Sender sender;
   Piece piece(args, share.first);
-  enter_grid(args);
+  enter_dispatch(args);
   for (int task = share.first; task < tasks; piece = Piece(args, task)) {
     const int drawn = draw_task(args, task + share.stride, share.stride);
     sender.send(args, piece);
@@ -191,15 +195,19 @@ __device__ __forceinline__ void work(const DispatchArgs& args) {
   const DispatchHandshake handshake(args);
   if (step.sends) announce_routes(args, handshake, reversed(worker_share(step)));
   if (!step.waits) return;
-  if (is_first_block() && worker() == step.workers - 1) handshake.await_headers();
+  if (is_first_block() && worker() == step.workers - 1) {
+    handshake.await_headers();
+    await_leavers(step, handshake);
+  }
   receive_routes(args, worker_share(step));
+  if constexpr (Sender::kQuantizes) clear_unused_scales(args, worker_share(step));
 }
 
 template <class Sender>
 __global__ void __maxnreg__(Sender::kRegisters)
     fence_dispatch(const __grid_constant__ DispatchArgs args) {
   if (!is_control_warp()) return work<Sender>(args);
-  enter_grid(args);
+  enter_dispatch(args);
   const Step& step = args.step;
   const DispatchHandshake handshake(args);
   if (step.sends && is_first_block()) handshake.open(kFence);

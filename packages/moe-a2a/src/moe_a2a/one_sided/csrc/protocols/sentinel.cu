@@ -8,8 +8,8 @@
 // Dispatch is lossless: in a line of 32 vectors, the first says which words of the others were the
 // sentinel. It copies rows out of the inbox, so they lie where the other protocols put them.
 // Combine carries floats, where the sentinel is a NaN and is sent as another NaN.
+#include <mnnvl/registry.cuh>
 #include "../payloads.cuh"
-#include "../registry.cuh"
 #include "../routing.cuh"
 #include "../sums.cuh"
 
@@ -120,7 +120,7 @@ __device__ __forceinline__ void receive_lines(const DispatchArgs& args) {
 
 __global__ void __launch_bounds__(kMaxThreads)
     sentinel_dispatch(const __grid_constant__ DispatchArgs args) {
-  enter_grid(args);
+  enter_dispatch(args);
   if (is_control_warp() || is_gate_warp(args.step)) return shake_hands_beside_rows(args, kSentinel);
   if (args.step.sends) send_lines(args);
   if (args.step.waits) receive_lines(args);
