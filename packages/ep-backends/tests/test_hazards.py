@@ -79,17 +79,19 @@ def test_counters_wrap(variant, device, start):
 
     def on_rank(context):
         with create(context, variant, MoEEpCommParams(8, 4, 40, 256)) as backend:
-            site = backend._exchange._site
-            control = site.region("control")[context.rank]
+            memory = backend._exchange._memory
+            control = memory.region("control")[context.rank]
             for field, value in (
                 (_abi.Control.finished_rounds, start),
                 (_abi.Control.counted_bytes, -64),
             ):
                 control[field.offset : field.offset + field.size].view(torch.int64).fill_(value)
-            site.region("counters")[context.rank].view(torch.int64).fill_(-64)
+            memory.region("counters")[context.rank].view(torch.int64).fill_(-64)
             # What the round before would have left behind.
-            site.region("flags")[context.rank].view(torch.int64).fill_((start << 20) % 2**63)
-            site.region("presence")[context.rank].view(torch.int64).fill_((start << 16) % 2**63)
+            memory.region("flags")[context.rank].view(torch.int64).fill_((start << 20) % 2**63)
+            memory.region("route_inbox")[context.rank].view(torch.int64).fill_(
+                (start << 16) % 2**63
+            )
             play(context, backend, rounds)
 
     run_ranks(on_rank, 3, device=device)
@@ -161,7 +163,7 @@ def test_a_bulk_copy_does_not_overtake_its_stage(variant, device):
             for _ in range(50):
                 graph.replay()
                 context.synchronize()
-            return wrong.item(), backend._latest[0].step.name
+            return wrong.item(), backend._latest.kernels[0]
 
     assert run_ranks(on_rank, 2, device=device)[0] == (False, "moe_a2a.fence_dispatch_bulk")
 
@@ -268,7 +270,7 @@ def test_cake_uses_its_exact_kernels_only_for_its_geometry(variant, device):
             used = []
             for round in (Round(4, 7168, 8), Round(4, 7168, 6), Round(4, 2048, 8)):
                 play(context, backend, [round])
-                used += [plan.step.name.split(".")[0] for plan in backend._latest]
+                used += [name.split(".")[0] for name in backend._latest.kernels]
             return used
 
     assert run_ranks(on_rank, 4, device=device)[0] == ["moe_a2a_cake"] * 2 + ["moe_a2a"] * 4

@@ -1,6 +1,7 @@
 """Sharing, checkpoints, destruction, and calls that must be refused."""
 
 import dataclasses
+import weakref
 
 import pytest
 import torch
@@ -14,8 +15,8 @@ from ep_backends import (
     NVLinkOneSidedConfig,
     QuantFormat,
     SfLayout,
-    _one_sided_base,
 )
+from ep_backends._backends.one_sided import base
 from mnnvl_memory import PeerMismatchError, SetupError
 from mnnvl_memory.local import run_ranks
 from mnnvl_memory.timing import capture_graph
@@ -49,7 +50,7 @@ def test_equal_instances_share_one_workspace_and_one_round(variant, device):
         context.synchronize()
         for round in rounds:
             round.verify()
-        memory = first._workspace._memory
+        memory = weakref.ref(first._workspace._memory)
         first.destroy()
         first.destroy()
         with pytest.raises(RuntimeError, match="destroyed"):
@@ -57,7 +58,7 @@ def test_equal_instances_share_one_workspace_and_one_round(variant, device):
         play(context, second, [ROUND])
         for backend in (second, larger, named):
             backend.destroy()
-        assert not memory.mapped
+        assert memory() is None
 
     run_ranks(on_rank, 2, device=device)
 
@@ -291,14 +292,14 @@ def test_the_size_query_is_what_gets_allocated():
 
 
 def test_a_mixed_install_names_the_package_to_upgrade(monkeypatch):
-    require = _one_sided_base.require_same_layout
+    require = base.require_same_layout
 
     def on_rank(context):
         with pytest.raises(PeerMismatchError, match=r"upgrade moe-a2a on ranks \[0\]"):
             create(context, "auto", PARAMS)
 
     monkeypatch.setattr(
-        _one_sided_base,
+        base,
         "require_same_layout",
         lambda comm, package, version: require(comm, package, version + comm.Get_rank()),
     )

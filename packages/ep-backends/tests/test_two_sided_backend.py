@@ -9,8 +9,8 @@ from ep_backends import (
     MoEEpCommParams,
     NVLinkTwoSidedConfig,
     create_communication,
-    two_sided,
 )
+from ep_backends._backends import two_sided
 from mnnvl_memory import PeerMismatchError, PeerTimeoutError, SetupError
 from mnnvl_memory.local import run_ranks
 from mnnvl_memory.timing import capture_graph

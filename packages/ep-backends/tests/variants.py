@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import ep_backends
-from ep_backends._backends.one_sided import workspace as _workspace
-from mnnvl_memory.kernels import KernelLibrary, architecture_of
+from ep_backends._backends.one_sided import rounds
+from mnnvl_memory.kernels import KernelLibrary, LoadedKernels, architecture_of
 from moe_a2a import kernels, two_sided
-from moe_a2a.one_sided import _kernels
+from moe_a2a.one_sided import _cft_setup, _kernels
 
 TIMEOUT_SEC = 15
 _STAND_INS = Path(__file__).with_name("stand_ins")
@@ -77,8 +77,8 @@ def prepare(monkeypatch, variant, device, *, first_endpoint=0):
     if variant in ("cft", "mixed"):
         endpoints = SimpleNamespace(base_id=first_endpoint, close=lambda: None)
         monkeypatch.setattr(_kernels, "CFT", CFT_STAND_IN)
-        monkeypatch.setattr(_workspace, "may_have_cft", lambda group: True)
-        monkeypatch.setattr(_workspace, "create_endpoints", lambda memory: endpoints)
+        monkeypatch.setattr(rounds, "may_have_cft", lambda group: True)
+        monkeypatch.setattr(_cft_setup, "create_endpoints", lambda memory: endpoints)
 
 
 def create(context, variant, params, **settings):
@@ -110,7 +110,7 @@ class _LateCopy(ctypes.Structure):
 
 class Interference:
     def __init__(self, device):
-        self._kernels = kernels.LoadedKernels(INTERFERENCE, torch.empty(1, device=device))
+        self._kernels = LoadedKernels(INTERFERENCE, device)
 
     def copy_late(self, target, source, delay_us):
         """A producer that lets the next kernel start, and writes `delay_us` later."""

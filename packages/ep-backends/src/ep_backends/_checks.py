@@ -2,45 +2,60 @@
 
 from __future__ import annotations
 
-import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from mnnvl_memory import CommBackend
-from mnnvl_memory.comm import resolve_comm
-from mnnvl_memory.devices import resolve_device
-from mnnvl_memory.votes import require_equal, vote
-from moe_a2a.shapes import MAX_TOP_K, SUMMABLE_DTYPES
-from moe_a2a.tensors import check_output, check_rows, check_stats
+from mnnvl_memory.settings import whole_number
+from moe_a2a import SfLayout
+from moe_a2a.quantization import Format, Quantization
+from moe_a2a.tensors import MAX_TOP_K, SUMMABLE_DTYPES, check_rows, check_stats
 
-from ._params import BootstrapConfig, MoEEpCommParams, as_quant_format
+from ._params import MoEEpCommParams, QuantFormat, as_quant_format
 
-_LOCAL_FIELDS = ("comm_backend", "enable_pdl", "timeout_sec")
+_DISPATCH_FORMATS: dict[QuantFormat, Format] = {
+    QuantFormat.DeepSeekFp8: "block_fp8",
+    QuantFormat.MXFP8: "mxfp8",
+    QuantFormat.NVFP4: "nvfp4",
+}
 
 
-def meet(bootstrap: BootstrapConfig, params: MoEEpCommParams, config: Any) -> CommBackend:
-    """The group's communicator, once all ranks are seen to create the same backend. Collective."""
-    comm = resolve_comm(bootstrap.world_size, config.comm_backend, bootstrap.process_group)
+class Payload(NamedTuple):
+    row_bytes: int
+    dtype: torch.dtype
 
-    def check_place() -> None:
-        claimed, actual = (bootstrap.rank, bootstrap.world_size), (comm.Get_rank(), comm.Get_size())
-        if claimed != actual:
-            raise ValueError(f"bootstrap has (rank, size) {claimed}, the communicator {actual}")
-        resolve_device(getattr(bootstrap, "device", None))
 
-    vote(comm, "checking the bootstrap", check_place)
-    settings = {
-        field.name: getattr(holder, field.name)
-        for holder in (params, config)
-        for field in dataclasses.fields(holder)
-        if field.name not in _LOCAL_FIELDS
-    }
-    settings["dtype"] = params.token_dtype
-    if params.dispatch_format is not None:
-        settings["dispatch_format"] = as_quant_format(params.dispatch_format).name
-    require_equal(comm, "the backend's configuration", settings)
-    return comm
+class Request(NamedTuple):
+    """A dispatch without its data. Payloads are as they travel."""
+
+    tokens: int
+    rows: int
+    top_k: int
+    values: Payload
+    weights: Payload | None
+    scales: Payload | None
+    stats_count: int
+    rank_mask: int
+    #: What the backend does to the values. Its scales are then no payload.
+    quantization: Quantization | None
+    #: What torch does to them before the backend sees them.
+    by_torch: Quantization | None = None
+
+    def quantized_by_torch(self) -> Request:
+        if self.quantization is None:
+            return self
+        scales = self.quantization.scales(1)
+        return self._replace(
+            scales=Payload(scales.row_bytes, scales.dtype),
+            quantization=None,
+            by_torch=self.quantization,
+        )
+
+
+def not_offered(backend: str, what: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"the {backend} backend does not offer {what}: docs/all-to-all.md says which backend does"
+    )
 
 
 def dispatch_row_capacity(params: MoEEpCommParams, extra_bytes: int = 0) -> int:
@@ -53,64 +68,104 @@ def check_top_k(params: MoEEpCommParams) -> None:
         raise ValueError(f"top_k must be at most {MAX_TOP_K}, not {params.top_k}")
 
 
-def check_room(
-    token_bytes: int,
-    capacity: int,
-    stats: torch.Tensor | None,
-    most_stats: int,
-    device: torch.device,
-) -> int:
-    """Raise unless a token and the statistics fit; return the number of statistics."""
-    if token_bytes > capacity:
-        raise ValueError(
-            f"a token takes {token_bytes} bytes with its scales, ids and weights, but the capacity "
-            f"is {capacity}: raise hidden_size or extra_payload_bytes_per_token"
-        )
-    count = check_stats(stats, device)
-    if count > most_stats:
-        raise ValueError(
-            f"eplb_local_stats has {count} entries, but there is room for {most_stats} "
-            "(eplb_stats_num_experts, or num_experts in the two-sided backend)"
-        )
-    return count
+def round_size(params: MoEEpCommParams, given: Any) -> int:
+    """The rows for each source that `runtime_max_tokens_per_rank` asks for."""
+    capacity = params.max_tokens_per_rank
+    if given is None:
+        return capacity
+    return whole_number("runtime_max_tokens_per_rank", given, 1, capacity)
+
+
+def quantization_for(
+    hidden_states: torch.Tensor, scale: torch.Tensor | None, quantize: Any, sf_layout: int
+) -> Quantization | None:
+    layout = SfLayout(sf_layout)
+    if quantize is None:
+        if layout != SfLayout.layout_linear:
+            raise ValueError("sf_layout needs quantize: given scales arrive as they were sent")
+        return None
+    if scale is not None:
+        raise ValueError("pass either hidden_states_scale or quantize, not both")
+    wanted = as_quant_format(quantize)
+    if wanted not in _DISPATCH_FORMATS:
+        known = ", ".join(member.name for member in _DISPATCH_FORMATS)
+        raise ValueError(f"dispatch can quantise to {known}, not to {wanted.name}")
+    if hidden_states.dtype not in SUMMABLE_DTYPES:
+        raise TypeError(f"dispatch quantises BF16, FP16 or FP32, not {hidden_states.dtype}")
+    hidden = hidden_states.shape[1]
+    return Quantization(_DISPATCH_FORMATS[wanted], hidden_states.dtype, hidden, layout)
+
+
+def _payload(name: str, tensor: torch.Tensor, tokens: int, device: torch.device) -> Payload:
+    check_rows(name, tensor, tokens, device)
+    return Payload(tensor.shape[1] * tensor.itemsize, tensor.dtype)
 
 
 def check_dispatch(
     params: MoEEpCommParams,
     device: torch.device,
+    room: tuple[int, int],
     hidden_states: torch.Tensor,
     topk_ids: torch.Tensor,
     topk_weights: torch.Tensor | None,
-    hidden_states_scale: torch.Tensor | None,
-    runtime_max_tokens_per_rank: int | None,
-) -> int:
-    """Raise unless the shapes fit each other and `params`; return the rows for each source."""
+    scale: torch.Tensor | None,
+    stats: torch.Tensor | None,
+    runtime_max_tokens_per_rank: int,
+    rank_mask: int,
+    quantize: Any,
+    sf_layout: int,
+) -> Request:
+    """Raise unless the arguments fit each other, `params` and `room`: (token bytes, statistics)."""
     tokens = len(hidden_states)
-    check_rows("hidden_states", hidden_states, tokens, device)
+    values = _payload("hidden_states", hidden_states, tokens, device)
     check_rows("topk_ids", topk_ids, tokens, device)
     if topk_ids.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"topk_ids must be int32 or int64, not {topk_ids.dtype}")
     top_k = topk_ids.shape[1]
     if top_k > params.top_k:
         raise ValueError(f"topk_ids has {top_k} columns, but params.top_k is {params.top_k}")
+    weights = None
     if topk_weights is not None:
-        check_rows("topk_weights", topk_weights, tokens, device)
+        weights = _payload("topk_weights", topk_weights, tokens, device)
         if topk_weights.shape[1] != top_k:
             raise ValueError(f"topk_weights has {topk_weights.shape[1]} columns, topk_ids {top_k}")
         if topk_weights.dtype not in SUMMABLE_DTYPES:
             raise TypeError(f"topk_weights must be FP32, BF16 or FP16, not {topk_weights.dtype}")
-    if hidden_states_scale is not None:
-        check_rows("hidden_states_scale", hidden_states_scale, tokens, device)
-    capacity = params.max_tokens_per_rank
-    rows = capacity if runtime_max_tokens_per_rank is None else runtime_max_tokens_per_rank
-    if not isinstance(rows, int) or not 1 <= rows <= capacity:
-        raise ValueError(
-            f"runtime_max_tokens_per_rank must be an int from 1 to max_tokens_per_rank "
-            f"({capacity}), not {rows!r}"
-        )
+    scales = None if scale is None else _payload("hidden_states_scale", scale, tokens, device)
+    rows = round_size(params, runtime_max_tokens_per_rank)
     if tokens > rows:
         raise ValueError(f"{tokens} tokens exceed this round's maximum of {rows} a rank")
-    return rows
+    quantization = quantization_for(hidden_states, scale, quantize, sf_layout)
+    if quantization is not None:
+        values = Payload(quantization.row_bytes, quantization.values_dtype)
+    stats_count = check_stats(stats, device)
+    request = Request(
+        tokens, rows, top_k, values, weights, scales, stats_count, rank_mask, quantization
+    )
+    _check_room(request.quantized_by_torch(), *room)
+    return request
+
+
+def _check_room(request: Request, capacity: int, most_stats: int) -> None:
+    payloads = filter(None, (request.values, request.weights, request.scales))
+    token_bytes = 4 * request.top_k + sum(payload.row_bytes for payload in payloads)
+    if token_bytes > capacity:
+        raise ValueError(
+            f"a token takes {token_bytes} bytes with its scales, ids and weights, but the capacity "
+            f"is {capacity}: raise hidden_size or extra_payload_bytes_per_token"
+        )
+    if request.stats_count > most_stats:
+        raise ValueError(
+            f"eplb_local_stats has {request.stats_count} entries, but there is room for "
+            f"{most_stats}: raise eplb_stats_num_experts"
+        )
+
+
+def check_counts(config: object, *names: str) -> None:
+    """Make these fields of `config`, unless they are None, plain ints that are not negative."""
+    for name in names:
+        if (value := getattr(config, name)) is not None:
+            setattr(config, name, whole_number(name, value, 0, 1 << 31))
 
 
 def _check_partials(params: MoEEpCommParams, device: torch.device, partials: torch.Tensor) -> None:
@@ -138,18 +193,13 @@ def check_combine(
     params: MoEEpCommParams,
     device: torch.device,
     expert_output: torch.Tensor,
-    output: torch.Tensor | None,
-    round_shape: tuple[int, int, int],
+    ranks: int,
+    rows: int,
 ) -> None:
-    """Raise unless the tensors fit the open round: (ranks, rows for each source, own tokens)."""
-    ranks, rows, tokens = round_shape
+    """Raise unless `expert_output` fits a round with `rows` for each source."""
     if expert_output.shape[:-1] not in ((ranks * rows,), (ranks, rows)):
         raise ValueError(
             f"expert_output must be [{ranks * rows}, hidden] or [{ranks}, {rows}, hidden], not "
             f"{list(expert_output.shape)}"
         )
     _check_partials(params, device, expert_output)
-    if output is not None:
-        check_output(
-            "output", output, (tokens, expert_output.shape[-1]), expert_output.dtype, device
-        )

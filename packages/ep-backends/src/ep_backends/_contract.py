@@ -10,14 +10,13 @@ from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import nvtx
 from mnnvl_memory.devices import resolve_device
-from mnnvl_memory.operators import new_handle
+from mnnvl_memory.operators import inference_only, new_handle
 from moe_a2a import ExpertPlacement, SfLayout, grouping
 from moe_a2a.quantization import GlobalScale, check_global_scale
 from moe_a2a.tensors import check_rows
 
 from . import _operators
-from ._backends.one_sided.rounds import quantization_for
-from ._checks import check_grouped_output
+from ._checks import check_grouped_output, quantization_for
 from ._params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult, MoEEpGroupedResult
 
 
@@ -33,6 +32,7 @@ class MoEEpCommunication(abc.ABC):
     #: Whether `combine` ignores rows that picked no local expert, so that they need no zeroing.
     combine_reads_only_local_expert_rows: ClassVar[bool] = False
     _dispatch_returns_views: ClassVar[bool] = False
+    _weights_arrive_as_fp32: ClassVar[bool] = False
 
     def __init__(
         self, bootstrap: BootstrapConfig, params: MoEEpCommParams, config: Any = None
@@ -49,8 +49,7 @@ class MoEEpCommunication(abc.ABC):
         self.num_local_experts = len(self.local_experts)
         self._grouped: grouping.GroupedRows | None = None
         self._handle = new_handle(self)
-        # The own tokens and rows for each source of a round that compiled code has opened.
-        self._traced_round: tuple[int, int] | None = None
+        self._traced_round: _operators.TracedRound | None = None
 
     @classmethod
     def is_platform_supported(cls) -> bool:
@@ -105,8 +104,8 @@ class MoEEpCommunication(abc.ABC):
 
         Args:
             alignment: Each group is padded with zero rows to a multiple of this.
-            quantize: A `QuantFormat` (DeepSeekFp8, MXFP8 or NVFP4) that BF16 or FP16 rows are
-                turned into before they are sent.
+            quantize: A `QuantFormat` (DeepSeekFp8, MXFP8 or NVFP4) that the rows are turned into
+                before they are sent.
             global_scale: NVFP4's global scale.
             sf_layout: The layout of the grouped scales, given or computed.
         """
@@ -119,6 +118,7 @@ class MoEEpCommunication(abc.ABC):
         check_rows("hidden_states", hidden_states, len(hidden_states), self.device)
         check_rows("topk_weights", topk_weights, len(hidden_states), self.device)
         grouping.check_grouping(self.local_experts, alignment)
+        sf_layout = SfLayout(sf_layout)
         options: dict[str, Any] = {"runtime_max_tokens_per_rank": runtime_max_tokens_per_rank}
         if scale is not None and quantize is None:
             check_rows("hidden_states_scale", scale, len(hidden_states), self.device)
@@ -130,16 +130,24 @@ class MoEEpCommunication(abc.ABC):
         else:
             options.update(quantize=quantize, global_scale=global_scale)
             received = self._dispatch_quantized(*tensors, **options)
-        self._grouped = grouped = self._group_rows(
-            received.hidden_states,
-            received.hidden_states_scale,
-            received.topk_ids,
-            received.topk_weights,
-            self.local_experts,
-            alignment,
-            sf_layout,
+        try:
+            self._grouped = grouped = self._group_rows(
+                received.hidden_states,
+                received.hidden_states_scale,
+                received.topk_ids,
+                received.topk_weights,
+                self.local_experts,
+                int(alignment),
+                sf_layout,
+            )
+        except BaseException:
+            self._fail("the rows of a dispatch could not be grouped")
+            raise
+        rows = inference_only(grouped.rows, hidden_states, scale)
+        scales = (
+            None if grouped.scales is None else inference_only(grouped.scales, hidden_states, scale)
         )
-        return MoEEpGroupedResult(grouped.rows, grouped.offsets, grouped.counts, grouped.scales)
+        return MoEEpGroupedResult(rows, grouped.offsets, grouped.counts, scales)
 
     @nvtx.annotate
     def combine_grouped(
@@ -160,6 +168,9 @@ class MoEEpCommunication(abc.ABC):
         self._grouped = None
         return combined
 
+    def _fail(self, cause: str) -> None:  # noqa: B027
+        """Refuse all rounds until a recovery, because a call has half happened."""
+
     # The three steps below use torch. A backend with kernels for them overrides them.
 
     def _dispatch_quantized(self, *tensors: torch.Tensor, **options: Any) -> MoEEpDispatchResult:
@@ -168,7 +179,7 @@ class MoEEpCommunication(abc.ABC):
         check_global_scale(global_scale, self.device)
         quantization = quantization_for(rows, None, quantize, SfLayout.layout_linear)
         assert quantization is not None
-        values, scales = quantization.apply(rows, global_scale)
+        values, scales = quantization.apply(rows.detach(), global_scale)
         return self.dispatch(values, ids, weights, hidden_states_scale=scales, **options)
 
     def _group_rows(self, *arguments: Any) -> grouping.GroupedRows:

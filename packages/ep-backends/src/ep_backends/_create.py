@@ -1,4 +1,4 @@
-"""`backend="auto"`: NVLink where all ranks can use it, else `torch.distributed`."""
+"""Creates a backend by name. "auto" is NVLink where all ranks can use it."""
 
 from __future__ import annotations
 
@@ -9,15 +9,15 @@ from typing import Any
 import torch
 
 from mnnvl_memory import NoSharedMemoryError
-from mnnvl_memory.devices import resolve_device
 
+from ._backends.agreement import agree_on_config
 from ._backends.distributed import TorchDistributedAlltoAll, TorchDistributedConfig
 from ._backends.one_sided.backend import NVLinkOneSidedAlltoAll
-from ._backends.one_sided.config import NVLinkOneSidedConfig
-from ._checks import meet
+from ._backends.one_sided.config import NVLinkOneSidedConfig, with_environment
+from ._checks import not_offered
 from ._contract import MoEEpCommunication
 from ._params import BootstrapConfig, MoEEpCommParams
-from ._registry import AUTO, backend_named
+from ._registry import AUTO, backend_named, communication_backend_name
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +35,9 @@ def create_best_backend(
     slower backend.
     """
     config = config or NVLinkOneSidedConfig()
-    comm = meet(bootstrap, params, config)
-    votes = comm.allgather(_has_kernels(resolve_device(getattr(bootstrap, "device", None))))
+    votes = agree_on_config(
+        bootstrap, params, config, with_environment, lambda device, _: _has_kernels(device)
+    ).measures
     if all(votes):
         try:
             backend = NVLinkOneSidedAlltoAll(bootstrap, params, config)
@@ -62,16 +63,34 @@ def create_best_backend(
     return TorchDistributedAlltoAll(bootstrap, params, fallback)
 
 
+def _with_options(name: str, kind: Any, config: Any = None, **options: Any) -> Any:
+    """`config`, by default a new one of this `kind`, with `options` as its fields."""
+    config = config or kind()
+    offered = [field.name for field in dataclasses.fields(config)]
+    for option in sorted(options.keys() - offered):
+        if option in NVLinkOneSidedConfig.__dataclass_fields__:
+            raise not_offered(name, option)
+        raise TypeError(f"{option} is no option of the {name} backend, which takes {offered[1:]}")
+    return dataclasses.replace(config, **options) if options else config
+
+
 def create_communication(
     bootstrap: BootstrapConfig, params: MoEEpCommParams, backend: Any, **options: Any
 ) -> MoEEpCommunication:
-    """Create the backend that `backend` names. A config is passed on as `config=`. Collective.
+    """Create the backend that `backend`, a name or a config, stands for. Collective.
 
-    "auto" is the one-sided backend, whose `config=` it takes, or "torch_distributed" where the
-    ranks cannot share memory.
+    `options` are `config=` and the fields of that config; a backend that you have registered gets
+    them as they are. "auto" is the one-sided backend, whose options it takes, or
+    "torch_distributed" where the ranks cannot share memory.
     """
-    if backend == AUTO:
-        return create_best_backend(bootstrap, params, **options)
     if not isinstance(backend, str):
         options["config"] = backend
-    return backend_named(backend)(bootstrap, params, **options)
+    if communication_backend_name(backend) == AUTO:
+        config = _with_options(AUTO, NVLinkOneSidedConfig, **options)
+        return create_best_backend(bootstrap, params, config)
+    kind = backend_named(backend)
+    if "_config_type" in vars(kind):
+        options = {
+            "config": _with_options(kind.backend_name, vars(kind)["_config_type"], **options)
+        }
+    return kind(bootstrap, params, **options)

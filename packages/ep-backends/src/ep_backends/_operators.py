@@ -9,29 +9,50 @@ while peers write to it, or read it after combine.
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
-from mnnvl_memory.operators import TOKEN, define, detached, owner_of, split_scale
+from mnnvl_memory.operators import TOKEN, define, detached, inference_only, owner_of, split_scale
 from moe_a2a import SfLayout, grouping
 from moe_a2a.quantization import GlobalScale, ScaleMatrix
 
-from ._backends.one_sided.rounds import quantization_for
-from ._params import MoEEpDispatchResult, MoEEpGroupedResult, QuantFormat
-
-if TYPE_CHECKING:
-    from ._backends.one_sided.base import OneSidedBase
-    from ._contract import MoEEpCommunication
+from ._checks import quantization_for
+from ._params import MoEEpDispatchResult, MoEEpGroupedResult, QuantFormat, as_quant_format
 
 Method = TypeVar("Method", bound=Callable[..., Any])
+#: A `MoEEpCommunication`, which is built on this module.
+Backend = Any
 _LINEAR = int(SfLayout.layout_linear)
 
 
+class TracedRound(NamedTuple):
+    """A round that compiled code has opened."""
+
+    tokens: int
+    rows: int
+    #: The dispatched tensors that a backward pass would have to reach.
+    tracked: list[Tensor]
+
+
+def for_inference(result: MoEEpDispatchResult, inputs: Sequence[Tensor]) -> MoEEpDispatchResult:
+    """`result`, through which `backward()` raises if it would have to reach one of `inputs`."""
+    if not inputs:
+        return result
+    weights, scales = result.topk_weights, result.hidden_states_scale
+    return dataclasses.replace(
+        result,
+        hidden_states=inference_only(result.hidden_states, *inputs),
+        topk_weights=None if weights is None else inference_only(weights, *inputs),
+        hidden_states_scale=None if scales is None else inference_only(scales, *inputs),
+    )
+
+
 def trace_dispatch(
-    backend: MoEEpCommunication,
+    backend: Backend,
     hidden_states: Tensor,
     topk_ids: Tensor,
     topk_weights: Tensor | None,
@@ -46,7 +67,7 @@ def trace_dispatch(
 ) -> MoEEpDispatchResult:
     if mask is not None or not wait:
         backend._traced_round = None
-        return untraced(backend.dispatch)(  # type: ignore[call-arg]
+        return untraced(backend.dispatch)(  # type: ignore[no-any-return]
             hidden_states,
             topk_ids,
             topk_weights,
@@ -59,7 +80,9 @@ def trace_dispatch(
             sf_layout=sf_layout,
             wait=wait,
         )
-    rows = _open_round(backend, hidden_states, runtime_max_tokens_per_rank)
+    round = _open_round(backend, runtime_max_tokens_per_rank, hidden_states, topk_weights, scale)
+    if topk_weights is not None and backend._weights_arrive_as_fp32:
+        topk_weights = topk_weights.float()
     values, ids, weights, scales, all_stats = dispatch(
         hidden_states.detach(),
         topk_ids,
@@ -67,25 +90,26 @@ def trace_dispatch(
         detached(scale),
         stats,
         backend.ep_size,
-        rows,
-        None if quantize is None else quantize.name,
+        round.rows,
+        None if quantize is None else as_quant_format(quantize).name,
         *split_scale(global_scale),
         int(sf_layout),
         backend._handle,
         TOKEN,
     )
-    return MoEEpDispatchResult(
+    received = MoEEpDispatchResult(
         values,
         ids,
         None if topk_weights is None else weights,
-        rows,
+        round.rows,
         None if scale is None and quantize is None else scales,
         None if stats is None else all_stats,
     )
+    return for_inference(received, round.tracked)
 
 
 def trace_dispatch_grouped(
-    backend: MoEEpCommunication,
+    backend: Backend,
     hidden_states: Tensor,
     topk_ids: Tensor,
     topk_weights: Tensor,
@@ -96,41 +120,42 @@ def trace_dispatch_grouped(
     global_scale: GlobalScale,
     sf_layout: int,
 ) -> MoEEpGroupedResult:
+    round = _open_round(backend, runtime_max_tokens_per_rank, hidden_states, topk_weights, scale)
     values, offsets, counts, scales = dispatch_grouped(
         hidden_states.detach(),
         topk_ids,
         topk_weights.detach(),
         detached(scale),
         backend.ep_size,
-        _open_round(backend, hidden_states, runtime_max_tokens_per_rank),
+        round.rows,
         backend.num_local_experts,
         alignment,
-        None if quantize is None else quantize.name,
+        None if quantize is None else as_quant_format(quantize).name,
         *split_scale(global_scale),
         int(sf_layout),
         backend._handle,
         TOKEN,
     )
-    has_scales = scale is not None or quantize is not None
-    return MoEEpGroupedResult(values, offsets, counts, scales if has_scales else None)
+    values = inference_only(values, hidden_states, scale)
+    if scale is None and quantize is None:
+        return MoEEpGroupedResult(values, offsets, counts)
+    return MoEEpGroupedResult(values, offsets, counts, inference_only(scales, hidden_states, scale))
 
 
 def trace_combine_input_buffer(
-    backend: OneSidedBase, dtype: torch.dtype, hidden_size: int | None
+    backend: Backend, dtype: torch.dtype, hidden_size: int | None
 ) -> Tensor:
     """Ordinary memory, which combine treats like any other."""
-    if backend._traced_round is not None:
-        rows = backend._traced_round[1]
-    elif backend._round is not None:
-        rows = backend._round.result.tokens_per_rank
-    else:
-        raise RuntimeError("get_combine_input_buffer is out of order: no round is open")
+    if backend._traced_round is None:
+        eagerly: Callable[..., Tensor] = untraced(backend.get_combine_input_buffer)
+        return torch.empty_like(eagerly(dtype, hidden_size=hidden_size))
+    rows = backend._traced_round.rows
     hidden = backend.params.hidden_size if hidden_size is None else hidden_size
     return torch.empty(backend.ep_size * rows, hidden, dtype=dtype, device=backend.device)
 
 
 def trace_combine(
-    backend: MoEEpCommunication,
+    backend: Backend,
     expert_output: Tensor,
     output: Tensor | None,
     output_dtype: torch.dtype | None = None,
@@ -146,10 +171,10 @@ def trace_combine(
         if mask is not None or not wait:
             options.update(active_rank_mask=mask, wait=wait)
         return untraced(backend.combine)(expert_output, output=output, **options)
-    output = _close_round(backend, expert_output, output, output_dtype)
+    output, tracked = _close_round(backend, expert_output, output, output_dtype)
     combine(
         expert_output.detach(),
-        output,
+        output.detach(),
         output_dtype,
         output_scales,
         *split_scale(global_scale),
@@ -157,17 +182,15 @@ def trace_combine(
         backend._handle,
         TOKEN,
     )
-    return output
+    return inference_only(output, expert_output, *tracked)
 
 
-def trace_combine_grouped(
-    backend: MoEEpCommunication, expert_output: Tensor, output: Tensor | None
-) -> Tensor:
+def trace_combine_grouped(backend: Backend, expert_output: Tensor, output: Tensor | None) -> Tensor:
     if backend._traced_round is None:
         return untraced(backend.combine_grouped)(expert_output, output=output)
-    output = _close_round(backend, expert_output, output, None)
-    combine_grouped(expert_output.detach(), output, backend._handle, TOKEN)
-    return output
+    output, tracked = _close_round(backend, expert_output, output, None)
+    combine_grouped(expert_output.detach(), output.detach(), backend._handle, TOKEN)
+    return inference_only(output, expert_output, *tracked)
 
 
 def untraced(method: Method) -> Method:
@@ -175,21 +198,24 @@ def untraced(method: Method) -> Method:
     return torch.compiler.disable(method)  # type: ignore[no-any-return]
 
 
-def _open_round(backend: MoEEpCommunication, hidden_states: Tensor, given: int | None) -> int:
+def _open_round(
+    backend: Backend, given: int | None, hidden_states: Tensor, *others: Tensor | None
+) -> TracedRound:
     rows = backend.params.max_tokens_per_rank if given is None else given
-    backend._traced_round = (hidden_states.shape[0], rows)
-    return rows
+    inputs = (hidden_states, *others) if torch.is_grad_enabled() else ()
+    tracked = [it for it in inputs if it is not None and it.requires_grad]
+    round = backend._traced_round = TracedRound(hidden_states.shape[0], rows, tracked)
+    return round
 
 
 def _close_round(
-    backend: MoEEpCommunication, partials: Tensor, output: Tensor | None, dtype: torch.dtype | None
-) -> Tensor:
-    assert backend._traced_round is not None
-    tokens, backend._traced_round = backend._traced_round[0], None
-    if output is not None:
-        return output
-    columns = partials.shape[-1] // 2 if dtype == torch.uint8 else partials.shape[-1]
-    return partials.new_empty(tokens, columns, dtype=partials.dtype if dtype is None else dtype)
+    backend: Backend, partials: Tensor, output: Tensor | None, dtype: torch.dtype | None
+) -> tuple[Tensor, list[Tensor]]:
+    round, backend._traced_round = backend._traced_round, None
+    if output is None:
+        columns = partials.shape[-1] // 2 if dtype == torch.uint8 else partials.shape[-1]
+        output = partials.new_empty(round.tokens, columns, dtype=dtype or partials.dtype)
+    return output, round.tracked
 
 
 def _quantize_options(

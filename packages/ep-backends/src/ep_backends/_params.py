@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from mnnvl_memory.devices import DeviceLike
+from mnnvl_memory.settings import whole_number
 from mnnvl_memory.sizes import ceil_div
 
 
@@ -37,13 +38,23 @@ _ROW_SHAPES = {
 }
 
 
+_FORMATS_BY_NAME = {member.name.lower(): member for member in QuantFormat}
+
+
 def as_quant_format(member: Any) -> QuantFormat:
-    """Our member with the name of `member`, which may come from FlashInfer's enum."""
-    name = getattr(member, "name", "")
-    if name not in QuantFormat.__members__:
+    """Our member with the name of `member`, which may be FlashInfer's, or the name itself."""
+    found = _FORMATS_BY_NAME.get(str(getattr(member, "name", member)).lower())
+    if found is None:
         known = ", ".join(QuantFormat.__members__)
         raise ValueError(f"{member!r} is not a QuantFormat: use one of {known}")
-    return QuantFormat[name]
+    return found
+
+
+def _make_plain_int(record: object, name: str, low: int, high: int) -> None:
+    value = getattr(record, name)
+    if isinstance(value, bool):
+        raise ValueError(f"{name} must be a whole number, not {value!r}")
+    object.__setattr__(record, name, whole_number(name, value, low, high))
 
 
 @dataclass(frozen=True)
@@ -68,6 +79,8 @@ class BootstrapConfig:
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.world_size:
             raise ValueError(f"rank {self.rank} is not in a group of {self.world_size}")
+        for name in ("world_size", "rank"):
+            _make_plain_int(self, name, 0, 2**31 - 1)
 
 
 @dataclass(frozen=True)
@@ -84,13 +97,12 @@ class MoEEpCommParams:
 
     def __post_init__(self) -> None:
         for name in ("num_experts", "top_k", "max_tokens_per_rank", "hidden_size"):
-            value = getattr(self, name)
-            if not isinstance(value, int) or isinstance(value, bool) or value <= 0:
-                raise ValueError(f"{name} must be a positive int, not {value!r}")
+            _make_plain_int(self, name, 1, 2**31 - 1)
+        _make_plain_int(self, "invalid_expert_id", -(2**31), 2**31 - 1)
         if self.top_k > self.num_experts:
             raise ValueError(f"top_k {self.top_k} exceeds num_experts {self.num_experts}")
         invalid = self.invalid_expert_id
-        if 0 <= invalid < self.num_experts or not -(2**31) <= invalid < 2**31:
+        if 0 <= invalid < self.num_experts:
             raise ValueError(
                 f"invalid_expert_id must be an int32 outside [0, {self.num_experts}), not {invalid}"
             )
@@ -130,7 +142,8 @@ class MoEEpCommParams:
 class MoEEpDispatchResult:
     """The `ep_size * tokens_per_rank` rows a rank received, valid until its combine.
 
-    A row that holds no token has only invalid ids, and stale data elsewhere.
+    A row that holds no token has only invalid ids, and stale data elsewhere. In a tiled or
+    column-major layout its scales are zero, and so is the padding.
     """
 
     hidden_states: torch.Tensor

@@ -25,12 +25,15 @@ def register_communication(name: str) -> Callable[[_Backend], _Backend]:
 
 def communication_backend_name(backend: Any) -> str | None:
     """The name that `backend`, a name or a config, stands for."""
-    return backend if isinstance(backend, str) else getattr(backend, "backend_name", None)
+    name = backend if isinstance(backend, str) else getattr(backend, "backend_name", None)
+    if isinstance(name, str) and name not in _backends and name.lower() in (AUTO, *_backends):
+        return name.lower()
+    return name
 
 
 def is_communication_backend(backend: Any) -> bool:
     """Whether `backend`, a name or a config, is registered or is "auto"."""
-    return backend == AUTO or communication_backend_name(backend) in _backends
+    return communication_backend_name(backend) in (AUTO, *_backends)
 
 
 def available_communication_backends() -> list[str]:

@@ -22,7 +22,7 @@ from torch import nn
 from mnnvl_memory import CommBackend, TorchDistBackend
 from mnnvl_memory.devices import DeviceLike, resolve_device
 from mnnvl_memory.votes import require_equal, vote
-from moe_a2a.shapes import MAX_TOP_K, SUMMABLE_DTYPES
+from moe_a2a.tensors import MAX_TOP_K, SUMMABLE_DTYPES
 
 from ._contract import MoEEpCommunication
 from ._create import create_communication

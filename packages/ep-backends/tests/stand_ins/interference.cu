@@ -1,7 +1,7 @@
 // Kernels that get in the way, for tests.
 #include <mnnvl/ptx.cuh>
 
-#include "registry.cuh"
+#include <mnnvl/registry.cuh>
 
 namespace {
 
@@ -22,6 +22,6 @@ __global__ void late_copy(LateCopy args) {
   for (int64_t i = threadIdx.x; i < args.words; i += blockDim.x) args.target[i] = args.source[i];
 }
 
-const moe_a2a::Registered registered = {"late_copy", late_copy};
+const mnnvl::Registered registered = {"late_copy", late_copy};
 
 }  // namespace

@@ -5,45 +5,25 @@ from __future__ import annotations
 import threading
 import uuid
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Hashable
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, TypeVar
 
 import torch
 
-from mnnvl_memory import CommBackend, PeerMemory
+from mnnvl_memory import CommBackend
+from mnnvl_memory.votes import bounded, gather
+from mnnvl_memory.workspace import Workspace
 
-_DRAIN_SEC = 1.0
+from .rounds import Rounds
 
-
-class _Workspace(Protocol):
-    def close(self) -> None: ...
-
-
-W = TypeVar("W", bound=_Workspace)
+R = TypeVar("R", bound=Rounds)
 
 
-def close_unless_busy(memory: PeerMemory, owner: object) -> None:
-    """Close `memory` if the stream's work ends soon. Otherwise it may be waiting for a lost rank.
-
-    That work is not cut short, since peers may need it. A thread holds `owner` until it ends, and
-    the memory is then freed like any that is dropped.
-    """
-    if memory.device.type == "cuda":
-        done = torch.cuda.Event(blocking=True)
-        done.record(torch.cuda.current_stream(memory.device))
-        holder = threading.Thread(target=lambda _: done.synchronize(), args=(owner,), daemon=True)
-        holder.start()
-        holder.join(_DRAIN_SEC)
-        if holder.is_alive():
-            return
-    memory.close()
-
-
-class Shared(Generic[W]):
-    def __init__(self, workspace: W, identity: str) -> None:
+class Shared(Generic[R]):
+    def __init__(self, workspace: Workspace[R]) -> None:
         self.workspace = workspace
-        self.identity = identity
-        self.users = 0
+        self.users = 1
 
     def leave(self) -> None:
         """Local: it never waits for another rank."""
@@ -53,24 +33,33 @@ class Shared(Generic[W]):
 
 
 class _Rank(threading.local):
-    """Ranks can be threads. Engines wrap one group in a new communicator for each instance, so a
-    group is known by its members."""
+    """Ranks can be threads. A workspace has one name on all its ranks, by which they find it again:
+    engines wrap one group in a new communicator for each instance."""
 
     def __init__(self) -> None:
-        self.identity = uuid.uuid4().hex
-        self.workspaces: weakref.WeakValueDictionary[Hashable, Shared[_Workspace]]
-        self.workspaces = weakref.WeakValueDictionary()
+        self.named: defaultdict[Hashable, weakref.WeakValueDictionary[str, Shared[Rounds]]]
+        self.named = defaultdict(weakref.WeakValueDictionary)
 
 
 _rank = _Rank()
 
 
-def join(comm: CommBackend, kind: Hashable, create: Callable[[], W]) -> Shared[W]:
-    """The workspace of this `kind` that every rank still has, else a new one. Collective."""
-    members, offers = zip(*comm.allgather((_rank.identity, uuid.uuid4().hex)), strict=True)
-    shared = _rank.workspaces.get((members, kind))
-    held = set(comm.allgather(shared.identity if shared and shared.users else None))
-    if shared is None or held != {shared.identity}:
-        shared = _rank.workspaces[members, kind] = Shared(create(), offers[0])
-    shared.users += 1
+def join(
+    comm: CommBackend, device: torch.device, kind: Hashable, create: Callable[[], Workspace[R]]
+) -> Shared[R]:
+    """A workspace of this `kind` that is as good as new on every rank, or a new one. Collective."""
+    named = _rank.named[comm.Get_rank(), comm.Get_size(), device, kind]
+    held = dict(named)
+
+    def offer() -> tuple[str, set[str]]:
+        if held and device.type == "cuda":  # A round that is still queued may yet fail.
+            bounded("finishing queued work", torch.cuda.current_stream(device).synchronize)
+        return uuid.uuid4().hex, {name for name, it in held.items() if it.workspace.is_intact()}
+
+    new_names, intact = zip(*gather(comm, "looking for a workspace to share", offer), strict=True)
+    if common := set.intersection(*intact):
+        shared = held[min(common)]
+        shared.users += 1
+    else:
+        shared = named[new_names[0]] = Shared(create())  # type: ignore[arg-type]
     return shared  # type: ignore[return-value]

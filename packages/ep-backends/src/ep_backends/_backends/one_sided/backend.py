@@ -6,19 +6,27 @@ import dataclasses
 
 from mnnvl_memory import CommBackend
 from mnnvl_memory.votes import vote
-from moe_a2a.kernels import Geometry
-from moe_a2a.protocols import Options, sentinel_limit
+from moe_a2a.one_sided import Geometry, Options, sentinel_limit
 
 from ..._params import BootstrapConfig, MoEEpCommParams
 from ..._registry import register_communication
 from .base import OneSidedBase
-from .config import CakeAlltoAllConfig, NVLinkOneSidedConfig, layout_for, thresholds_for
-from .tuning import load_thresholds
+from .config import (
+    CakeAlltoAllConfig,
+    NVLinkOneSidedConfig,
+    OneSidedConfig,
+    layout_for,
+    thresholds_for,
+    with_environment,
+)
+from .tuning import geometry_key, load_thresholds
 
 
 @register_communication("nvlink_one_sided")
 class NVLinkOneSidedAlltoAll(OneSidedBase):
     """The default backend. It picks the fence, sentinel or CFT protocol for each step."""
+
+    _config_type = NVLinkOneSidedConfig
 
     def __init__(
         self,
@@ -26,12 +34,12 @@ class NVLinkOneSidedAlltoAll(OneSidedBase):
         params: MoEEpCommParams,
         config: NVLinkOneSidedConfig | None = None,
     ) -> None:
-        super().__init__(bootstrap, params, config or NVLinkOneSidedConfig())
+        super().__init__(bootstrap, params, config)
 
     @property
     def cft_enabled(self) -> bool:
         """Whether CFT passed its known-answer round, and so may be chosen."""
-        return self._workspace.has_cft
+        return self._workspace.rounds.has_cft
 
     @property
     def sentinel_max_tokens(self) -> int:
@@ -47,9 +55,14 @@ class NVLinkOneSidedAlltoAll(OneSidedBase):
         """Whether any step can use the sentinel protocol."""
         return self.sentinel_max_tokens > 0
 
-    def _choose_kernels(self, comm: CommBackend, fence_only: Options) -> Options:
-        tuned = load_thresholds(comm, self.device, self.params)
-        thresholds = thresholds_for(self.config, self.params.max_tokens_per_rank, tuned)
+    def _choose_kernels(
+        self, comm: CommBackend, config: OneSidedConfig, fence_only: Options
+    ) -> Options:
+        params, tuned = self.params, self._workspace.rounds.tuned
+        key = tuple(geometry_key(params).values())
+        if key not in tuned:
+            tuned[key] = load_thresholds(comm, self.device, params)
+        thresholds = thresholds_for(config, params.max_tokens_per_rank, tuned[key])
         if not self.cft_enabled:
             thresholds = dataclasses.replace(
                 thresholds, cft_max_tokens_for_dispatch=0, cft_max_tokens_for_combine=0
@@ -64,15 +77,19 @@ class CakeAlltoAll(OneSidedBase):
     Other shapes, and installs that forbid compiling, use the general kernels.
     """
 
+    _config_type = CakeAlltoAllConfig
+
     def __init__(
         self,
         bootstrap: BootstrapConfig,
         params: MoEEpCommParams,
         config: CakeAlltoAllConfig | None = None,
     ) -> None:
-        super().__init__(bootstrap, params, config or CakeAlltoAllConfig())
+        super().__init__(bootstrap, params, config)
 
-    def _choose_kernels(self, comm: CommBackend, fence_only: Options) -> Options:
+    def _choose_kernels(
+        self, comm: CommBackend, config: OneSidedConfig, fence_only: Options
+    ) -> Options:
         params = self.params
         geometry = Geometry(
             self.ep_size, params.top_k, params._value_bytes, params.combine_bytes_per_token
@@ -93,4 +110,5 @@ def get_workspace_size_per_rank(
 
     Set `with_cft` for SM100 GPUs on a fabric, where CFT's inboxes are allocated too.
     """
-    return layout_for(world_size, params, config or NVLinkOneSidedConfig(), with_cft=with_cft).size
+    config = with_environment(config or NVLinkOneSidedConfig())
+    return layout_for(world_size, params, config, with_cft=with_cft).size

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Literal
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, Literal, Self, TypeVar
 
-from mnnvl_memory import CommBackend
+from mnnvl_memory import CommBackend, settings
 from mnnvl_memory.deprecation import Deprecation
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, check_timeout
 from moe_a2a import Thresholds
-from moe_a2a.layout import WorkspaceLayout
-from moe_a2a.shapes import LowPrecision, check_low_precision
+from moe_a2a.one_sided import LowPrecision, WorkspaceLayout, check_low_precision
 
-from ..._checks import dispatch_row_capacity
+from ..._checks import check_counts, dispatch_row_capacity
 from ..._params import MoEEpCommParams
 
 _SYNC_PROTOCOLS = ("auto", "fence", "sentinel")
@@ -29,11 +28,14 @@ _LAMPORT_MAX_TOKENS = Deprecation(
 )
 
 
-def _check_counts(config: object, *names: str) -> None:
+class _Unchosen(str):
+    """A default that can be told from an equal argument, which wins over the environment."""
+
+
+def _make_flags(config: object, *names: str) -> None:
     for name in names:
-        value = getattr(config, name)
-        if value is not None and (not isinstance(value, int) or value < 0):
-            raise ValueError(f"{name} must be an int that is not negative, not {value!r}")
+        if (value := getattr(config, name)) is not None:
+            setattr(config, name, settings.flag(name, value))
 
 
 @dataclass
@@ -49,7 +51,12 @@ class _CommonConfig:
     workspace_name: str = ""
 
     def _check_common(self, timeout_sec: float) -> None:
-        _check_counts(self, "extra_payload_bytes_per_token", "eplb_stats_num_experts")
+        check_counts(self, "extra_payload_bytes_per_token", "eplb_stats_num_experts")
+        _make_flags(self, "enable_rank_mask", "enable_pdl")
+        if self.num_sms is not None:
+            self.num_sms = settings.whole_number("num_sms", self.num_sms, 1, 1 << 31)
+        if isinstance(choice := self.use_low_precision_combine, str):
+            self.use_low_precision_combine = choice.lower()  # type: ignore[assignment]
         check_low_precision(self.use_low_precision_combine)
         check_timeout(timeout_sec)
 
@@ -74,7 +81,8 @@ class NVLinkOneSidedConfig(_CommonConfig):
     Attributes:
         extra_payload_bytes_per_token: Room for scales that `params.dispatch_format` leaves out.
         eplb_stats_num_experts: The most statistics that a dispatch may gather.
-        enable_rank_mask: Allows the `active_rank_mask` argument.
+        enable_rank_mask: Allows the `active_rank_mask` argument. Each dispatch then waits for its
+            peers to begin, which costs one more crossing of the link.
         use_low_precision_combine: Partials travel as e4m3: unscaled if True, which saturates at
             448, or with a scale for each 256 values if "scaled".
         comm_backend: The communicator for set-up; by default, the bootstrap's process group.
@@ -87,6 +95,9 @@ class NVLinkOneSidedConfig(_CommonConfig):
         sentinel_max_tokens: Up to how many tokens a rank the sentinel protocol is used.
         num_sms: The most SMs that a step may use.
         workspace_name: Instances share a workspace only if their names are equal.
+
+    Where they are not given, `cft`, `timeout_sec`, `sync_protocol` and `num_sms` follow the
+    environment: see docs/settings.md.
     """
 
     backend_name: str = "nvlink_one_sided"
@@ -101,14 +112,20 @@ class NVLinkOneSidedConfig(_CommonConfig):
     sync_protocol: Literal["auto", "fence", "sentinel"] = "auto"
     sentinel_max_tokens: int | None = None
 
+    def __new__(cls, *_: Any, **named: Any) -> Self:
+        config = super().__new__(cls)
+        vars(config)["_names_protocol"] = "sync_protocol" in named
+        return config
+
     def __post_init__(self) -> None:
         self._check_common(self.timeout_sec)
-        _check_counts(self, "cft_max_tokens_for_dispatch", "cft_max_tokens_for_combine")
-        _check_counts(self, "sentinel_max_tokens", "lamport_max_tokens")
-        if self.sync_protocol not in _SYNC_PROTOCOLS:
-            raise ValueError(
-                f"sync_protocol must be one of {_SYNC_PROTOCOLS}, not {self.sync_protocol!r}"
-            )
+        _make_flags(self, "cft", "lamport")
+        check_counts(self, "cft_max_tokens_for_dispatch", "cft_max_tokens_for_combine")
+        check_counts(self, "sentinel_max_tokens", "lamport_max_tokens")
+        protocol: Any = settings.choice("sync_protocol", self.sync_protocol, _SYNC_PROTOCOLS)
+        is_named = vars(self).pop("_names_protocol", True)
+        is_chosen = is_named and type(self.sync_protocol) is not _Unchosen
+        self.sync_protocol = protocol if is_chosen else _Unchosen(protocol)  # type: ignore[assignment]
         if self.lamport is not None:
             _LAMPORT.warn(stacklevel=3)
             if not self.lamport and self.sync_protocol == "auto":
@@ -120,6 +137,21 @@ class NVLinkOneSidedConfig(_CommonConfig):
 
 
 OneSidedConfig = NVLinkOneSidedConfig | CakeAlltoAllConfig
+Config = TypeVar("Config", bound=OneSidedConfig)
+
+
+def with_environment(config: Config) -> Config:
+    """A checked copy, in which the environment makes the choices that `config` leaves open."""
+    chosen: dict[str, Any] = {"num_sms": config.num_sms or settings.NUM_SMS.read()}
+    if isinstance(config, NVLinkOneSidedConfig):
+        protocol, cft = settings.SYNC_PROTOCOL.read(), settings.CFT.read()
+        is_open = config.sync_protocol == "auto"
+        if is_open and type(config.sync_protocol) is _Unchosen:
+            asks_for_sentinel = config.lamport or config.sentinel_max_tokens is not None
+            chosen["sync_protocol"] = "auto" if asks_for_sentinel else protocol
+        if is_open and config.cft is None:
+            chosen["cft"] = cft
+    return replace(config, **chosen)
 
 
 def thresholds_for(config: OneSidedConfig, capacity: int, automatic: Thresholds) -> Thresholds:

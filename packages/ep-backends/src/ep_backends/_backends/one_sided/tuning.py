@@ -25,11 +25,18 @@ from moe_a2a import Thresholds
 
 from ..._params import MoEEpCommParams
 
-__all__ = ["load_thresholds", "store_thresholds"]
-
 logger = logging.getLogger(__name__)
 
 _VERSION = 1
+
+
+def geometry_key(params: MoEEpCommParams) -> dict[str, int]:
+    return {
+        "num_experts": params.num_experts,
+        "top_k": params.top_k,
+        "dispatch_bytes_per_token": params.dispatch_bytes_per_token,
+        "combine_bytes_per_token": params.combine_bytes_per_token,
+    }
 
 
 def _key(comm: CommBackend, device: torch.device, params: MoEEpCommParams) -> dict[str, Any]:
@@ -47,10 +54,7 @@ def _key(comm: CommBackend, device: torch.device, params: MoEEpCommParams) -> di
         # So that ranks which share a GPU never stand in for ranks on real links.
         "gpus": len(set(identities) - {""}),
         "ranks": comm.Get_size(),
-        "num_experts": params.num_experts,
-        "top_k": params.top_k,
-        "dispatch_bytes_per_token": params.dispatch_bytes_per_token,
-        "combine_bytes_per_token": params.combine_bytes_per_token,
+        **geometry_key(params),
     }
 
 

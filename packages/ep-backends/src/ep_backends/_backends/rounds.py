@@ -1,0 +1,91 @@
+"""What lives in a backend's workspace, and is shared with it: the one open round."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from moe_a2a.quantization import Quantization
+from moe_a2a.tensors import SUMMABLE_DTYPES, int32_ids
+
+from .._checks import Request
+
+
+@dataclass(eq=False, slots=True)
+class DispatchPlan:
+    """One kind of dispatch, checked once, and the combines and buffers that have followed it."""
+
+    request: Request
+    #: The backend's own plan.
+    step: Any
+    combines: dict[Hashable, Any] = field(default_factory=dict)
+
+
+class CombinePlan(NamedTuple):
+    output_shape: tuple[int, int]
+    output_dtype: torch.dtype
+    #: What torch must do to the sum, since the backend has no kernel for it.
+    by_torch: Quantization | None
+    step: Any
+
+
+@dataclass(eq=False, slots=True)
+class OpenRound:
+    owner: object
+    plan: DispatchPlan
+    #: The call that was made with `wait=False` and has not been waited for.
+    unfinished: str = ""
+    after_wait: Callable[[], object] | None = None
+    #: The dispatched tensors that a backward pass would have to reach.
+    tracked: Sequence[torch.Tensor] = ()
+
+
+class Rounds(abc.ABC):
+    """One rank's end of a backend's protocol. See `mnnvl_memory.workspace.Rounds`."""
+
+    def __init__(self) -> None:
+        self.open: OpenRound | None = None
+        self.active_ranks: Sequence[int] = ()
+        #: For each kind of instance. An engine has one for each layer, and plans a shape once.
+        self.plans: dict[Hashable, dict[Hashable, DispatchPlan]] = {}
+
+    def reset(self, active_ranks: Sequence[int]) -> None:
+        self.open, self.active_ranks = None, tuple(active_ranks)
+
+    @abc.abstractmethod
+    def check(self) -> None: ...
+
+    def require_idle(self, action: str) -> None:
+        if self.open is not None:
+            raise self.out_of_order(action)
+
+    def open_round(self, action: str, owner: object, *, waits: bool = False) -> OpenRound:
+        """The round that `owner` has open, if `action` is its next step."""
+        round = self.open
+        if round is None or round.owner is not owner or bool(round.unfinished) is not waits:
+            raise self.out_of_order(action, owner)
+        return round
+
+    def out_of_order(self, action: str, owner: object = None) -> RuntimeError:
+        if self.open is None:
+            state = "there is no round open"
+        elif owner not in (None, self.open.owner):
+            state = "this instance has no round open; the open one is another instance's"
+        elif self.open.unfinished:
+            state = f"a round is open, and its {self.open.unfinished} has not been waited for"
+        else:
+            state = "a round is open, here or in an instance that shares the workspace"
+        return RuntimeError(f"{action} is out of order: {state}")
+
+
+def load_torch_kernels(device: torch.device) -> None:
+    """Run what a round may need of torch, whose first launches could block behind a wait."""
+    if device.type == "cuda":
+        for dtype in (torch.int64, *SUMMABLE_DTYPES, torch.uint8):
+            strided = torch.zeros(2, 4, dtype=dtype, device=device)[:, ::2].contiguous()
+            int32_ids(strided.long(), -1).t().contiguous()
+            strided.float()
