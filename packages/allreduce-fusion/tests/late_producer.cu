@@ -1,6 +1,5 @@
 // A copy that lets the next kernel start at once, and writes 100 us later.
-#include <mnnvl/ffi.cuh>
-#include <mnnvl/launch.cuh>
+#include <mnnvl/bindings.cuh>
 #include <mnnvl/ptx.cuh>
 
 namespace {
@@ -21,12 +20,6 @@ __global__ void copy_late(Args args) {
   for (int64_t i = threadIdx.x; i < args.words; i += blockDim.x) args.to[i] = args.from[i];
 }
 
-void run(ffi::Tensor from, ffi::Tensor to) {
-  const ffi::DeviceScope scope(from);
-  const Args args = {ffi::data<uint32_t>(from), ffi::data<uint32_t>(to), from.numel() / 4};
-  ffi::check(launch(copy_late, {1, 256, scope.stream()}, args));
-}
+const Registered registered = {"copy_late", copy_late};
 
 }  // namespace
-
-TVM_FFI_DLL_EXPORT_TYPED_FUNC(copy_late, run);

@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from allreduce_fusion._channels.base import HostChannel
+from allreduce_fusion._channels.host import HostChannel
 from allreduce_fusion._round import abi
 from allreduce_fusion._round import plan as planning
 from allreduce_fusion._round.abi import BLOCK_WARPS, MAX_SPREAD_THREADS, Transport

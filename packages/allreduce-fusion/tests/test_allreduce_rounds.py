@@ -1,5 +1,6 @@
 """Sequences of rounds: buffer reuse, special values, invariance, late and lost peers."""
 
+import ctypes
 import time
 from contextlib import nullcontext
 from pathlib import Path
@@ -23,11 +24,11 @@ from allreduce_fusion import (
     allreduce_fusion,
     trtllm_mnnvl_fused_allreduce_add_rmsnorm,
 )
-from allreduce_fusion._channels import base, choose
+from allreduce_fusion._channels import choose, kernel
 from allreduce_fusion._cli.reference import require_close
 from allreduce_fusion._round.abi import DTYPES, Transport
 from mnnvl_memory import PeerMismatchError, PeerTimeoutError
-from mnnvl_memory.kernels import KernelLibrary
+from mnnvl_memory.kernels import KernelLibrary, LoadedKernels
 from mnnvl_memory.local import run_ranks
 from mnnvl_memory.timing import capture_graph
 
@@ -82,7 +83,7 @@ def test_round_numbers_wrap(way, first_round):
                 run_sums(context, workspace, sums, use_oneshot=one_shot)
                 workspace.recover()
 
-    with mock.patch.object(base, "FIRST_ROUND", first_round):
+    with mock.patch.object(kernel, "FIRST_ROUND", first_round):
         on_ranks(way, 2, rank)
 
 
@@ -144,11 +145,16 @@ def test_graphs_replay_between_eager_rounds_and_over_a_checkpoint():
     run_ranks(rank, 4, device="cuda")
 
 
+def copy_late(producer, source, target):
+    args = (ctypes.c_int64 * 3)(source.data_ptr(), target.data_ptr(), source.nbytes // 4)
+    producer.launch("copy_late", args, 1, 256)
+
+
 @pytest.mark.gpu
 def test_inputs_of_a_late_producer_are_awaited():
     def rank(context):
         sizes = [2 * 2048 * 2, 2 * 2048 * 2, 2048 * 2, 4]
-        producer = LATE_PRODUCER.load(context.device)
+        producer = LoadedKernels(LATE_PRODUCER, context.device)
         parts = [randn(context.rank, 4096), randn(8, 4096), randn(9, 2048), torch.tensor([0.01])]
         fresh = torch.cat([part.view(torch.uint8) for part in parts]).cuda()
         stale, live = torch.zeros_like(fresh), torch.zeros_like(fresh)
@@ -156,11 +162,11 @@ def test_inputs_of_a_late_producer_are_awaited():
         ways = [(pdl, one_shot) for pdl in (False, True, True) for one_shot in (False, True)]
         results = torch.zeros(len(ways), 2, 2048, dtype=torch.uint8).cuda()
         with create(context, 2, 2048) as workspace:
-            producer.copy_late(stale, live)
+            copy_late(producer, stale, live)
             context.synchronize()
             for (pdl, one_shot), result in zip(ways, results, strict=True):
-                producer.copy_late(stale, live)
-                producer.copy_late(fresh, live)
+                copy_late(producer, stale, live)
+                copy_late(producer, fresh, live)
                 allreduce_fusion(
                     x.view(BF16).view(2, 2048),
                     workspace,
@@ -278,7 +284,7 @@ def test_a_token_has_the_same_bits_in_any_batch_on_any_rank_by_any_transport(way
         ways = [(tokens, strategy) for tokens in batches for strategy in (0, 1)]
         outputs = [x.new_empty(2, tokens, hidden) for tokens, _ in ways]
         with create(context, len(x), hidden, force_oneshot_support=True, **options) as workspace:
-            spy = workspace._channel.run = mock.Mock(wraps=workspace._channel.run)
+            spy = workspace._life.rounds.run = mock.Mock(wraps=workspace._life.rounds.run)
             context.synchronize()
             for (tokens, strategy), (normed, added) in zip(ways, outputs, strict=True):
                 inputs = x[-tokens:], residual[-tokens:], gamma
@@ -359,7 +365,7 @@ def test_a_lost_peer_is_named_the_fault_sticks_and_recovery_works(way):
                         lost[0].run(workspace)
                     assert way == "cpu" or all(it.output.cpu().isnan().all() for it in lost)
                 workspace.recover()
-            workspace._channel.monitor.timeout_sec = 60  # CPU ranks on a busy machine.
+            workspace._life.rounds.monitor.timeout_sec = 60  # CPU ranks on a busy machine.
             run_sums(context, workspace, [Sum(context, 3, 5, 2048)])
 
     on_ranks(way, 3, rank)

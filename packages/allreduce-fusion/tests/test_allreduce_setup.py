@@ -12,7 +12,7 @@ from allreduce_support import BF16, Sum, create, multicast_stand_ins, run_sums
 import allreduce_fusion as fusion
 from allreduce_fusion import MNNVLAllreduceFusionStrategy as Strategy
 from allreduce_fusion import _workspace
-from allreduce_fusion._channels import base, choose
+from allreduce_fusion._channels import choose, host, kernel
 from allreduce_fusion._round import plan as planning
 from mnnvl_memory import NoSharedMemoryError, PeerMismatchError, SetupError, TorchDistBackend
 from mnnvl_memory.local import RankContext, run_ranks
@@ -116,7 +116,7 @@ def test_multicast_that_gives_a_wrong_answer_is_not_chosen(caplog):
 def _on_separate_hosts(context):
     options = {"max_token_num": 4, "hidden_dim": 64, "dtype": BF16, "device": "cpu"}
     with mock.patch(
-        "mnnvl_memory._memory.group._host_identity", return_value=f"host {context.rank}"
+        "mnnvl_memory._memory.hosts._host_identity", return_value=f"host {context.rank}"
     ):
         with pytest.raises(NoSharedMemoryError):
             fusion.create_allreduce_fusion_workspace("trtllm", **options)
@@ -206,13 +206,13 @@ def test_checkpoints_repeat_and_a_closed_workspace_refuses(device):
 
 
 def test_creations_that_succeed_or_fail_leave_nothing_behind(device):
-    kind = base.HostChannel if device == "cpu" else base.KernelChannel
-    initialize, failing = kind._initialize, threading.local()
+    kind = host.HostChannel if device == "cpu" else kernel.KernelChannel
+    initialize, failing = kind.reset, threading.local()
 
-    def sometimes_fail(self):
+    def sometimes_fail(self, ranks):
         if failing.now:
             raise OSError("out of order")
-        initialize(self)
+        initialize(self, ranks)
 
     def rank(context, count):
         for turn in range(count):
@@ -228,7 +228,7 @@ def test_creations_that_succeed_or_fail_leave_nothing_behind(device):
         with open("/proc/self/maps") as maps:
             return len(os.listdir("/proc/self/fd")), maps.read().count("memfd:")
 
-    with mock.patch.object(kind, "_initialize", sometimes_fail):
+    with mock.patch.object(kind, "reset", sometimes_fail):
         run_ranks(rank, 2, 2, device=device)
         before = holdings()
         run_ranks(rank, 2, 100 if device == "cpu" else 10, device=device)

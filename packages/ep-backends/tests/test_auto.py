@@ -40,7 +40,7 @@ def on_one_host_and_on_two(context):
 
     wanted = NVLinkOneSidedConfig(eplb_stats_num_experts=2, timeout_sec=9)
     with mock.patch(
-        "mnnvl_memory._memory.group._host_identity", return_value=f"host {context.rank}"
+        "mnnvl_memory._memory.hosts._host_identity", return_value=f"host {context.rank}"
     ):
         config, log = choose_and_run(context, config=wanted)
     assert config == TorchDistributedConfig(eplb_stats_num_experts=2)

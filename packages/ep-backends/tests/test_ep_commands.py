@@ -175,7 +175,7 @@ def test_selftest_passes_every_path_on_offer(command, device):
     graph = ["graph"] if device == "cuda" else []
     for name in ("one-sided", "cake", "two-sided"):
         assert paths[name]["passed"] == ["eager", *graph, "checkpoint"]
-    assert paths["torch.distributed"]["passed"] == ["eager"]
+    assert paths["torch.distributed"]["passed"] == ["eager", "checkpoint"]
     if device == "cuda":
         assert "sentinel" in paths["one-sided, sentinel"]["protocols"]
         assert paths["one-sided, fence"]["protocols"] == ["fence"]

@@ -19,7 +19,7 @@ import torch
 from cuda.bindings import driver as cu
 
 from mnnvl_memory import devices
-from mnnvl_memory._memory import address_ranges, group, release
+from mnnvl_memory._memory import address_ranges, hosts, release
 from mnnvl_memory._memory import driver as _driver
 from mnnvl_memory.local import run_ranks
 
@@ -122,7 +122,7 @@ class FakeDriver:
         }.items():
             monkeypatch.setattr(torch.cuda, name, replacement)
         monkeypatch.setattr(release, "_abandoned", deque())  # Real memory may be waiting there.
-        monkeypatch.setattr(group, "_host_identity", lambda: self.process.host)
+        monkeypatch.setattr(hosts, "_host_identity", lambda: str(self.process.host))
         monkeypatch.setattr(
             address_ranges,
             "bytes_at",

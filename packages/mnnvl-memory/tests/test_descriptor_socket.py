@@ -31,7 +31,7 @@ class LetsAStrangerGoFirst:
         self.stranger = None
 
     def allgather(self, data):
-        if self.Get_rank() == 0 and self.stranger is None:
+        if self.Get_rank() == 0 and self.stranger is None and isinstance(data, tuple):
             address, _ = data
             command = [sys.executable, "-c", STRANGER, address.name[1:]]
             self.stranger = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)

@@ -1,15 +1,15 @@
-import itertools
 import json
 import shutil
 import subprocess
 import sys
+import threading
 
 import pytest
 from typer.testing import CliRunner
 
 from mnnvl_memory import _cli
 from mnnvl_memory._cli.doctor import _ask_each_rank, _describe_imex
-from mnnvl_memory._memory import group
+from mnnvl_memory._memory import hosts
 from mnnvl_memory.kernels import _nvcc
 from mnnvl_memory.local import run_ranks
 
@@ -32,7 +32,7 @@ def test_local_ranks_prove_what_works_and_explain_the_rest(device):
     assert result.exit_code == 0, result.output
     checks = checks_of(json.loads(result.stdout))
     assert checks["shared memory"]["status"] == checks["compiler"]["status"] == "yes"
-    assert checks["POSIX_FD handles"]["status"] == ("yes" if device == "cuda" else "no")
+    assert checks["POSIX_FD handles"]["status"] == "yes"
     assert checks["GPU"]["status"] == ("yes" if device == "cuda" else "no")
 
 
@@ -49,7 +49,7 @@ def test_a_launched_job_prints_one_report(launcher, monkeypatch):
 
 
 def test_ranks_that_cannot_share_memory_fail_the_command(monkeypatch):
-    monkeypatch.setattr(group, "_host_identity", itertools.count().__next__)
+    monkeypatch.setattr(hosts, "_host_identity", lambda: threading.current_thread().name)
     monkeypatch.setattr(_nvcc, "_candidates", list)
     result = CliRunner().invoke(_cli.app, ["doctor", "--device=cpu"], env={"COLUMNS": "300"})
     assert result.exit_code == 1

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from mnnvl_memory import (
     remap_mnnvl_memory,
     unmap_mnnvl_memory,
 )
-from mnnvl_memory._memory import group, handles
+from mnnvl_memory._memory import handles, hosts
 from mnnvl_memory._memory.driver import DriverError
 from mnnvl_memory.endpoints import Endpoints, create_endpoints
 from mnnvl_memory.local import run_ranks
@@ -104,7 +105,7 @@ def test_cpu_ranks_on_different_hosts_are_refused(monkeypatch):
         with pytest.raises(NoSharedMemoryError, match="different hosts"):
             allocate(context)
 
-    monkeypatch.setattr(group, "_host_identity", iter("ab").__next__)
+    monkeypatch.setattr(hosts, "_host_identity", lambda: threading.current_thread().name)
     run_ranks(rank_main, 2, device="cpu")
 
 

@@ -3,6 +3,7 @@
 A token's result has the same bits on every rank, in any batch and with any strategy.
 """
 
+from ._ops import operator as _operator  # noqa: F401  (It registers itself with torch.)
 from ._ops.all_gather import (
     AllGatherDualNormWorkspace,
     AllGatherNormQuantWorkspace,

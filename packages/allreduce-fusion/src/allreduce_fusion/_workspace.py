@@ -2,23 +2,26 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Mapping
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 
 from mnnvl_memory import CommBackend, all_ranks_agree
 from mnnvl_memory.comm import resolve_comm
 from mnnvl_memory.devices import DeviceLike, resolve_device
-from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, check_timeout
+from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, resolve_timeout
 from mnnvl_memory.operators import new_handle
+from mnnvl_memory.settings import NUM_SMS, choice, flag, whole_number
 from mnnvl_memory.votes import require_equal, require_same_layout, vote
 
-from ._channels.base import Channel, DistributedChannel
+from ._channels.base import Channel
 from ._channels.choose import BACKENDS, Request, open_channel
-from ._ops.patterns import MNNVLAllreduceFusionStrategy, as_use_oneshot
+from ._channels.distributed import DistributedChannel
+from ._channels.kernel import KernelChannel
+from ._ops.patterns import MNNVLAllreduceFusionStrategy, as_use_oneshot, read_use_oneshot
 from ._round import plan
 from ._round.abi import Transport
 from ._round.plan import MAX_RANKS, MAX_ROWS, Geometry, choose_transport, row_vectors
@@ -26,10 +29,37 @@ from ._round.plan import MAX_RANKS, MAX_ROWS, Geometry, choose_transport, row_ve
 W = TypeVar("W", bound="Workspace")
 
 
-def whole_number(name: str, value: Any, low: int, high: int) -> int:
-    if not hasattr(value, "__index__") or not low <= value <= high:
-        raise ValueError(f"{name} must be a whole number from {low} to {high}, not {value!r}")
-    return operator.index(value)
+class Settings(NamedTuple):
+    """The arguments that every kind of workspace takes, as its caller gave them."""
+
+    world_size: int | None
+    rank: int | None
+    group: dist.ProcessGroup | None
+    comm_backend: CommBackend | None
+    backend: str
+    device: DeviceLike
+    timeout_sec: float
+    num_sms: int | None
+    in_switch_reduction: bool = False
+
+    def checked(self, comm: CommBackend, size_buffer: Callable[[int], int], sums: int) -> Request:
+        ranks, rank = comm.Get_size(), comm.Get_rank()
+        if self.world_size not in (None, ranks) or self.rank not in (None, rank):
+            raise ValueError(
+                f"this is rank {rank} of {ranks} in the communicator, not rank {self.rank} of "
+                f"{self.world_size}"
+            )
+        whole_number("the number of ranks", ranks, 1, MAX_RANKS)
+        backend = choice("backend", self.backend, BACKENDS)
+        in_switch = flag("in_switch_reduction", self.in_switch_reduction)
+        if in_switch and backend not in ("auto", "mnnvl"):
+            raise ValueError(f"in_switch_reduction needs multicast, which {backend!r} lacks")
+        sms = self.num_sms
+        sms = NUM_SMS.read() if sms is None else whole_number("num_sms", sms, 1, 1 << 16)
+        timeout_sec = resolve_timeout(self.timeout_sec)
+        geometry = Geometry(ranks, size_buffer(ranks), in_switch=in_switch, tables=sums)
+        device = resolve_device(self.device)
+        return Request(comm, self.group, backend, device, geometry, timeout_sec, sms)
 
 
 class Workspace:
@@ -40,104 +70,83 @@ class Workspace:
 
     def __init__(
         self,
-        world_size: int | None,
-        rank: int | None,
-        settings: Mapping[str, object],
+        settings: Settings,
+        shape: Mapping[str, object],
         size_buffer: Callable[[int], int],
         *,
-        group: dist.ProcessGroup | None,
-        comm_backend: CommBackend | None,
-        backend: str,
-        device: DeviceLike,
-        timeout_sec: float,
-        num_sms: int | None,
-        in_switch_reduction: bool = False,
         sums_per_row: int = 2,
     ) -> None:
-        """`size_buffer(ranks)` checks the subclass's `settings` and gives a buffer's bytes."""
-        comm = resolve_comm(world_size or 0, comm_backend, group)
+        """`size_buffer(ranks)` checks the subclass's `shape` and gives a buffer's bytes."""
+        comm = resolve_comm(settings.world_size or 0, settings.comm_backend, settings.group)
         self.world_size, self.rank = comm.Get_size(), comm.Get_rank()
         require_same_layout(comm, "allreduce-fusion", plan.LAYOUT_VERSION)
-
-        def check_arguments() -> Request:
-            if world_size not in (None, self.world_size) or rank not in (None, self.rank):
-                raise ValueError(
-                    f"this is rank {self.rank} of {self.world_size} in the communicator, not rank "
-                    f"{rank} of {world_size}"
-                )
-            whole_number("the number of ranks", self.world_size, 1, MAX_RANKS)
-            if backend not in BACKENDS:
-                raise ValueError(f"backend must be one of {BACKENDS}, not {backend!r}")
-            if in_switch_reduction and backend not in ("auto", "mnnvl"):
-                raise ValueError(f"in_switch_reduction needs multicast, which {backend!r} lacks")
-            if num_sms is not None:
-                whole_number("num_sms", num_sms, 1, 1 << 16)
-            check_timeout(timeout_sec)
-            size, in_switch = size_buffer(self.world_size), bool(in_switch_reduction)
-            geometry = Geometry(self.world_size, size, in_switch=in_switch, tables=sums_per_row)
-            place = resolve_device(device)
-            return Request(comm, group, backend, place, geometry, timeout_sec, num_sms)
-
-        request = vote(comm, "checking the arguments", check_arguments)
+        request = vote(
+            comm,
+            "checking the arguments",
+            lambda: settings.checked(comm, size_buffer, sums_per_row),
+        )
         common = {
             "kind": type(self).__name__,
-            "backend": backend,
+            "backend": request.backend,
             "device type": request.device.type,
-            "num_sms": num_sms,
+            "num_sms": request.num_sms,
             "in_switch_reduction": request.geometry.in_switch,
         }
-        require_equal(comm, "the workspace", {**common, **settings})
-        self._channel = open_channel(request)
-        self._unusable = ""
-        self._destroyed = False
+        # 4 and numpy's 4 are equal, and their texts are not.
+        plain = {name: int(it) if isinstance(it, np.integer) else it for name, it in shape.items()}
+        require_equal(comm, "the workspace", {**common, **plain})
+        self._life = open_channel(request)
+        channel = self._life.rounds
+        self._geometry = channel.geometry
+        self._asked_backend = request.backend
+        self._is_distributed = isinstance(channel, DistributedChannel)
+        self._multicast_ptr = 0
+        if isinstance(channel, KernelChannel):
+            self._multicast_ptr = channel.args.workspace.multicast or 0
         self._handle = new_handle(self)
         self.device = request.device
-        self.timeout_sec = timeout_sec
+        self.timeout_sec = request.timeout_sec
 
     @property
     def backend(self) -> str:
         """What runs: "mnnvl" (multicast), "trtllm" (peer memory) or "torch_distributed"."""
-        if isinstance(self._channel, DistributedChannel):
+        if self._is_distributed:
             return "torch_distributed"
         return "mnnvl" if self.mc_ptr else "trtllm"
 
     @property
     def mc_ptr(self) -> int:
         """The multicast address, or 0 without multicast."""
-        return self._channel.multicast_ptr
+        return self._multicast_ptr
 
     def check(self) -> None:
         """Raise the error of a round that has failed. Synchronise first to cover queued rounds."""
-        self._channel.monitor.check()
+        self._life.check()
 
     def check_support(self, local_supported: bool) -> bool:
         """Whether `local_supported` is true on every rank. Collective."""
-        return all_ranks_agree(self._channel.comm, local_supported)
+        return all_ranks_agree(self._life.comm, local_supported)
 
-    def recover(self) -> None:
-        """Make the workspace usable again after a timeout or a mismatch. Collective."""
-        vote(self._channel.comm, "recovering", self._require_usable)
-        self._channel.reset()
+    def recover(self, comm_backend: CommBackend | None = None) -> None:
+        """Make the workspace usable again after a fault. Collective; captured graphs stay valid.
+
+        `comm_backend` replaces the communicator, and holds the same ranks.
+        """
+        self._life.recover(comm=comm_backend)
+        self._life.rounds.follow(self._life.comm)
 
     def checkpoint_prepare(self) -> None:
         """Free the shared memory, keeping its addresses. Collective and repeatable."""
-        self._require_not_destroyed()
-        if not self._unusable:
-            self._unusable = "the workspace is suspended: call checkpoint_restore first"
-            self._channel.prepare()
+        self._life.suspend()
 
     def checkpoint_restore(self, comm_backend: CommBackend) -> None:
         """Undo `checkpoint_prepare`; captured graphs stay valid. Collective and repeatable."""
-        self._require_not_destroyed()
-        if self._unusable:
-            self._channel.restore(comm_backend)
-            self._unusable = ""
+        self._life.resume(comm_backend)
+        self._life.rounds.follow(self._life.comm)
 
     def destroy(self) -> None:
         """Free this rank's part once its queued work is done. Local and repeatable."""
-        self._destroyed = True
-        self._unusable = "the workspace is destroyed"
-        self._channel.close()
+        self._life.close()
 
     def __enter__(self) -> Self:
         return self
@@ -145,24 +154,13 @@ class Workspace:
     def __exit__(self, *_: object) -> None:
         self.destroy()
 
-    def _require_not_destroyed(self) -> None:
-        if self._destroyed:
-            raise RuntimeError(self._unusable)
-
-    def _require_usable(self) -> None:
-        if self._unusable:
-            raise RuntimeError(self._unusable)
-
 
 def channel_of(workspace: W, kind: type[W]) -> Channel:
     """The channel of a workspace that is of the right kind and ready for a round."""
     if not isinstance(workspace, kind):
         found = f"{type(workspace).__module__}.{type(workspace).__qualname__}"
         raise TypeError(f"workspace must be an allreduce_fusion.{kind.__name__}, not {found}")
-    workspace._require_usable()
-    channel = workspace._channel
-    channel.monitor.check()
-    return channel
+    return workspace._life.ready()
 
 
 class AllReduceFusionWorkspace(Workspace):
@@ -174,7 +172,7 @@ class AllReduceFusionWorkspace(Workspace):
     @property
     def batch_invariant(self) -> bool:
         """False only if in-switch reduction is in use."""
-        return not self._channel.geometry.in_switch
+        return not self._geometry.in_switch
 
     def is_buffer_size_sufficient(
         self,
@@ -189,9 +187,10 @@ class AllReduceFusionWorkspace(Workspace):
         """Whether a call of this shape is accepted. `strategy` may also be a `use_oneshot`."""
         if use_oneshot is None and strategy is not None:
             use_oneshot = strategy if isinstance(strategy, bool) else as_use_oneshot(strategy)
+        use_oneshot = read_use_oneshot(use_oneshot)
         try:
             vectors = row_vectors(hidden_dim, dtype)
-            choose_transport(self._channel.geometry, num_tokens, vectors, use_oneshot)
+            choose_transport(self._geometry, num_tokens, vectors, use_oneshot)
         except ValueError:
             return False
         return tp_size == self.world_size
@@ -201,10 +200,7 @@ class AllReduceFusionWorkspace(Workspace):
     ) -> MNNVLAllreduceFusionStrategy:
         """The strategy that a call of this shape takes by default."""
         vectors = row_vectors(hidden_dim, dtype)
-        if (
-            choose_transport(self._channel.geometry, num_tokens, vectors, None)
-            == Transport.ONE_SHOT
-        ):
+        if choose_transport(self._geometry, num_tokens, vectors, None) == Transport.ONE_SHOT:
             return MNNVLAllreduceFusionStrategy.ONESHOT
         return MNNVLAllreduceFusionStrategy.TWOSHOT
 
@@ -262,18 +258,8 @@ def create_allreduce_fusion_workspace(
             vectors = row_vectors(hidden, torch.float32)
         return plan.all_reduce_buffer_bytes(ranks, rows, vectors, force_oneshot_support)
 
-    workspace = AllReduceFusionWorkspace(
-        world_size,
-        rank,
-        metadata,
-        size_buffer,
-        group=process_group if group is None else group,
-        comm_backend=comm_backend,
-        backend=backend,
-        device=device,
-        timeout_sec=timeout_sec,
-        num_sms=num_sms,
-        in_switch_reduction=in_switch_reduction,
-    )
-    workspace.metadata = {**metadata, "backend": backend}
+    ranks = (world_size, rank, process_group if group is None else group, comm_backend)
+    settings = Settings(*ranks, backend, device, timeout_sec, num_sms, in_switch_reduction)
+    workspace = AllReduceFusionWorkspace(settings, metadata, size_buffer)
+    workspace.metadata = {**metadata, "backend": workspace._asked_backend}
     return workspace

@@ -16,7 +16,15 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from mnnvl_memory.operators import TOKEN, define, detached, inference_only, owner_of, split_scale
+from mnnvl_memory.operators import (
+    TOKEN,
+    define,
+    detached,
+    inference_only,
+    join_scale,
+    owner_of,
+    split_scale,
+)
 from moe_a2a import SfLayout, grouping
 from moe_a2a.quantization import GlobalScale, ScaleMatrix
 
@@ -224,7 +232,7 @@ def _quantize_options(
     """Only what was asked for, since not every backend's dispatch takes these."""
     options: dict[str, Any] = {} if sf_layout == _LINEAR else {"sf_layout": sf_layout}
     if quantize is not None:
-        global_scale = scale if scale_tensor is None else scale_tensor
+        global_scale = join_scale(scale_tensor, scale)
         options.update(quantize=QuantFormat[quantize], global_scale=global_scale)
     return options
 
@@ -399,7 +407,7 @@ def combine(
     handle: Tensor,
     token: Tensor,
 ) -> None:
-    scale = global_scale_tensor if global_scale is None else global_scale
+    scale = join_scale(global_scale_tensor, global_scale)
     options = _output_options(output_dtype, output_scales, scale, sf_layout)
     owner_of(handle).combine(expert_output, output=output, **options)
 

@@ -20,7 +20,9 @@ import torch.distributed as dist
 from torch import nn
 
 from mnnvl_memory import CommBackend, TorchDistBackend
+from mnnvl_memory.comm import as_comm
 from mnnvl_memory.devices import DeviceLike, resolve_device
+from mnnvl_memory.operators import inference_only
 from mnnvl_memory.votes import require_equal, vote
 from moe_a2a.tensors import MAX_TOP_K, SUMMABLE_DTYPES
 
@@ -29,6 +31,8 @@ from ._create import create_communication
 from ._params import BootstrapConfig, MoEEpCommParams, MoEEpGroupedResult
 
 __all__ = ["ShardedExperts", "shard_experts"]
+
+_FAILED = "an earlier exchange failed, so all ranks must call recover"
 
 
 class _Geometry(NamedTuple):
@@ -162,6 +166,17 @@ class ShardedExperts:
         finally:
             self._is_serving = False
 
+    def recover(self, comm_backend: CommBackend | dist.ProcessGroup | None = None) -> None:
+        """Make the model usable again after an exchange has failed. Collective.
+
+        `comm_backend` holds the same ranks. It is needed if the failure left a rank waiting in the
+        old communicator.
+        """
+        comm = self._comm if comm_backend is None else as_comm(comm_backend)
+        for backend in self.backends:
+            backend.recover(range(backend.ep_size), comm)  # type: ignore[attr-defined]
+        self._comm, self._unusable_because = comm, None
+
     def destroy(self) -> None:
         """Free the workspaces. The model cannot run afterwards. Repeatable."""
         self._unusable_because = "they were destroyed"
@@ -192,14 +207,15 @@ class ShardedExperts:
         while True:
             _, output = self._step(_Request(index, *topk_ids.shape), batch)
             if output is not None:
-                return output.to(hidden_states.dtype)
+                inputs = (hidden_states, topk_weights, *experts.parameters())
+                return inference_only(output.to(hidden_states.dtype), *inputs)
 
     @torch.no_grad()
     def _step(
         self, request: _Request | None, batch: _Batch | None
     ) -> tuple[_Request | None, torch.Tensor | None]:
         """Serve the earliest request of any rank. Returns it, and the output if it was ours."""
-        self._unusable_because = "an earlier exchange failed"  # Stays if anything below raises.
+        self._unusable_because = _FAILED  # Stays if anything below raises.
         requests = [it for it in self._comm.allgather(request) if it is not None]
         first, output = min(requests, default=None), None
         if first is not None:
@@ -235,6 +251,8 @@ def shard_experts(
 
     def inspect_model() -> tuple[list[Any], list[_Geometry], torch.device]:
         modules = _find_experts(model)
+        if any(it.is_meta for it in (*model.parameters(), *model.buffers())):
+            raise ValueError("the model is on the meta device: load its weights first")
         place = _device_of(modules) if device is None else resolve_device(device)
         return modules, [_geometry_of(module) for module in modules], place
 

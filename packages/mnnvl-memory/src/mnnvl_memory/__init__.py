@@ -16,8 +16,9 @@ from ._flashinfer.mapping import Mapping
 from ._flashinfer.mnnvl import MnnvlConfig, MnnvlMemory
 from ._flashinfer.symmetric import McastGPUBuffer, SymmDeviceMemory
 from ._memory.driver import checkCudaErrors
-from ._memory.group import NoSharedMemoryError, PeerGroup, spans_hosts
+from ._memory.group import NoSharedMemoryError, PeerGroup
 from ._memory.handles import HandleType
+from ._memory.hosts import spans_hosts
 from ._memory.multicast import MulticastMemory
 from ._memory.peer_memory import PeerMemory, remap_mnnvl_memory, unmap_mnnvl_memory
 from ._memory.probes import (

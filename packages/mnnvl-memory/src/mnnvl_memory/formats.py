@@ -15,6 +15,34 @@ from torch import Tensor
 
 from .sizes import ceil_div, round_up
 
+__all__ = [
+    "BLOCK_FP8_SIZE",
+    "E2M1_MAX",
+    "E4M3_MAX",
+    "MX_BLOCK_SIZE",
+    "NVFP4_BLOCK_SIZE",
+    "ScaleLayout",
+    "dequantize_block_fp8",
+    "dequantize_fp8",
+    "dequantize_mxfp4",
+    "dequantize_mxfp8",
+    "dequantize_nvfp4",
+    "from_e2m1",
+    "from_e8m0",
+    "quantize_block_fp8",
+    "quantize_fp8",
+    "quantize_mxfp4",
+    "quantize_mxfp8",
+    "quantize_nvfp4",
+    "read_scales",
+    "scale_count",
+    "scale_offsets",
+    "to_e2m1",
+    "to_e4m3",
+    "to_e8m0",
+    "write_scales",
+]
+
 E4M3_MAX = 448.0
 E2M1_MAX = 6.0
 #: How many values share a scale.

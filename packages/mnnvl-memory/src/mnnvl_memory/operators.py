@@ -21,6 +21,7 @@ __all__ = [
     "define",
     "detached",
     "inference_only",
+    "join_scale",
     "new_handle",
     "owner_of",
     "split_scale",
@@ -85,8 +86,26 @@ def detached(tensor: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def split_scale(scale: torch.Tensor | float | None) -> tuple[torch.Tensor | None, float | None]:
-    """A scale as two arguments, of which at most one is given: a schema has no unions."""
-    return (scale.detach(), None) if isinstance(scale, torch.Tensor) else (None, scale)
+    """A scale as two arguments, of which at most one is given: a schema has no unions.
+
+    A number that has varied between calls travels as a float64 tensor on the CPU. As an operator's
+    float, each of its values would need a graph of its own.
+    """
+    # It takes a while to import, and only a compiler gets here.
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    if isinstance(scale, torch.Tensor):
+        return scale.detach(), None
+    if isinstance(scale, float | torch.SymFloat) and not has_static_value(scale):
+        return torch.ones((), dtype=torch.float64, device="cpu") * scale, None
+    return None, scale
+
+
+def join_scale(tensor: torch.Tensor | None, number: float | None) -> torch.Tensor | float | None:
+    """Undo `split_scale`."""
+    if tensor is None:
+        return number
+    return float(tensor) if tensor.is_cpu and tensor.dtype == torch.float64 else tensor
 
 
 @torch.library.custom_op("mnnvl_memory::refuse_gradient", mutates_args=())
@@ -129,8 +148,8 @@ def inference_only(result: torch.Tensor, *inputs: torch.Tensor | None) -> torch.
     if not (tracked or result.requires_grad) or not result.is_floating_point():
         return result
     try:
-        return _NoGradient.apply(result, *tracked)  # type: ignore[no-any-return]
+        return _NoGradient.apply(result, *tracked)  # type: ignore[no-any-return, no-untyped-call]
     except RuntimeError:
         # Autograd lets nobody change a parameter, or some views, in place. An alias is ours.
-        alias = result.new_empty(0).set_(result.detach())
-        return _NoGradient.apply(alias, *tracked)  # type: ignore[no-any-return]
+        alias = result.new_empty(0).set_(result.detach())  # type: ignore[call-overload]
+        return _NoGradient.apply(alias, *tracked)  # type: ignore[no-any-return, no-untyped-call]

@@ -11,6 +11,8 @@ import torch
 
 from .local._lanes import reserve_hardware_queues
 
+__all__ = ["device", "pytest_configure", "pytest_runtest_setup"]
+
 
 def pytest_configure(config: pytest.Config) -> None:
     reserve_hardware_queues()

@@ -176,7 +176,7 @@ class Workspace(Generic[R]):
         The memory is freed once queued work has ended and no tensor over it is left, so the owner
         drops its own references to the rounds first.
         """
-        held = [self._memory, self._rounds]
+        held: list[object] = [self._memory, self._rounds]
         device = None if self._memory is None else self._memory.device
         self._memory = self._rounds = None
         self.unusable = _CLOSED

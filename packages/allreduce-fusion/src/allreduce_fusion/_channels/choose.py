@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
-from contextlib import ExitStack
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -18,16 +17,20 @@ from mnnvl_memory import (
     PeerMemory,
     SetupError,
 )
+from mnnvl_memory.comm import process_group_of
 from mnnvl_memory.devices import available_sms
 from mnnvl_memory.faults import FaultMonitor
 from mnnvl_memory.votes import gather, vote
+from mnnvl_memory.workspace import Workspace
 
-from .._round import abi
 from .._round.abi import PHASES, Transport
 from .._round.epilogues import Store
 from .._round.plan import Geometry, Layout, bytes_needed, make_plan
 from .._round.sources import Rows
-from .base import Channel, DistributedChannel, HostChannel, KernelChannel, process_group_of
+from .base import Channel
+from .distributed import DistributedChannel
+from .host import HostChannel
+from .kernel import KernelChannel
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +48,7 @@ class Request(NamedTuple):
     num_sms: int | None
 
 
-def open_channel(request: Request) -> Channel:
+def open_channel(request: Request) -> Workspace[Channel]:
     if request.backend == "torch_distributed":
         return _open_distributed(request, "it was asked for")
     try:
@@ -60,6 +63,8 @@ def open_channel(request: Request) -> Channel:
         try:
             return _open_kernels(request, peers, multicast=True)
         except SetupError as refusal:
+            if refusal.rank_lost:
+                raise
             if request.backend == "mnnvl" or request.geometry.in_switch:
                 _warn(request, "using peer memory without multicast: %s", refusal)
             else:
@@ -76,34 +81,35 @@ def _warn(request: Request, message: str, cause: Exception) -> None:
 
 def _monitor(request: Request) -> FaultMonitor:
     must_match = "the token count, hidden size, dtype and strategy"
-    return FaultMonitor(request.device, request.timeout_sec, PHASES, must_match=must_match)
+    rank = request.comm.Get_rank()
+    return FaultMonitor(
+        request.device, request.timeout_sec, PHASES, must_match=must_match, rank=rank
+    )
 
 
-def _open_distributed(request: Request, reason: str) -> Channel:
-    def create() -> Channel:
+def _open_distributed(request: Request, reason: str) -> Workspace[Channel]:
+    def find_group() -> dist.ProcessGroup:
         group = request.group or process_group_of(request.comm)
         if group is None:
             raise ValueError(f"torch.distributed is needed ({reason}): pass group=")
         if (group.rank(), group.size()) != (request.comm.Get_rank(), request.comm.Get_size()):
             raise ValueError("group and comm_backend must hold the same ranks")
-        geometry = request.geometry._replace(in_switch=False)
-        return DistributedChannel(request.comm, geometry, _monitor(request), group)
+        return group
 
-    return vote(request.comm, "choosing a process group", create)
-
-
-def _open_host(request: Request, peers: PeerGroup) -> Channel:
+    group = vote(request.comm, "choosing a process group", find_group)
     geometry = request.geometry._replace(in_switch=False)
-    with ExitStack() as cleanup:
-        memory = PeerMemory(peers, sum(HostChannel.sizes(geometry)))
-        cleanup.callback(memory.close)
-        channel = HostChannel(memory, geometry, _monitor(request))
-        channel.reset()
-        cleanup.pop_all()
-    return channel
+    return Workspace(
+        request.comm, None, lambda: DistributedChannel(geometry, _monitor(request), group)
+    )
 
 
-def _open_kernels(request: Request, peers: PeerGroup, *, multicast: bool) -> Channel:
+def _open_host(request: Request, peers: PeerGroup) -> Workspace[Channel]:
+    geometry = request.geometry._replace(in_switch=False)
+    memory = PeerMemory(peers, sum(HostChannel.sizes(geometry)))
+    return Workspace(request.comm, memory, lambda: HostChannel(memory, geometry, _monitor(request)))
+
+
+def _open_kernels(request: Request, peers: PeerGroup, *, multicast: bool) -> Workspace[Channel]:
     comm, device = request.comm, request.device
     if device.type != "cuda":
         raise SetupError("CPU ranks have no multicast")
@@ -113,24 +119,22 @@ def _open_kernels(request: Request, peers: PeerGroup, *, multicast: bool) -> Cha
         multicast=multicast,
         in_switch=multicast and request.geometry.in_switch,
     )
-    with ExitStack() as cleanup:
-        memory = (MulticastMemory if multicast else PeerMemory)(peers, Layout.of(geometry).size)
-        cleanup.callback(memory.close)
-        channel = vote(
-            comm,
-            "loading the kernels",
-            lambda: KernelChannel(memory, geometry, _monitor(request), abi.LIBRARY.load(device)),
-        )
-        channel.reset()
-        if multicast:
-            _prove_multicast(channel, device)
-        cleanup.pop_all()
-    return channel
+    memory = (MulticastMemory if multicast else PeerMemory)(peers, Layout.of(geometry).size)
+    workspace = Workspace[Channel](
+        comm, memory, lambda: KernelChannel(memory, geometry, _monitor(request))
+    )
+    if multicast:
+        try:
+            _prove_multicast(comm, cast(KernelChannel, workspace.rounds), device)
+        except BaseException:
+            memory.close()
+            raise
+    return workspace
 
 
-def _prove_multicast(channel: KernelChannel, device: torch.device) -> None:
+def _prove_multicast(comm: CommBackend, channel: KernelChannel, device: torch.device) -> None:
     """Run every transport that fits once, on rows whose result is known."""
-    comm, geometry, dtype = channel.comm, channel.geometry, torch.bfloat16
+    geometry, dtype = channel.geometry, torch.bfloat16
     ranks, rank = geometry.ranks, comm.Get_rank()
     # Whole numbers whose sums are exact in BF16, and differ for neighbouring ranks and columns.
     rows = ((torch.arange(ranks)[:, None] + torch.arange(8)) % 3 + 1).to("cpu", dtype)
@@ -151,8 +155,10 @@ def _prove_multicast(channel: KernelChannel, device: torch.device) -> None:
         if not torch.equal(output.cpu()[: expected.numel()], expected):
             raise RuntimeError(f"a {transport.name} round gave a wrong result")
 
-    channel.arguments.watchdog.timeout_ns = int(_PROOF_TIMEOUT_SEC * 1e9)
-    for transport, expected in trials.items():
-        if bytes_needed(transport, ranks, 1, expected.numel() // 8) <= geometry.buffer_bytes:
-            vote(comm, "trying multicast", functools.partial(attempt, transport, expected))
-    channel.arguments.watchdog = channel.monitor.watchdog
+    view = channel.args.workspace
+    view.watchdog.timeout_ns = view.watchdog.warn_ns = int(_PROOF_TIMEOUT_SEC * 1e9)
+    with channel.monitor.trial():
+        for transport, expected in trials.items():
+            if bytes_needed(transport, ranks, 1, expected.numel() // 8) <= geometry.buffer_bytes:
+                vote(comm, "trying multicast", functools.partial(attempt, transport, expected))
+    view.watchdog = channel.monitor.watchdog

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Annotated, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import typer
-from rich.table import Table
-from rich.text import Text
 
 from mnnvl_memory import MulticastMemory, NoSharedMemoryError, PeerGroup, SetupError
 from mnnvl_memory.commands import (
@@ -16,9 +14,8 @@ from mnnvl_memory.commands import (
     JsonOption,
     ProcessesOption,
     RanksOption,
-    console,
-    print_json,
     progress,
+    report_selftest,
     run_on_ranks,
 )
 from mnnvl_memory.faults import check_timeout
@@ -103,20 +100,13 @@ def _test_all(context: RankContext, timeout_sec: float) -> _Report:
     return _Report(Hardware.of(context), [_test_path(context, it, timeout_sec) for it in paths])
 
 
-def _print(report: _Report) -> None:
-    colours = {"passed": "green", "failed": "red", "not offered": "yellow"}
-    table = Table("path", "cases passed", "result")
-    for it in report.paths:
-        table.add_row(it.path, str(it.cases_passed), Text(it.result, style=colours[it.result]))
-    out = console()
-    out.print(str(report.hardware), table)
-    for it in report.paths:
-        for reason in it.reasons:
-            out.print(Text(f"{it.path}: {reason}"))
-
-
 def selftest(
-    timeout_sec: Annotated[float, typer.Option(help="How long a rank waits for a peer.")] = 30,
+    timeout_sec: Annotated[
+        float,
+        typer.Option(
+            "--timeout-sec", "--timeout", help="Seconds that a rank waits for a peer in a round."
+        ),
+    ] = 30,
     ranks: RanksOption = None,
     device: DeviceOption = None,
     processes: ProcessesOption = False,
@@ -124,13 +114,12 @@ def selftest(
 ) -> None:
     """Check every operation against float64. Exits with 1 if a path fails or none passes."""
     check_timeout(timeout_sec)
-    report = run_on_ranks(_test_all, timeout_sec, ranks=ranks, device=device, processes=processes)[
-        0
-    ]
-    if json:
-        print_json(report, version=_JSON_VERSION)
-    else:
-        _print(report)
-    results = {it.result for it in report.paths}
-    if "failed" in results or "passed" not in results:
-        raise typer.Exit(1)
+    options: dict[str, Any] = {"ranks": ranks, "device": device, "processes": processes}
+    report = run_on_ranks(_test_all, timeout_sec, **options)[0]
+    report_selftest(
+        report,
+        str(report.hardware),
+        {"cases passed": lambda it: str(it.cases_passed)},
+        lambda it: it.reasons,
+        json_version=_JSON_VERSION if json else None,
+    )

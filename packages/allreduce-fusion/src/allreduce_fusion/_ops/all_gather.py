@@ -11,12 +11,13 @@ from torch import Tensor
 from mnnvl_memory import CommBackend, formats
 from mnnvl_memory.devices import DeviceLike
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC
+from mnnvl_memory.settings import whole_number
 
 from .._round.abi import Quantizer, Transport
 from .._round.epilogues import DualNorm, Epilogue, Norm, Quantization, Store
 from .._round.plan import MAX_ROWS, bytes_needed, make_plan, row_vectors
 from .._round.sources import Rows
-from .._workspace import Workspace, channel_of, whole_number
+from .._workspace import Settings, Workspace, channel_of
 from .checks import TensorChecks, finite, matrix_shape, passes
 
 _BF16 = (torch.bfloat16,)
@@ -37,20 +38,13 @@ class LLAllGatherDualNormTuning:
 class _AllGatherWorkspace(Workspace):
     def __init__(
         self,
-        tp_size: int,
-        tp_rank: int,
+        settings: Settings,
         max_token_num: int,
         hidden_dim: int,
         *,
         block: int,
         push_plane: object,
         enable_pdl: bool,
-        group: dist.ProcessGroup | None,
-        comm_backend: CommBackend | None,
-        backend: str,
-        device: DeviceLike,
-        timeout_sec: float,
-        num_sms: int | None,
     ) -> None:
         def size_buffer(ranks: int) -> int:
             if push_plane is not None:
@@ -62,29 +56,19 @@ class _AllGatherWorkspace(Workspace):
             vectors = row_vectors(hidden_dim, torch.bfloat16)
             return bytes_needed(Transport.ALL_GATHER, ranks, rows, vectors)
 
-        super().__init__(
-            tp_size,
-            tp_rank,
-            {"max_token_num": max_token_num, "hidden_dim": hidden_dim},
-            size_buffer,
-            group=group,
-            comm_backend=comm_backend,
-            backend=backend,
-            device=device,
-            timeout_sec=timeout_sec,
-            num_sms=num_sms,
-        )
+        shape = {"max_token_num": max_token_num, "hidden_dim": hidden_dim}
+        super().__init__(settings, shape, size_buffer)
         self.max_token_num = max_token_num
         self.hidden_dim = hidden_dim
-        self._pdl = enable_pdl
+        self._pdl = bool(enable_pdl)
 
     def all_gather(self, shard: Tensor) -> Tensor:
         """Every rank's `[tokens, hidden / ranks]` shard side by side, and no more. Collective."""
         channel_of(self, _AllGatherWorkspace)
-        _, shape = self._check_shard("shard", shard)
+        checks, shape = self._check_shard("shard", shard)
         output = shard.new_empty(shape)
         self._gather(shard, Store(output))
-        return output
+        return checks.for_inference(output)
 
     def _check_shard(self, name: str, shard: Tensor) -> tuple[TensorChecks, tuple[int, int]]:
         tokens = matrix_shape(name, shard)[0]
@@ -95,7 +79,7 @@ class _AllGatherWorkspace(Workspace):
         return checks, (tokens, self.hidden_dim)
 
     def _gather(self, shard: Tensor, epilogue: Epilogue) -> None:
-        channel = self._channel
+        channel = self._life.rounds
         plan = make_plan(
             channel.geometry, Transport.ALL_GATHER, shard.shape[0], self.hidden_dim, shard.dtype
         )
@@ -121,19 +105,12 @@ class AllGatherDualNormWorkspace(_AllGatherWorkspace):
         num_sms: int | None = None,
     ) -> None:
         super().__init__(
-            tp_size,
-            tp_rank,
+            Settings(tp_size, tp_rank, group, comm_backend, backend, device, timeout_sec, num_sms),
             max_token_num,
             hidden_dim,
             block=1,
             push_plane=None,
             enable_pdl=tuning is None or tuning.enable_pdl,
-            group=group,
-            comm_backend=comm_backend,
-            backend=backend,
-            device=device,
-            timeout_sec=timeout_sec,
-            num_sms=num_sms,
         )
 
     def compile(
@@ -169,19 +146,12 @@ class AllGatherNormQuantWorkspace(_AllGatherWorkspace):
         num_sms: int | None = None,
     ) -> None:
         super().__init__(
-            tp_size,
-            tp_rank,
+            Settings(tp_size, tp_rank, group, comm_backend, backend, device, timeout_sec, num_sms),
             max_token_num,
             hidden_dim,
             block=formats.NVFP4_BLOCK_SIZE,
             push_plane=push_plane,
             enable_pdl=enable_pdl,
-            group=group,
-            comm_backend=comm_backend,
-            backend=backend,
-            device=device,
-            timeout_sec=timeout_sec,
-            num_sms=num_sms,
         )
 
     def compile(self, *, eps: float, gain_center: float = 0.0) -> None:
@@ -209,7 +179,7 @@ def _check_dual_norm(
     beta: Tensor,
     next_weight: Tensor,
     post_weight: Tensor | None,
-) -> tuple[int, int]:
+) -> tuple[TensorChecks, tuple[int, int]]:
     checks, shape = workspace._check_shard("branch_shard", branch_shard)
     checks.input("residual", residual, shape, _FLOAT)
     checks.input("alpha", alpha, shape[1:], _FLOAT)
@@ -217,7 +187,7 @@ def _check_dual_norm(
     checks.input("next_weight", next_weight, shape[1:], _BF16)
     if post_weight is not None:
         checks.input("post_weight", post_weight, shape[1:], _BF16)
-    return shape
+    return checks, shape
 
 
 def supports_all_gather_gated_residual_next_rmsnorm(
@@ -257,14 +227,14 @@ def all_gather_gated_residual_next_rmsnorm(
     y = u / sqrt(mean(u²) + next_eps) · (next_weight + next_gain_center)
     """
     channel_of(workspace, AllGatherDualNormWorkspace)
-    shape = _check_dual_norm(
+    checks, shape = _check_dual_norm(
         workspace, branch_shard, residual, alpha, beta, next_weight, post_weight
     )
     constants = _dual_norm_constants(post_eps, post_gain_center, next_eps, next_gain_center)
     outputs = residual.new_empty(shape), branch_shard.new_empty(shape)
     epilogue = DualNorm(residual, alpha, beta, post_weight, next_weight, *outputs, *constants)
     workspace._gather(branch_shard, epilogue)
-    return outputs
+    return checks.for_inference(outputs[0]), checks.for_inference(outputs[1])
 
 
 def _check_norm_quant(

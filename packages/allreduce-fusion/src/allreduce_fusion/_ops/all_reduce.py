@@ -7,14 +7,14 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import formats, nvtx
+from mnnvl_memory.settings import whole_number
 from mnnvl_memory.sizes import ceil_div, round_up
 
 from .._round.abi import VECTOR_BYTES, WARP_SIZE, Quantizer
 from .._round.epilogues import Norm, Quantization, Store
 from .._round.plan import plan_all_reduce
 from .._round.sources import Experts, Rows, Source
-from .._workspace import AllReduceFusionWorkspace, channel_of, whole_number
-from . import operator as _operators
+from .._workspace import AllReduceFusionWorkspace, channel_of
 from .checks import TensorChecks, finite, matrix_shape, required
 from .patterns import (
     FINALIZE_PATTERNS,
@@ -23,7 +23,10 @@ from .patterns import (
     AllReduceFusionPattern,
     MNNVLAllreduceFusionStrategy,
     as_use_oneshot,
+    read_use_oneshot,
+    returns_norm_out,
 )
+from .tracing import trace
 
 _FP8 = (torch.float8_e4m3fn, torch.uint8)
 _FP4 = (torch.uint8, torch.float4_e2m1fn_x2)
@@ -78,19 +81,34 @@ def allreduce_fusion(
     Sums are FP32 whatever `fp32_acc` says. docs/all-reduce.md describes each pattern.
     """
     if is_dynamo_compiling():
-        outputs = (output, residual_out, norm_out, quant_out, scale_out)
-        operands = (
-            *(residual_in, rms_gamma, moe_reduction_scale_input),
-            *(moe_reduction_active_experts_token_input, moe_reduction_token_input),
-            *(expanded_idx_to_permuted_idx, expert_scale_factor, shared_expert_output),
-        )
-        settings = (
-            *(launch_with_pdl, trigger_completion_at_end, rms_eps, layout_code, use_oneshot),
-            *(moe_reduction_device_num_experts, block_quant_group_size, weight_bias),
-            *(moe_finalize_backend, routed_scaling_factor),
-        )
-        return _operators.trace(
-            input, workspace, pattern, outputs, operands, scale_factor, settings
+        return trace(
+            workspace,
+            input=input,
+            pattern=pattern,
+            launch_with_pdl=bool(launch_with_pdl),
+            trigger_completion_at_end=bool(trigger_completion_at_end),
+            output=output,
+            residual_out=residual_out,
+            norm_out=norm_out,
+            quant_out=quant_out,
+            scale_out=scale_out,
+            residual_in=residual_in,
+            rms_gamma=rms_gamma,
+            rms_eps=rms_eps,
+            scale_factor=scale_factor,
+            layout_code=layout_code,
+            use_oneshot=read_use_oneshot(use_oneshot),
+            moe_reduction_device_num_experts=moe_reduction_device_num_experts,
+            moe_reduction_scale_input=moe_reduction_scale_input,
+            moe_reduction_active_experts_token_input=moe_reduction_active_experts_token_input,
+            moe_reduction_token_input=moe_reduction_token_input,
+            expanded_idx_to_permuted_idx=expanded_idx_to_permuted_idx,
+            expert_scale_factor=expert_scale_factor,
+            shared_expert_output=shared_expert_output,
+            block_quant_group_size=block_quant_group_size,
+            weight_bias=weight_bias,
+            moe_finalize_backend=moe_finalize_backend,
+            routed_scaling_factor=routed_scaling_factor,
         )
     channel = channel_of(workspace, AllReduceFusionWorkspace)
     if pattern not in PATTERN_NAMES:
@@ -125,7 +143,10 @@ def allreduce_fusion(
         checks.input("input", input, None, (input.dtype,), in_place=True)
     dtype = input.dtype
     dtypes = (dtype,)
+    if use_oneshot is not None and type(use_oneshot) is not bool:
+        use_oneshot = read_use_oneshot(use_oneshot)
     plan = plan_all_reduce(channel.geometry, *shape, dtype, use_oneshot)
+    pdl, trigger_at_end = bool(launch_with_pdl), bool(trigger_completion_at_end)
 
     if pattern == AllReduceFusionPattern.kAllReduce:
         _reject(pattern, "residual_in or rms_gamma", residual_in, rms_gamma)
@@ -133,8 +154,8 @@ def allreduce_fusion(
         _reject(pattern, "scale_factor or group size", scale_factor, block_quant_group_size)
         output = torch.empty_like(input) if output is None else output
         checks.output("output", output, shape, dtypes, in_place=True)
-        channel.run(plan, source, Store(output), launch_with_pdl, trigger_completion_at_end)
-        return output
+        channel.run(plan, source, Store(output), pdl, trigger_at_end)
+        return checks.for_inference(output)
 
     gamma = required("rms_gamma", rms_gamma)
     checks.input("residual_in", required("residual_in", residual_in), shape, dtypes, in_place=True)
@@ -151,15 +172,15 @@ def allreduce_fusion(
     else:
         asked = (quant_out, scale_out, scale_factor, layout_code, block_quant_group_size)
         quantization, result = _quantization(checks, pattern, quantizer, shape, dtype, *asked)
-        if norm_out is not None and _returns_norm_out(workspace, pattern):
+        if norm_out is not None and returns_norm_out(workspace._asked_backend, pattern):
             result = norm_out
     for name, tensor in ("output", output), ("residual_out", residual_out), ("norm_out", norm_out):
         if tensor is not None:
             checks.output(name, tensor, shape, dtypes, in_place=True)
     eps, bias = finite("rms_eps", rms_eps, 0), finite("weight_bias", weight_bias)
     epilogue = Norm(gamma, eps, bias, residual_in, output, residual_out, norm_out, quantization)
-    channel.run(plan, source, epilogue, launch_with_pdl, trigger_completion_at_end)
-    return result
+    channel.run(plan, source, epilogue, pdl, trigger_at_end)
+    return checks.for_inference(result, output, residual_out, norm_out, quant_out)
 
 
 def trtllm_mnnvl_fused_allreduce_add_rmsnorm(
@@ -196,14 +217,6 @@ def _reject(pattern: int, names: str, *values: object) -> None:
     for value in values:
         if value is not None:
             raise ValueError(f"{PATTERN_NAMES[pattern]} takes no {names}")
-
-
-def _returns_norm_out(workspace: AllReduceFusionWorkspace, pattern: int) -> bool:
-    """FlashInfer's "trtllm" backend prefers a given `norm_out` to `quant_out`."""
-    return (
-        workspace.metadata["backend"] == "trtllm"
-        and pattern != AllReduceFusionPattern.kARResidualRMSNormOutMXFP8Quant
-    ) or pattern not in QUANTIZER_OF_PATTERN
 
 
 def _reduction_source(

@@ -9,6 +9,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from mnnvl_memory.operators import inference_only
+
 from .._round.abi import VECTOR_BYTES
 
 T = TypeVar("T")
@@ -45,6 +47,12 @@ def passes(check: Callable[[], object]) -> bool:
     return True
 
 
+def _has_same_rows(tensor: Tensor, shape: tuple[int, ...]) -> bool:
+    """Whether it is `shape` flattened, or with its rows in batches."""
+    has_batches = tensor.dim() > len(shape) == 2 and tensor.shape[-1] == shape[-1]
+    return tensor.numel() == math.prod(shape) and (tensor.dim() == 1 or has_batches)
+
+
 class TensorChecks:
     """Give it the inputs first, then the outputs.
 
@@ -55,6 +63,7 @@ class TensorChecks:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._spans: list[tuple[int, int, str, bool]] = []
+        self._tracked: list[Tensor] = []
 
     def input(
         self,
@@ -99,6 +108,15 @@ class TensorChecks:
             raise ValueError(f"{name} must hold one value, not {scale.numel()}")
         return scale
 
+    def for_inference(self, result: Tensor, *other_outputs: Tensor | None) -> Tensor:
+        """`result`. A backward pass that reaches it, or another output, raises."""
+        if not self._tracked:
+            return result
+        for output in other_outputs:
+            if output is not None and output is not result:
+                inference_only(output, *self._tracked)
+        return inference_only(result, *self._tracked)
+
     def _start(
         self,
         name: str,
@@ -114,11 +132,13 @@ class TensorChecks:
         if tensor.dtype not in dtypes:
             allowed = " or ".join(dict.fromkeys(map(str, dtypes)))
             raise ValueError(f"{name} must be {allowed}, not {tensor.dtype}")
-        if shape is not None and tensor.shape != shape and tensor.shape != (math.prod(shape),):
+        if shape is not None and tensor.shape != shape and not _has_same_rows(tensor, shape):
             raise ValueError(f"{name} must have shape {shape}, not {tuple(tensor.shape)}")
         if not tensor.is_contiguous():
             raise ValueError(f"{name} must be contiguous")
         start = tensor.data_ptr()
         if start % alignment:
             raise ValueError(f"{name} must start at a multiple of {alignment} bytes")
+        if tensor.requires_grad:
+            self._tracked.append(tensor)
         return start

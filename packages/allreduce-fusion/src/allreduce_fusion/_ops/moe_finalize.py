@@ -9,12 +9,13 @@ from torch import Tensor
 from mnnvl_memory import CommBackend
 from mnnvl_memory.devices import DeviceLike
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC
+from mnnvl_memory.settings import whole_number
 
 from .._round.abi import MAX_NORMED_EXPERTS
 from .._round.epilogues import Store
 from .._round.plan import MAX_ROWS, all_reduce_buffer_bytes, plan_all_reduce, row_vectors
 from .._round.sources import NormedExperts
-from .._workspace import Workspace, channel_of, whole_number
+from .._workspace import Settings, Workspace, channel_of
 from .checks import TensorChecks, finite, matrix_shape, passes
 
 _BF16 = (torch.bfloat16,)
@@ -47,22 +48,15 @@ class MoEFinalizeAllReduceWorkspace(Workspace):
             return all_reduce_buffer_bytes(ranks, rows, row_vectors(hidden, torch.bfloat16), False)
 
         super().__init__(
-            tp_size,
-            tp_rank,
+            Settings(tp_size, tp_rank, group, comm_backend, backend, device, timeout_sec, num_sms),
             {"max_token_num": max_token_num, "hidden_dim": hidden_dim, "top_k": top_k},
             size_buffer,
-            group=group,
-            comm_backend=comm_backend,
-            backend=backend,
-            device=device,
-            timeout_sec=timeout_sec,
-            num_sms=num_sms,
             sums_per_row=top_k,
         )
         self.max_token_num = max_token_num
         self.hidden_dim = hidden_dim
         self.top_k = top_k
-        self._pdl = enable_pdl
+        self._pdl = bool(enable_pdl)
 
     def compile(
         self,
@@ -94,7 +88,7 @@ def _check(
     permuted_idx: Tensor,
     norm_weight: Tensor,
     output: Tensor,
-) -> int:
+) -> tuple[TensorChecks, int]:
     workspace._check_width(matrix_shape("routed_rows", routed_rows)[1])
     tokens = matrix_shape("permuted_idx", permuted_idx)[0]
     if tokens > workspace.max_token_num:
@@ -106,7 +100,7 @@ def _check(
     checks.input("permuted_idx", permuted_idx, routes, (torch.int32,), alignment=4)
     checks.input("norm_weight", norm_weight, (workspace.hidden_dim,), _BF16)
     checks.output("output", output, (tokens, workspace.hidden_dim), _BF16)
-    return tokens
+    return checks, tokens
 
 
 def supports_moe_finalize_rmsnorm_allreduce(
@@ -142,8 +136,11 @@ def moe_finalize_rmsnorm_allreduce(
     outside `routed_rows` is skipped.
     """
     channel = channel_of(workspace, MoEFinalizeAllReduceWorkspace)
-    tokens = _check(workspace, routed_rows, route_weights, permuted_idx, norm_weight, output)
+    checks, tokens = _check(
+        workspace, routed_rows, route_weights, permuted_idx, norm_weight, output
+    )
     constants = finite("eps", eps, 0), finite("gain_center", gain_center), bool(weight_before_norm)
     source = NormedExperts(routed_rows, permuted_idx, route_weights, norm_weight, *constants)
     plan = plan_all_reduce(channel.geometry, tokens, workspace.hidden_dim, torch.bfloat16, None)
     channel.run(plan, source, Store(output), workspace._pdl, True)
+    checks.for_inference(output)

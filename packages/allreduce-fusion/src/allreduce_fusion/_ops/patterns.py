@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 
 from mnnvl_memory.formats import ScaleLayout
+from mnnvl_memory.settings import flag
 
 from .._round.abi import Quantizer
 
@@ -53,6 +54,13 @@ def as_use_oneshot(strategy: MNNVLAllreduceFusionStrategy | int) -> bool | None:
     return chosen is MNNVLAllreduceFusionStrategy.ONESHOT
 
 
+def read_use_oneshot(value: object) -> bool | None:
+    """Every member of an enum is true, so a strategy given as `use_oneshot` is read as one."""
+    if isinstance(value, enum.Enum):
+        return as_use_oneshot(value.value)
+    return None if value is None else flag("use_oneshot", value)
+
+
 PATTERN_NAMES = {
     value: name for name, value in vars(AllReduceFusionPattern).items() if name.startswith("k")
 }
@@ -72,3 +80,9 @@ QUANTIZER_OF_PATTERN = {
     _P.kARResidualRMSNormOutMXFP8Quant: Quantizer.MXFP8,
 }
 FINALIZE_PATTERNS = (_P.kMoEFinalizeARResidualRMSNorm, _P.kMoEFinalizeARResidualRMSNormFP8Quant)
+
+
+def returns_norm_out(asked_backend: str, pattern: int) -> bool:
+    """FlashInfer's "trtllm" backend prefers a given `norm_out` to `quant_out`."""
+    is_preferred = asked_backend == "trtllm" and pattern != _P.kARResidualRMSNormOutMXFP8Quant
+    return is_preferred or pattern not in QUANTIZER_OF_PATTERN

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from ctypes import Structure, c_float, c_int32, c_int64, c_uint32, c_void_p
+from ctypes import Structure, Union, c_bool, c_float, c_int32, c_int64, c_uint32, c_void_p
 from pathlib import Path
 from typing import Any
 
@@ -32,18 +32,6 @@ class Transport(enum.IntEnum):
     ALL_GATHER = 3
 
 
-class SourceKind(enum.IntEnum):
-    ROWS = 0
-    EXPERTS = 1
-    NORMED_EXPERTS = 2
-
-
-class EpilogueKind(enum.IntEnum):
-    STORE = 0
-    NORM = 1
-    DUAL_NORM = 2
-
-
 class Quantizer(enum.IntEnum):
     NONE = 0
     STATIC_FP8 = 1
@@ -57,7 +45,7 @@ def _fields(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:
     return tuple((name, kind) for name in names.split())
 
 
-class Channel(Structure):
+class WorkspaceView(Structure):
     _fields_ = (
         ("base", c_void_p),
         ("stride", c_int64),
@@ -107,6 +95,29 @@ class DualNormOperands(Structure):
     )
 
 
+class _EpilogueOperands(Union):
+    _fields_ = (("store", StoreOperands), ("norm", NormOperands), ("dual_norm", DualNormOperands))
+
+
+class Args(Structure):
+    _anonymous_ = ("epilogue",)
+    _fields_ = (
+        ("workspace", WorkspaceView),
+        ("plan", Plan),
+        ("source", SourceOperands),
+        ("epilogue", _EpilogueOperands),
+        *_fields(c_bool, "stash_is_shared trigger_at_end"),
+    )
+
+
+def kernel_name(plan: Plan, source: str, epilogue: str) -> str:
+    """As `csrc/kernel.cuh` registers it. The two-shot kernels also run in-switch rounds."""
+    schedule = "spread" if plan.blocks_per_row else "pipelined"
+    transport = Transport.TWO_SHOT if plan.transport == Transport.IN_SWITCH else plan.transport
+    dtype = str(DTYPES[plan.dtype]).removeprefix("torch.")
+    return "_".join((schedule, Transport(transport).name.lower(), source, epilogue, dtype))
+
+
 _SOURCES = (
     "bindings",
     "all_reduce_bfloat16",
@@ -114,11 +125,34 @@ _SOURCES = (
     "all_reduce_float",
     "bfloat16_only",
 )
-_MIRRORS = (Channel, Plan, SourceOperands, StoreOperands, NormOperands, DualNormOperands)
+_MIRRORS = (
+    WorkspaceView,
+    Plan,
+    SourceOperands,
+    StoreOperands,
+    NormOperands,
+    DualNormOperands,
+    Args,
+)
+_CONSTANTS = {
+    "kVectorBytes": VECTOR_BYTES,
+    "kBlockWarps": BLOCK_WARPS,
+    "kMaxSpreadThreads": MAX_SPREAD_THREADS,
+    "kHalfTable": HALF_TABLE,
+    "kTableWords": TABLE_WORDS,
+    "kMaxStashBytes": MAX_STASH_BYTES,
+    "kMaxKeptBytes": MAX_KEPT_BYTES,
+    "kMaxNormedExperts": MAX_NORMED_EXPERTS,
+    **{
+        f"{type(member).__name__}::k{member.name.title().replace('_', '')}": member
+        for member in (*Transport, *Quantizer)
+    },
+}
 LIBRARY = KernelLibrary(
     "allreduce_fusion",
     [Path(__file__).parents[1] / "csrc" / f"{name}.cu" for name in _SOURCES],
     mirrors={f"allreduce::{mirror.__name__}": mirror for mirror in _MIRRORS},
+    constants={f"allreduce::{name}": value for name, value in _CONSTANTS.items()},
 )
 
 

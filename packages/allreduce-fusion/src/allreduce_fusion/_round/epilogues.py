@@ -1,6 +1,7 @@
 """What becomes of the rows: `apply` does it in torch, `operands` describes it to a kernel.
 
-`operands` also gives the bytes for each vector that the kernel stashes between its passes.
+`operands` gives its name, its operands, and the bytes for each vector that the kernel stashes
+between its passes.
 """
 
 from __future__ import annotations
@@ -17,7 +18,6 @@ from mnnvl_memory.sizes import round_up
 from .abi import (
     VECTOR_BYTES,
     DualNormOperands,
-    EpilogueKind,
     NormOperands,
     Quantizer,
     StoreOperands,
@@ -53,8 +53,8 @@ class Store(NamedTuple):
     def apply(self, rows: Tensor) -> None:
         _write(self.output, rows)
 
-    def operands(self) -> tuple[EpilogueKind, StoreOperands, int]:
-        return EpilogueKind.STORE, StoreOperands(self.output.data_ptr()), 0
+    def operands(self) -> tuple[str, StoreOperands, int]:
+        return "store", StoreOperands(self.output.data_ptr()), 0
 
 
 class Quantization(NamedTuple):
@@ -111,7 +111,7 @@ class Norm(NamedTuple):
         _write(self.norm_out, normed)
         self.quantization.apply(normed)
 
-    def operands(self) -> tuple[EpilogueKind, NormOperands, int]:
+    def operands(self) -> tuple[str, NormOperands, int]:
         quantizer, quant_out, scale_out, scale, layout, group_size = self.quantization
         operands = NormOperands(
             pointer(self.residual),
@@ -129,7 +129,7 @@ class Norm(NamedTuple):
             layout,
             group_size,
         )
-        return EpilogueKind.NORM, operands, VECTOR_BYTES
+        return "norm", operands, VECTOR_BYTES
 
 
 class DualNorm(NamedTuple):
@@ -156,9 +156,9 @@ class DualNorm(NamedTuple):
         _write(self.residual_out, updated)
         _write(self.norm_out, normed.to(rows.dtype))
 
-    def operands(self) -> tuple[EpilogueKind, DualNormOperands, int]:
+    def operands(self) -> tuple[str, DualNormOperands, int]:
         fields = (field.data_ptr() if isinstance(field, Tensor) else field for field in self)
-        return EpilogueKind.DUAL_NORM, DualNormOperands(*fields), 2 * VECTOR_BYTES
+        return "dual_norm", DualNormOperands(*fields), 2 * VECTOR_BYTES
 
 
 Epilogue: TypeAlias = Store | Norm | DualNorm

@@ -1,4 +1,4 @@
-"""What a rank contributes: `compute` gives it in torch, `operands` describes it to a kernel."""
+"""What a rank contributes: `compute` gives it in torch, `operands` names it to a kernel."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
-from .abi import VECTOR_BYTES, SourceKind, SourceOperands
+from .abi import VECTOR_BYTES, SourceOperands
 from .maths import inverse_rms
 
 
@@ -40,10 +40,8 @@ class Rows(NamedTuple):
     def compute(self) -> Tensor:
         return self.rows
 
-    def operands(self) -> tuple[SourceKind, SourceOperands]:
-        return SourceKind.ROWS, SourceOperands(
-            self.rows.data_ptr(), row_pitch=_row_pitch(self.rows)
-        )
+    def operands(self) -> tuple[str, SourceOperands]:
+        return "rows", SourceOperands(self.rows.data_ptr(), row_pitch=_row_pitch(self.rows))
 
 
 class Experts(NamedTuple):
@@ -74,8 +72,8 @@ class Experts(NamedTuple):
             total += self.shared.view_as(total)
         return total.to(self.rows.dtype)
 
-    def operands(self) -> tuple[SourceKind, SourceOperands]:
-        return SourceKind.EXPERTS, SourceOperands(
+    def operands(self) -> tuple[str, SourceOperands]:
+        return "experts", SourceOperands(
             self.rows.data_ptr(),
             pointer(self.indices),
             pointer(self.weights),
@@ -110,8 +108,8 @@ class NormedExperts(NamedTuple):
         total = _weighted_sum(self.rows[:, : gain.numel()], self.indices, weight_of)
         return (total * gain).to(self.rows.dtype)
 
-    def operands(self) -> tuple[SourceKind, SourceOperands]:
-        return SourceKind.NORMED_EXPERTS, SourceOperands(
+    def operands(self) -> tuple[str, SourceOperands]:
+        return "normed_experts", SourceOperands(
             self.rows.data_ptr(),
             self.indices.data_ptr(),
             self.weights.data_ptr(),

@@ -1,5 +1,3 @@
 #include "kernel.cuh"
 
-namespace allreduce {
-template Kernel find_all_reduce<__nv_bfloat16>(const Variant&);
-}
+const allreduce::AllReduces<__nv_bfloat16> registered("bfloat16");

@@ -1,5 +1,3 @@
 #include "kernel.cuh"
 
-namespace allreduce {
-template Kernel find_all_reduce<float>(const Variant&);
-}
+const allreduce::AllReduces<float> registered("float32");

@@ -1,5 +1,3 @@
 #include "kernel.cuh"
 
-namespace allreduce {
-template Kernel find_all_reduce<__half>(const Variant&);
-}
+const allreduce::AllReduces<__half> registered("float16");

@@ -9,10 +9,8 @@ namespace allreduce {
 
 using namespace mnnvl;
 
-enum class Dtype : int32_t { kHalf, kBfloat16, kFloat, kCount };
-enum class Transport : int32_t { kOneShot, kTwoShot, kInSwitch, kAllGather, kCount };
-enum class SourceKind : int32_t { kRows, kExperts, kNormedExperts, kCount };
-enum class EpilogueKind : int32_t { kStore, kNorm, kDualNorm, kCount };
+enum class Dtype : int32_t { kHalf, kBfloat16, kFloat };
+enum class Transport : int32_t { kOneShot, kTwoShot, kInSwitch, kAllGather };
 enum class Quantizer : int32_t { kNone, kStaticFp8, kRowFp8, kGroupFp8, kNvfp4, kMxfp8 };
 
 constexpr uint32_t kVectorBytes = sizeof(uint4);
@@ -25,7 +23,7 @@ constexpr int kMaxKeptBytes = 32 * 1024;
 constexpr int kMaxNormedExperts = 64;
 
 // A workspace's memory. Offsets are bytes from the start of a rank's part.
-struct Channel {
+struct WorkspaceView {
   char* base;
   int64_t stride;
   char* own;
@@ -119,7 +117,7 @@ struct DualNormOperands {
 };
 
 struct Args {
-  Channel channel;
+  WorkspaceView workspace;
   Plan plan;
   SourceOperands source;
   union {
@@ -130,19 +128,5 @@ struct Args {
   bool stash_is_shared;  // Otherwise a row waits in residual_out between an epilogue's passes.
   bool trigger_at_end;
 };
-
-struct Variant {
-  Transport transport;
-  SourceKind source;
-  EpilogueKind epilogue;
-  bool spread;
-};
-
-using Kernel = void (*)(Args);
-
-// Null for a combination that no operation uses. Each has a source file of its own.
-template <class T>
-Kernel find_all_reduce(const Variant& variant);
-Kernel find_bfloat16_only(const Variant& variant);
 
 }  // namespace allreduce

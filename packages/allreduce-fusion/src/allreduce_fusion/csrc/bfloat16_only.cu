@@ -2,19 +2,14 @@
 #include "kernel.cuh"
 
 namespace allreduce {
+namespace {
 
-Kernel find_bfloat16_only(const Variant& variant) {
-  using T = __nv_bfloat16;
-  const EpilogueKind epilogue = variant.epilogue;
-  if (variant.source == SourceKind::kNormedExperts && epilogue == EpilogueKind::kStore) {
-    return all_reduce_kernel<T, NormedExperts, Store>(variant);
-  }
-  if (variant.source != SourceKind::kRows || variant.transport != Transport::kAllGather) {
-    return nullptr;
-  }
-  if (epilogue == EpilogueKind::kStore) return kernel<AllGather<T>, Rows<T>, Store<T>>(variant);
-  if (epilogue == EpilogueKind::kNorm) return kernel<AllGather<T>, Rows<T>, Norm<T>>(variant);
-  return kernel<AllGather<T>, Rows<T>, DualNorm<T>>(variant);
-}
+using T = __nv_bfloat16;
 
+const BothShots<T, NormedExperts, Store> normed_experts("normed_experts_store_bfloat16");
+const BothSchedules<AllGather<T>, Rows<T>, Store<T>> store("all_gather_rows_store_bfloat16");
+const BothSchedules<AllGather<T>, Rows<T>, Norm<T>> norm("all_gather_rows_norm_bfloat16");
+const BothSchedules<AllGather<T>, Rows<T>, DualNorm<T>> dual("all_gather_rows_dual_norm_bfloat16");
+
+}  // namespace
 }  // namespace allreduce

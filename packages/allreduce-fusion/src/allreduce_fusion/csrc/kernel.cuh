@@ -4,6 +4,8 @@
 // same rows. A thread that gives up a wait goes on with NaN, so every barrier is reached.
 #pragma once
 
+#include <mnnvl/registry.cuh>
+
 #include "epilogues.cuh"
 #include "sources.cuh"
 #include "transports/all_gather.cuh"
@@ -20,9 +22,7 @@ __global__ void __launch_bounds__(kMaxSpreadThreads) spread(const __grid_constan
   const uint32_t row = blockIdx.x / static_cast<uint32_t>(plan.blocks_per_row);
   const uint32_t part = blockIdx.x - row * plan.blocks_per_row;
   // The bookkeeper advances the round's state, but not before every thread has read it.
-  const auto done_with_state = [] {
-    asm volatile("barrier.arrive 2, %0;" ::"r"(blockDim.x) : "memory");
-  };
+  const auto done_with_state = [] { ptx::barrier_arrive<kStateBarrier>(blockDim.x); };
   ptx::wait_for_prior_grids();
   if (!args.trigger_at_end) ptx::launch_dependent_grids();
   Round round(args);
@@ -41,7 +41,7 @@ __global__ void __launch_bounds__(kMaxSpreadThreads) spread(const __grid_constan
     });
   } else if (threadIdx.x >= plan.row_threads + plan.reducer_threads) {
     if (blockIdx.x == 0) round.send_headers(), round.await_headers();
-    asm volatile("barrier.sync 2, %0;" ::"r"(blockDim.x) : "memory");
+    ptx::barrier_sync<kStateBarrier>(blockDim.x);
     round.announce();
   } else if constexpr (Transport::kHasReducers) {
 #pragma unroll 1
@@ -114,30 +114,30 @@ __global__ void __launch_bounds__(kBlockThreads, 2) pipelined(const __grid_const
   }
 }
 
+// These register kernels as <schedule>_<transport>_<source>_<epilogue>_<dtype>.
 template <class Transport, class Source, class Epilogue>
-Kernel kernel(const Variant& variant) {
-  return variant.spread ? spread<Transport, Source, Epilogue>
-                        : pipelined<Transport, Source, Epilogue>;
-}
+struct BothSchedules {
+  explicit BothSchedules(const std::string& name) {
+    Registered{"spread_" + name, spread<Transport, Source, Epilogue>};
+    Registered{"pipelined_" + name, pipelined<Transport, Source, Epilogue>};
+  }
+};
 
 template <class T, template <class> class Source, template <class> class Epilogue>
-Kernel all_reduce_kernel(const Variant& variant) {
-  if (variant.transport == Transport::kAllGather) return nullptr;
-  if (variant.transport == Transport::kOneShot) {
-    return kernel<OneShot<T>, Source<T>, Epilogue<T>>(variant);
+struct BothShots {
+  explicit BothShots(const std::string& name) {
+    BothSchedules<OneShot<T>, Source<T>, Epilogue<T>>{"one_shot_" + name};
+    BothSchedules<TwoShot<T>, Source<T>, Epilogue<T>>{"two_shot_" + name};
   }
-  return kernel<TwoShot<T>, Source<T>, Epilogue<T>>(variant);
-}
+};
 
 template <class T>
-Kernel find_all_reduce(const Variant& variant) {
-  if (variant.source == SourceKind::kRows && variant.epilogue == EpilogueKind::kStore) {
-    return all_reduce_kernel<T, Rows, Store>(variant);
+struct AllReduces {
+  explicit AllReduces(const std::string& dtype) {
+    BothShots<T, Rows, Store>{"rows_store_" + dtype};
+    BothShots<T, Rows, Norm>{"rows_norm_" + dtype};
+    BothShots<T, Experts, Norm>{"experts_norm_" + dtype};
   }
-  if (variant.epilogue != EpilogueKind::kNorm) return nullptr;
-  if (variant.source == SourceKind::kRows) return all_reduce_kernel<T, Rows, Norm>(variant);
-  if (variant.source == SourceKind::kExperts) return all_reduce_kernel<T, Experts, Norm>(variant);
-  return nullptr;
-}
+};
 
 }  // namespace allreduce

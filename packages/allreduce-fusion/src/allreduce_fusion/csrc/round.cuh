@@ -28,15 +28,6 @@ constexpr uint32_t kNanWord = 0x7fffffffu;  // In every dtype.
 
 __device__ __forceinline__ uint4 splat(uint32_t word) { return {word, word, word, word}; }
 
-__device__ __forceinline__ int lane() { return threadIdx.x % kWarpSize; }
-
-// Hides where an address came from. Otherwise nvcc computes it anew for each conditional access.
-template <class T>
-__device__ __forceinline__ T* computed_once(T* address) {
-  asm volatile("" : "+l"(address));
-  return address;
-}
-
 // As a signed integer, the empty word is the smallest.
 __device__ __forceinline__ int smallest_word(uint4 vector) {
   const int4 words = formats::bit_cast<int4>(vector);
@@ -57,14 +48,8 @@ __device__ __forceinline__ uint32_t slice_of(const Plan& plan, uint32_t column) 
 template <class T>
 __device__ __forceinline__ uint4 add_vectors(uint4 left, uint4 right) {
   const auto add = [](uint32_t word, uint32_t other) {
-    if constexpr (std::is_same_v<T, float>) {
-      asm("add.rn.f32 %0, %0, %1;" : "+r"(word) : "r"(other));
-    } else if constexpr (std::is_same_v<T, __half>) {
-      asm("add.rn.f16x2 %0, %0, %1;" : "+r"(word) : "r"(other));
-    } else {
-      asm("add.rn.bf16x2 %0, %0, %1;" : "+r"(word) : "r"(other));
-    }
-    return word;
+    if constexpr (std::is_same_v<T, float>) return ptx::add_f32(word, other);
+    return std::is_same_v<T, __half> ? ptx::add_f16x2(word, other) : ptx::add_bf16x2(word, other);
   };
   return {add(left.x, right.x), add(left.y, right.y), add(left.z, right.z), add(left.w, right.w)};
 }
@@ -86,14 +71,14 @@ struct RoundState {
 class Round {
  public:
   __device__ __forceinline__ explicit Round(const Args& args)
-      : channel_(args.channel),
+      : workspace_(args.workspace),
         plan_(args.plan),
         state_(formats::bit_cast<RoundState>(ptx::ld_relaxed_sys(states() + blockIdx.x))),
-        failed_(ptx::ld_relaxed_gpu(channel_.watchdog.tripped)) {}
+        failed_(ptx::ld_relaxed_gpu(workspace_.watchdog.tripped)) {}
 
   // The slot of a row's first vector.
   __device__ __forceinline__ int64_t row_slot(uint32_t row) const {
-    return channel_.buffers + row * plan_.pitch + (parity() ? channel_.buffer_bytes : 0);
+    return workspace_.buffers + row * plan_.pitch + (parity() ? workspace_.buffer_bytes : 0);
   }
 
   // One warp of each block calls this, once all the block's threads have read the state. Block 0
@@ -105,7 +90,7 @@ class Round {
     if (failed_) return;
     if (blockIdx.x == 0) {
 #pragma unroll 1
-      for (int block = gridDim.x + lane(); block < channel_.max_blocks; block += kWarpSize) {
+      for (int block = gridDim.x + lane(); block < workspace_.max_blocks; block += kWarpSize) {
         states()[block] = next;
       }
     }
@@ -121,21 +106,21 @@ class Round {
   // One warp of the grid calls this and then await_headers, and waits for nothing before them.
   __device__ __forceinline__ void send_headers() const {
 #pragma unroll 1
-    for (int peer = lane(); peer < channel_.ranks && !failed_; peer += kWarpSize) {
-      ptx::st_relaxed_sys(headers(peer) + channel_.rank, state_.number << 32 | plan_.signature);
+    for (int peer = lane(); peer < workspace_.ranks && !failed_; peer += kWarpSize) {
+      ptx::st_relaxed_sys(headers(peer) + workspace_.rank, state_.number << 32 | plan_.signature);
     }
   }
 
   __device__ __forceinline__ void await_headers() {
 #pragma unroll 1
-    for (int peer = lane(); peer < channel_.ranks; peer += kWarpSize) {
+    for (int peer = lane(); peer < workspace_.ranks; peer += kWarpSize) {
       uint64_t header;
       const bool arrived = await(peer, kHandshake, [&] {
-        header = ptx::ld_relaxed_sys(headers(channel_.rank) + peer);
+        header = ptx::ld_relaxed_sys(headers(workspace_.rank) + peer);
         return header != 0 && header >> 32 == static_cast<uint32_t>(state_.number);
       });
       if (arrived && static_cast<uint32_t>(header) != plan_.signature) {
-        channel_.watchdog.trip(Fault::kMismatch, {peer, kHandshake, state_.number});
+        workspace_.watchdog.trip(Fault::kMismatch, {peer, kHandshake, state_.number});
         failed_ = true;
       }
     }
@@ -144,7 +129,7 @@ class Round {
   // False if this thread has given up, now or earlier.
   template <class Ready>
   __device__ __forceinline__ bool await(int peer, Phase phase, Ready ready) {
-    Watchdog watchdog = channel_.watchdog;
+    Watchdog watchdog = workspace_.watchdog;
     // A sum is late whenever any contribution is. Let the wait that knows whose it is report.
     if (phase == kSum) watchdog.timeout_ns += watchdog.timeout_ns / 4;
     if (!failed_ && !watchdog.wait({peer, phase, state_.number}, ready)) failed_ = true;
@@ -159,24 +144,25 @@ class Round {
   __device__ __forceinline__ void broadcast(int64_t slot, uint4 vector,
                                             int skipped = kNobody) const {
     if (failed_) return;
-    if (channel_.multicast) return multicast().st_relaxed_sys(slot, vector);
-    char* address = channel_.base + slot;
+    if (workspace_.multicast) return multicast().st_relaxed_sys(slot, vector);
+    char* address = workspace_.base + slot;
     int first = 0;
 #pragma unroll 1
     do {
 #pragma unroll
-      for (int i = 0; i < kUnrolled; ++i, address = computed_once(address + channel_.stride)) {
+      for (int i = 0; i < kUnrolled;
+           ++i, address = ptx::computed_once(address + workspace_.stride)) {
         if (takes_part(first, i, skipped)) {
           ptx::st_relaxed_sys(reinterpret_cast<uint4*>(address), vector);
         }
       }
-    } while ((first += kUnrolled) < channel_.ranks);
+    } while ((first += kUnrolled) < workspace_.ranks);
   }
 
   // The vector that peer() sent, or NaN. Empties its slot.
   template <class Team, class Peer>
   __device__ __forceinline__ uint4 take(Peer peer, Phase phase, int64_t slot) {
-    uint4* address = computed_once(own(slot));
+    uint4* address = ptx::computed_once(own(slot));
     uint4 vector;
 #pragma unroll 1
     for (int polls = 1; !has_arrived(vector = ptx::ld_relaxed_sys(address)) && !failed_; ++polls) {
@@ -190,7 +176,7 @@ class Round {
   // An inbox holds a vector from each rank for each column. Ranks alternate line by line, so that
   // one address serves for all the loads of a sum.
   __device__ __forceinline__ uint32_t inbox_offset(uint32_t column, uint32_t sender) const {
-    return ((column / kLine * channel_.ranks + sender) * kLine + column % kLine) * kVectorBytes;
+    return ((column / kLine * workspace_.ranks + sender) * kLine + column % kLine) * kVectorBytes;
   }
 
   // The FP32 sum in rank order of a column of an inbox, or NaN. It is never -0.0. Rank `skipped`
@@ -204,16 +190,17 @@ class Round {
 #pragma unroll 1
     do {
       uint4 vectors[kBatch];
-      receive_batch<Team>(first, skipped, computed_once(own(first_slot) + first * kLine), vectors);
+      receive_batch<Team>(first, skipped, ptx::computed_once(own(first_slot) + first * kLine),
+                          vectors);
 #pragma unroll
       for (int i = 0; i < kBatch; ++i) {
-        if (i == 4 && first + i >= channel_.ranks) break;
+        if (i == 4 && first + i >= workspace_.ranks) break;
         float values[formats::kVectorValues<T>];
         formats::unpack<T>(is_skipped(first, i, skipped) ? in_its_place : vectors[i], values);
 #pragma unroll
         for (int j = 0; j < formats::kVectorValues<T>; ++j) sums[j] += values[j];
       }
-    } while ((first += kBatch) < channel_.ranks);
+    } while ((first += kBatch) < workspace_.ranks);
     return failed_ ? splat(kNanWord) : formats::pack<T>(sums);
   }
 
@@ -231,7 +218,7 @@ class Round {
   template <class Team>
   __device__ __forceinline__ void clear_inbox(int64_t first_slot, int skipped = kNobody) const {
     if (failed_) return;
-    uint4* slots = computed_once(own(first_slot));
+    uint4* slots = ptx::computed_once(own(first_slot));
     int first = 0;
 #pragma unroll 1
     do {
@@ -239,14 +226,14 @@ class Round {
       for (int i = 0; i < kUnrolled; ++i, slots += kLine) {
         if (takes_part(first, i, skipped)) empty<Team>(slots);
       }
-    } while ((first += kUnrolled) < channel_.ranks);
+    } while ((first += kUnrolled) < workspace_.ranks);
   }
 
   // Empty words through which this rank's blocks pass sums to each other.
   __device__ __forceinline__ uint32_t* tables() const { return tables(parity()); }
   __device__ __forceinline__ uint64_t number() const { return state_.number; }
   __device__ __forceinline__ bool failed() const { return failed_; }
-  __device__ __forceinline__ Peers peers() const { return {channel_.base, channel_.stride}; }
+  __device__ __forceinline__ Peers peers() const { return {workspace_.base, workspace_.stride}; }
 
  private:
   static constexpr int kLine = 8;  // Vectors in a cache line.
@@ -258,12 +245,12 @@ class Round {
     return skipped != kNobody && i == skipped - first;
   }
   __device__ __forceinline__ bool takes_part(int first, int i, int skipped) const {
-    return i < channel_.ranks - first && !is_skipped(first, i, skipped);
+    return i < workspace_.ranks - first && !is_skipped(first, i, skipped);
   }
 
   template <class Team>
   __device__ __forceinline__ void empty(uint4* slot) const {
-    if (streams<Team>(plan_)) return st_relaxed_sys_evict_first(slot, splat(kEmptyWord));
+    if (streams<Team>(plan_)) return ptx::st_relaxed_sys_evict_first(slot, splat(kEmptyWord));
     ptx::st_relaxed_sys(slot, splat(kEmptyWord));
   }
 
@@ -276,7 +263,7 @@ class Round {
       await(peer, phase, [&] {
         // A multicast store reaches a slot by another address. Without a proxy fence a poll could
         // keep finding the slot empty, but never wrong.
-        if (++polls % kPollsPerAliasFence == 0 && channel_.multicast) fence_proxy_alias();
+        if (++polls % kPollsPerAliasFence == 0 && workspace_.multicast) fence_proxy_alias();
         return has_arrived(ptx::ld_relaxed_sys(slot));
       });
     }
@@ -308,20 +295,21 @@ class Round {
 
   __device__ __forceinline__ uint32_t parity() const { return state_.number % 2; }
   __device__ __forceinline__ Multicast multicast() const {
-    return {channel_.multicast, peers(), channel_.ranks};
+    return {workspace_.multicast, peers(), workspace_.ranks};
   }
   __device__ __forceinline__ uint4* own(int64_t slot) const {
-    return reinterpret_cast<uint4*>(channel_.own + slot);
+    return reinterpret_cast<uint4*>(workspace_.own + slot);
   }
-  __device__ __forceinline__ uint4* states() const { return own(channel_.states); }
+  __device__ __forceinline__ uint4* states() const { return own(workspace_.states); }
   __device__ __forceinline__ uint64_t* headers(int rank) const {
-    return peers().at<uint64_t>(rank, channel_.headers) + parity() * channel_.ranks;
+    return peers().at<uint64_t>(rank, workspace_.headers) + parity() * workspace_.ranks;
   }
   __device__ __forceinline__ uint32_t* tables(uint32_t parity) const {
-    return reinterpret_cast<uint32_t*>(own(channel_.tables + (parity ? channel_.table_bytes : 0)));
+    return reinterpret_cast<uint32_t*>(
+        own(workspace_.tables + (parity ? workspace_.table_bytes : 0)));
   }
 
-  const Channel& channel_;
+  const WorkspaceView& workspace_;
   const Plan& plan_;
   const RoundState state_;
   uint32_t failed_;

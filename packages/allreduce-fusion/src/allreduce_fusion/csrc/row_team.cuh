@@ -11,6 +11,8 @@
 namespace allreduce {
 
 constexpr int kBlockThreads = kBlockWarps * kWarpSize;
+constexpr int kRowBarrier = 1;
+constexpr int kStateBarrier = 2;
 
 __device__ __forceinline__ float warp_sum(float value) {
 #pragma unroll
@@ -76,19 +78,12 @@ __device__ __forceinline__ void load_gain(const uint4* gamma, bool is_float, int
 
 // A barrier for the row threads of a block.
 __device__ __forceinline__ void sync_row_threads(const Plan& plan) {
-  asm volatile("barrier.sync 1, %0;" ::"r"(plan.row_threads) : "memory");
+  ptx::barrier_sync<kRowBarrier>(plan.row_threads);
 }
 
 // Likewise, and tells whether `condition` holds for any of them.
 __device__ __forceinline__ bool any_row_thread(const Plan& plan, bool condition) {
-  uint32_t any = condition;
-  asm volatile(
-      "{ .reg .pred p; setp.ne.u32 p, %0, 0; barrier.red.or.pred p, 1, %1, p;"
-      "  selp.u32 %0, 1, 0, p; }"
-      : "+r"(any)
-      : "r"(plan.row_threads)
-      : "memory");
-  return any;
+  return ptx::barrier_any<kRowBarrier>(plan.row_threads, condition);
 }
 
 // The ring of own slices, then the stash.
@@ -256,12 +251,12 @@ class SpreadTeam {
 
   // Those of warp `lane` and of the warp 28 further on, or 0 for a warp that the row lacks.
   __device__ __forceinline__ float2 await_entries(int table) const {
-    const uint32_t* entry = computed_once(entries(table) + lane());
+    const uint32_t* entry = ptx::computed_once(entries(table) + lane());
     const int first_column = lane() < kHalfTable ? lane() * kWarpSize : args_.plan.vectors;
     const bool has_low = first_column < args_.plan.vectors;
     const bool has_high = first_column + kHalfTable * kWarpSize < args_.plan.vectors;
     uint32_t low = 0, high = 0;
-    const bool arrived = round_.await(args_.channel.rank, kSum, [&] {
+    const bool arrived = round_.await(args_.workspace.rank, kSum, [&] {
       if (has_low) low = ptx::ld_relaxed_sys(entry);
       if (has_high) high = ptx::ld_relaxed_sys(entry + kHalfTable);
       return low != kEmptyWord && high != kEmptyWord;

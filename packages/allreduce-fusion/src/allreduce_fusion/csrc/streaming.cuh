@@ -5,16 +5,11 @@
 // Smaller rounds leave their results in L2 for the next kernel.
 #pragma once
 
+#include <mnnvl/copy.cuh>
+
 #include "arguments.cuh"
 
 namespace allreduce {
-
-__device__ __forceinline__ void st_relaxed_sys_evict_first(uint4* address, uint4 value) {
-  asm volatile(
-      "st.relaxed.sys.global.L1::evict_first.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address),
-      "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
-      : "memory");
-}
 
 // No spread round is that large, so its kernels need not ask.
 template <class Team>
@@ -36,8 +31,7 @@ __device__ __forceinline__ void write_once(const Plan& plan, uint4* address, uin
 // Starts to bring a row into L2, or the start of a row too long for every block to hold one there.
 __device__ __forceinline__ void prefetch_row(const uint4* row, uint32_t vectors) {
   constexpr uint32_t kMostBytes = 32 * 1024;
-  const uint32_t bytes = min(vectors * kVectorBytes, kMostBytes);
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(row), "r"(bytes) : "memory");
+  ptx::bulk_prefetch_to_l2(row, min(vectors * kVectorBytes, kMostBytes));
 }
 
 }  // namespace allreduce

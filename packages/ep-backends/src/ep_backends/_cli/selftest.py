@@ -9,8 +9,6 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from rich.table import Table
-from rich.text import Text
 
 from mnnvl_memory import NoSharedMemoryError, PeerGroup, PeerMismatchError, SetupError
 from mnnvl_memory.commands import (
@@ -18,9 +16,8 @@ from mnnvl_memory.commands import (
     Hardware,
     JsonOption,
     RanksOption,
-    console,
-    print_json,
     progress,
+    report_selftest,
     run_on_ranks,
 )
 from mnnvl_memory.local import RankContext
@@ -114,10 +111,9 @@ def _exercise(context: RankContext, backend: Any, outcome: _Outcome) -> None:
     if context.device.type == "cuda" and backend.supports_cuda_graph:
         latest = capture_graph(context, run_rounds).replay
         stage("graph", latest)
-    if hasattr(backend, "checkpoint_prepare"):
-        backend.checkpoint_prepare()
-        backend.checkpoint_restore(context.comm)
-        stage("checkpoint", latest)
+    backend.checkpoint_prepare()
+    backend.checkpoint_restore(context.comm)
+    stage("checkpoint", latest)
 
 
 def _test_path(context: RankContext, path: _Path, timeout_sec: float) -> _Outcome:
@@ -151,32 +147,30 @@ def _test_all(context: RankContext, timeout_sec: float) -> _Report:
     return _Report(Hardware.of(context), memory, outcomes)
 
 
-def _print(report: _Report) -> None:
-    colours = {"passed": "green", "failed": "red", "not offered": "yellow"}
-    table = Table("path", "protocols that ran", "stages passed", "result")
-    for it in report.paths:
-        result = Text(it.result, style=colours[it.result])
-        table.add_row(it.path, ", ".join(it.protocols), ", ".join(it.passed), result)
-    out = console()
-    out.print(Text(f"Ranks:  {report.hardware}\nMemory: {report.memory}"), table)
-    for it in report.paths:
-        if it.reason:
-            out.print(Text(f"{it.path}: {it.reason}"))
-
-
 def selftest(
     ranks: RanksOption = None,
     device: DeviceOption = None,
     timeout: Annotated[
-        float, typer.Option(min=1, help="Seconds that a rank waits for a peer in a round.")
+        float,
+        typer.Option(
+            "--timeout-sec",
+            "--timeout",
+            min=1,
+            help="Seconds that a rank waits for a peer in a round.",
+        ),
     ] = 20,
     json: JsonOption = False,
 ) -> None:
     """Run known-answer rounds over every path that this hardware offers."""
     report = run_on_ranks(_test_all, timeout, ranks=ranks, device=device, processes=True)[0]
-    if json:
-        print_json(report, version=_JSON_VERSION)
-    else:
-        _print(report)
-    if any(it.result == "failed" for it in report.paths):
-        raise typer.Exit(1)
+    columns: dict[str, Callable[[_Outcome], str]] = {
+        "protocols that ran": lambda it: ", ".join(it.protocols),
+        "stages passed": lambda it: ", ".join(it.passed),
+    }
+    report_selftest(
+        report,
+        f"Ranks:  {report.hardware}\nMemory: {report.memory}",
+        columns,
+        lambda it: filter(None, [it.reason]),
+        json_version=_JSON_VERSION if json else None,
+    )

@@ -16,9 +16,10 @@ from rich.table import Table
 from rich.text import Text
 
 from .._errors import BuildError, SetupError
-from .._memory import driver, handles, probes
-from .._memory.group import PeerGroup, spans_hosts
+from .._memory import descriptors, driver, handles, probes
+from .._memory.group import PeerGroup
 from .._memory.handles import HandleType
+from .._memory.hosts import spans_hosts, spans_machines
 from .._memory.multicast import MulticastMemory
 from .._memory.peer_memory import PeerMemory
 from ..comm import CommBackend
@@ -49,8 +50,8 @@ _REMEDIES = {
     ),
     "FABRIC handles": "Needed across hosts and for CFT: see IMEX channel and fabric clique.",
     "POSIX_FD handles": (
-        "Needed on one host without FABRIC handles: ranks must share a network namespace, and "
-        "their GPUs need peer access."
+        "Needed on one host without FABRIC handles: ranks must share a network namespace or "
+        "TMPDIR, and their GPUs need peer access."
     ),
     _MEMORY_CHECK: "GPU ranks need one of the two handle types. CPU ranks need one host.",
     "multicast": "Optional: needs one GPU a rank, an NVSwitch and a running fabric manager.",
@@ -175,9 +176,12 @@ def _require_gpus(device: torch.device) -> None:
 
 
 def _try_handles(comm: CommBackend, device: torch.device, handle_type: HandleType) -> str:
-    _require_gpus(device)
-    if handle_type is HandleType.POSIX_FD and spans_hosts(comm):
+    if handle_type is HandleType.POSIX_FD and spans_machines(comm):
         raise SetupError("the ranks span hosts")
+    if handle_type is HandleType.POSIX_FD and device.type == "cpu":
+        descriptors.prove(comm)
+        return "passed between all ranks"
+    _require_gpus(device)
     handles.prove(comm, device, handle_type)
     return "created, exported, imported and mapped"
 

@@ -1,9 +1,10 @@
 """Hands file descriptors to the other ranks of one host.
 
-Each rank listens on an abstract Unix socket and publishes its name and a secret through the
-group's communicator. Ranks then push descriptors to each other. A listener never sends anything
-and drops a caller that lacks the secret, so other processes can neither take memory nor plant it.
-No privilege is needed, unlike with `pidfd_getfd`.
+Each rank listens on a Unix socket and publishes its name and a secret through the group's
+communicator. The socket is abstract, or a file in the temporary folder where the ranks have
+separate network namespaces. Ranks then push descriptors to each other. A listener never sends
+anything and drops a caller that lacks the secret, so other processes can neither take memory nor
+plant it. No privilege is needed, unlike with `pidfd_getfd`.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ import hmac
 import os
 import secrets
 import socket
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -19,13 +21,17 @@ from typing import NamedTuple
 
 from ..comm import CommBackend
 from ..votes import gather, vote
+from .hosts import spans_hosts
 
 _SECRET_BYTES = 32
 _RANK_BYTES = 4
 _CONNECT_TIMEOUT_SEC = 10.0
 # Descriptors in flight count against RLIMIT_NOFILE, so only this many per rank are.
 _PEERS_PER_BATCH = 8
-_REMEDY = "Ranks on one host must share a network namespace and have spare file descriptors."
+_REMEDY = (
+    "Ranks on one host need spare file descriptors, and must share either a network namespace or "
+    "the folder that TMPDIR names."
+)
 
 
 class _Address(NamedTuple):
@@ -38,12 +44,14 @@ class _Mailbox:
         self.received: dict[int, int] = {}
         self._cleanup = cleanup
 
-    def open(self) -> _Address:
-        self._address = _Address(
-            f"\0mnnvl-{secrets.token_hex(16)}", secrets.token_bytes(_SECRET_BYTES)
-        )
+    def open(self, as_file: bool) -> _Address:
+        name = f"mnnvl-{secrets.token_hex(16)}"
+        name = os.path.join(tempfile.gettempdir(), name) if as_file else f"\0{name}"
+        self._address = _Address(name, secrets.token_bytes(_SECRET_BYTES))
         self._listener = self._cleanup.enter_context(socket.socket(socket.AF_UNIX))
-        self._listener.bind(self._address.name)
+        self._listener.bind(name)
+        if as_file:
+            self._cleanup.callback(os.unlink, name)
         self._listener.listen(socket.SOMAXCONN)
         self._listener.setblocking(False)
         return self._address
@@ -90,12 +98,13 @@ def share_descriptors(comm: CommBackend, descriptor: int | None) -> Iterator[dic
     The received descriptors are closed on exit; the caller's own stays open.
     """
     rank, size = comm.Get_rank(), comm.Get_size()
+    as_file = spans_hosts(comm)
     with ExitStack() as cleanup:
         mailbox = _Mailbox(cleanup)
         offers = gather(
             comm,
             "opening a Unix socket",
-            lambda: (mailbox.open(), descriptor is not None),
+            lambda: (mailbox.open(as_file), descriptor is not None),
             remedy=_REMEDY,
         )
         for first in range(1, size, _PEERS_PER_BATCH):
@@ -107,3 +116,9 @@ def share_descriptors(comm: CommBackend, descriptor: int | None) -> Iterator[dic
             vote(comm, "sending descriptors", send, remedy=_REMEDY)
             vote(comm, "receiving descriptors", partial(mailbox.collect, senders), remedy=_REMEDY)
         yield mailbox.received
+
+
+def prove(comm: CommBackend) -> None:
+    """Pass a descriptor between all ranks, or raise `SetupError` on every rank."""
+    with open(os.devnull, "rb") as file, share_descriptors(comm, file.fileno()):
+        pass

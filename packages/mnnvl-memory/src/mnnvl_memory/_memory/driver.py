@@ -21,7 +21,7 @@ __all__ = [
     "synchronize",
 ]
 
-_FABRIC_NOT_READY = 919  # The one error that passes by itself.
+_PASSING_ERRORS = (802, 919)  # SYSTEM_NOT_READY and FABRIC_NOT_READY: a fabric is still starting.
 _FABRIC_WAIT_SEC = 5.0
 _RETRY_SEC = 0.05
 
@@ -46,7 +46,7 @@ def call(name: str, *args: Any) -> Any:
     if function is None:
         raise DriverError(f"the installed cuda-bindings is too old to have {name}")
     deadline = time.monotonic() + _FABRIC_WAIT_SEC
-    while int((result := function(*args))[0]) == _FABRIC_NOT_READY and time.monotonic() < deadline:
+    while int((result := function(*args))[0]) in _PASSING_ERRORS and time.monotonic() < deadline:
         time.sleep(_RETRY_SEC)
     return checkCudaErrors(result, name=name)
 

@@ -3,39 +3,21 @@
 from __future__ import annotations
 
 import logging
-import os
-import socket
-from contextlib import suppress
-from pathlib import Path
+from functools import cache
 
 from .._errors import SetupError
 from ..comm import CommBackend, as_comm
 from ..devices import DeviceLike, resolve_device
-from ..votes import allgather, require_equal, vote
-from . import handles
+from ..votes import gather, require_equal, vote
+from . import descriptors, handles, probes
 from .handles import HandleType
+from .hosts import spans_hosts, spans_machines
 
 logger = logging.getLogger(__name__)
 
 
 class NoSharedMemoryError(SetupError):
     """The ranks share no NVLink domain (or, on the CPU, no host)."""
-
-
-def _host_identity() -> str:
-    """Equal for ranks that can reach each other's Unix sockets."""
-    with suppress(OSError):
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot}/{os.stat('/proc/self/ns/net').st_ino}"
-    return socket.gethostname()
-
-
-def spans_hosts(comm: CommBackend) -> bool:
-    """Whether the ranks run on several hosts. Collective.
-
-    Containers with separate network namespaces count as separate hosts.
-    """
-    return len(set(allgather(comm, "finding the ranks' hosts", _host_identity()))) > 1
 
 
 class PeerGroup:
@@ -52,28 +34,22 @@ class PeerGroup:
         self.device = vote(comm, "choosing a device", lambda: resolve_device(device))
         require_equal(comm, "where they run", {"device type": self.device.type})
         self.spans_hosts = spans_hosts(comm)
+        self._spans_machines = self.spans_hosts and spans_machines(comm)
         self.handle_type = self._choose_handle_type()
+        if self.device.type == "cuda" and self.handle_type is HandleType.POSIX_FD:
+            self._warn_without_nvlink()
 
     def _choose_handle_type(self) -> HandleType:
         if self.device.type == "cpu":
-            if self.spans_hosts:
+            if self._spans_machines:
                 raise NoSharedMemoryError("CPU ranks on different hosts cannot share memory")
-            return HandleType.POSIX_FD
-        try:
-            handles.prove(self.comm, self.device, HandleType.FABRIC)
+        elif self._has_fabric():
             return HandleType.FABRIC
-        except SetupError as refusal:
-            if refusal.rank_lost:
-                raise
-            if self.spans_hosts:
-                raise NoSharedMemoryError(
-                    f"the ranks span hosts and share no NVLink fabric: {refusal.reason}",
-                    "Every host needs the IMEX daemon and a channel in "
-                    "/dev/nvidia-caps-imex-channels; `mnnvl-memory doctor` shows what is missing.",
-                ) from refusal
-            logger.debug("sharing memory by POSIX descriptor, because %s", refusal)
         try:
-            handles.prove(self.comm, self.device, HandleType.POSIX_FD)
+            if self.device.type == "cuda":
+                handles.prove(self.comm, self.device, HandleType.POSIX_FD)
+            elif self.spans_hosts:
+                descriptors.prove(self.comm)
         except SetupError as refusal:
             if refusal.rank_lost:
                 raise
@@ -83,3 +59,39 @@ class PeerGroup:
                 or "Their GPUs need peer access; `mnnvl-memory doctor` shows what is missing.",
             ) from refusal
         return HandleType.POSIX_FD
+
+    def _has_fabric(self) -> bool:
+        try:
+            handles.prove(self.comm, self.device, HandleType.FABRIC)
+        except SetupError as refusal:
+            if refusal.rank_lost:
+                raise
+            if self._spans_machines:
+                raise NoSharedMemoryError(
+                    f"the ranks span hosts and share no NVLink fabric: {refusal.reason}",
+                    "Every host needs the IMEX daemon and a channel in "
+                    "/dev/nvidia-caps-imex-channels; `mnnvl-memory doctor` shows what is missing.",
+                ) from refusal
+            logger.debug("sharing memory by POSIX descriptor, because %s", refusal)
+            return False
+        return True
+
+    def _warn_without_nvlink(self) -> None:
+        index = self.device.index
+        answers = gather(
+            self.comm,
+            "asking for NVLinks",
+            lambda: (probes.gpu_uuid(index), probes.lacks_nvlink(index)),
+        )
+        lacking = tuple(rank for rank, (_, lacks) in enumerate(answers) if lacks)
+        if lacking and self.rank == 0 and len({gpu for gpu, _ in answers}) > 1:
+            _warn_once_of_pcie(lacking)
+
+
+@cache
+def _warn_once_of_pcie(ranks: tuple[int, ...]) -> None:
+    logger.warning(
+        "ranks %s have no NVLink that is up, so their peers are reached over PCIe. That is far "
+        "slower and untested; `mnnvl-memory doctor` shows the links",
+        list(ranks),
+    )

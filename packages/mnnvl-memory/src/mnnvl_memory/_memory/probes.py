@@ -103,6 +103,11 @@ def has_working_nvlinks() -> bool:
     return _holds("NVLink", probe)
 
 
+def lacks_nvlink(device_index: int) -> bool:
+    """Whether NVML answers, and finds no link up."""
+    return _holds("answer about NVLink", lambda: not any(nvlink_states(device_index)))
+
+
 def all_ranks_support_mnnvl(
     local_supported: bool,
     world_size: int,

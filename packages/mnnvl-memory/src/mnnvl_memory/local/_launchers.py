@@ -14,11 +14,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
-from .._memory.group import spans_hosts
+from .._memory.hosts import spans_hosts
 from ..comm import CommBackend, MPIBackend, TorchDistBackend
 from ..devices import DeviceLike, resolve_device
 from ..votes import vote
-from . import RankContext
+from ._context import RankContext
 
 _MPI_RANK_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK")
 

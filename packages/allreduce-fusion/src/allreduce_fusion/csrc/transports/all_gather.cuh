@@ -20,11 +20,11 @@ struct AllGather {
   __device__ __forceinline__ void send(Team& team, int row, Source& source) const {
     // Without multicast every thread takes one column to one peer, so that none is idle and polls.
     const Plan& plan = args.plan;
-    const bool multicast = args.channel.multicast;
+    const bool multicast = args.workspace.multicast;
     team.each(multicast ? plan.slice : plan.vectors, [&](uint32_t item) {
       const uint32_t peer = slice_of(plan, item), column = item - peer * plan.slice;
       const uint4 vector = without_negative_zero<T>(source.load(team, row, column));
-      const int64_t target = slot(row, args.channel.rank * plan.slice + column);
+      const int64_t target = slot(row, args.workspace.rank * plan.slice + column);
       multicast ? round.broadcast(target, vector) : round.send(peer, target, vector);
     });
   }

@@ -20,7 +20,8 @@ struct OneShot {
   __device__ __forceinline__ void send(Team& team, int row, Source& source) const {
     team.each(args.plan.vectors, [&](uint32_t column) {
       const uint4 vector = without_negative_zero<T>(source.load(team, row, column));
-      round.broadcast(round.row_slot(row) + round.inbox_offset(column, args.channel.rank), vector);
+      round.broadcast(round.row_slot(row) + round.inbox_offset(column, args.workspace.rank),
+                      vector);
     });
   }
 

@@ -39,8 +39,8 @@ struct TwoShot {
           return;
         }
       }
-      uint32_t offset = round.inbox_offset(index, args.channel.rank);
-      if (in_switch<Team>()) peer = args.channel.rank, offset = column * kVectorBytes;
+      uint32_t offset = round.inbox_offset(index, args.workspace.rank);
+      if (in_switch<Team>()) peer = args.workspace.rank, offset = column * kVectorBytes;
       round.send(peer, round.row_slot(row) + offset, vector);
     });
     if (in_switch<Team>()) release_row(row);
@@ -49,7 +49,7 @@ struct TwoShot {
   // Sums column `index` of our slice, if there is one, and sends that to all.
   template <class Team>
   __device__ __forceinline__ void reduce(Team& team, int row, uint32_t index) const {
-    const uint32_t column = args.channel.rank * args.plan.slice + index;
+    const uint32_t column = args.workspace.rank * args.plan.slice + index;
     if (column >= args.plan.vectors) return;
     const int64_t inbox = round.row_slot(row) + round.inbox_offset(index, 0);
     if constexpr (Team::kIsSpread) {
@@ -71,7 +71,7 @@ struct TwoShot {
   template <class Team>
   __device__ __forceinline__ uint4 receive(Team& team, int row, uint32_t column) const {
     if constexpr (!Team::kIsSpread) {
-      const uint32_t index = column - args.channel.rank * args.plan.slice;
+      const uint32_t index = column - args.workspace.rank * args.plan.slice;
       if (keeper() != kNobody && index < args.plan.slice) return kept(team, index);
     }
     const auto owner = [&] { return slice_of(args.plan, column); };
@@ -82,7 +82,7 @@ struct TwoShot {
 
   // This rank, if it keeps its own slice out of the buffer.
   __device__ __forceinline__ int keeper() const {
-    return args.plan.kept_rows > 0 ? args.channel.rank : kNobody;
+    return args.plan.kept_rows > 0 ? args.workspace.rank : kNobody;
   }
 
   __device__ __forceinline__ uint4& kept(const BlockTeam& team, uint32_t index) const {
@@ -96,29 +96,29 @@ struct TwoShot {
   }
 
   __device__ __forceinline__ int64_t sum_slot(int row, uint32_t column) const {
-    return round.row_slot(row) + (args.channel.ranks * args.plan.slice + column) * kVectorBytes;
+    return round.row_slot(row) + (args.workspace.ranks * args.plan.slice + column) * kVectorBytes;
   }
 
   // One for each block and sender: the round's number, and one more than the last row sent.
   __device__ __forceinline__ uint64_t* flag(int receiver, int sender) const {
-    return round.peers().at<uint64_t>(receiver, args.channel.flags) +
-           blockIdx.x * args.channel.ranks + sender;
+    return round.peers().at<uint64_t>(receiver, args.workspace.flags) +
+           blockIdx.x * args.workspace.ranks + sender;
   }
 
   __device__ __forceinline__ void release_row(int row) const {
     // After this barrier, the release covers the stores of every row thread.
     if (any_row_thread(args.plan, round.failed())) return;
 #pragma unroll 1
-    for (int peer = threadIdx.x; peer < args.channel.ranks; peer += args.plan.row_threads) {
-      ptx::st_release_sys(flag(peer, args.channel.rank), round.number() << kRowBits | (row + 1));
+    for (int peer = threadIdx.x; peer < args.workspace.ranks; peer += args.plan.row_threads) {
+      ptx::st_release_sys(flag(peer, args.workspace.rank), round.number() << kRowBits | (row + 1));
     }
   }
 
   __device__ __forceinline__ bool acquire_row(int row) const {
 #pragma unroll 1
-    for (int peer = 0; peer < args.channel.ranks; ++peer) {
+    for (int peer = 0; peer < args.workspace.ranks; ++peer) {
       round.await(peer, kContribution, [&] {
-        const uint64_t seen = ptx::ld_relaxed_sys(flag(args.channel.rank, peer));
+        const uint64_t seen = ptx::ld_relaxed_sys(flag(args.workspace.rank, peer));
         const uint64_t rows_sent = seen - (round.number() << kRowBits);
         return rows_sent > row && rows_sent < 1 << kRowBits;
       });

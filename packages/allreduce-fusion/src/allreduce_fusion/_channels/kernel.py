@@ -1,0 +1,110 @@
+"""GPU ranks: a round is one launch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from mnnvl_memory import PeerMemory
+from mnnvl_memory.devices import current_stream_handle
+from mnnvl_memory.faults import FaultMonitor
+from mnnvl_memory.kernels import BoundKernel, LoadedKernels
+
+from .._round import abi
+from .._round.abi import MAX_KEPT_BYTES, MAX_STASH_BYTES, VECTOR_BYTES, WARP_SIZE, Plan
+from .._round.epilogues import Epilogue, Norm
+from .._round.plan import Geometry, Layout
+from .._round.sources import Source
+from .base import FIRST_ROUND, Channel
+
+_EMPTY_WORD = -(1 << 31)
+_CACHED_KERNELS = 4096
+
+
+class KernelChannel(Channel):
+    def __init__(self, memory: PeerMemory, geometry: Geometry, monitor: FaultMonitor) -> None:
+        super().__init__(geometry, monitor)
+        self._memory = memory
+        self._device = memory.device
+        self._kernels = LoadedKernels(
+            abi.LIBRARY, self._device, max_shared_bytes=MAX_KEPT_BYTES + MAX_STASH_BYTES
+        )
+        self._bound: dict[tuple[object, ...], BoundKernel] = {}
+        self.args = abi.Args(
+            abi.WorkspaceView(
+                memory.ptr,
+                memory.rank_stride,
+                memory.ptr + memory.rank * memory.rank_stride,
+                getattr(memory, "multicast_ptr", 0),
+                monitor.watchdog,
+                rank=memory.rank,
+                ranks=memory.world_size,
+                **Layout.of(geometry)._asdict(),
+            )
+        )
+        self._last_stream = self._last_eager_stream = torch.cuda.current_stream(self._device)
+        #: The stream on which a round needs no ordering, if there is one.
+        self._ordered_handle: int | None = self._last_stream.cuda_stream
+
+    def run(
+        self, plan: Plan, source: Source, epilogue: Epilogue, pdl: bool, trigger_at_end: bool
+    ) -> None:
+        if current_stream_handle(self._device.index) != self._ordered_handle:
+            self._follow_current_stream()
+        args = self.args
+        source_name, args.source = source.operands()
+        epilogue_name, operands, stashed_bytes = epilogue.operands()
+        vectors = plan.vectors
+        stash_bytes = vectors * stashed_bytes
+        if stash_bytes > MAX_STASH_BYTES:  # The row then waits in residual_out.
+            stash_bytes = 0
+            if isinstance(epilogue, Norm) and epilogue.residual_out is None:
+                size = plan.rows * vectors * VECTOR_BYTES
+                scratch = torch.empty(size, dtype=torch.uint8, device=self._device)
+                operands.residual_out = scratch.data_ptr()
+        setattr(args, epilogue_name, operands)
+        args.plan, args.stash_is_shared, args.trigger_at_end = plan, stash_bytes, trigger_at_end
+        key = (plan.rows, vectors, plan.dtype, plan.transport, source_name, epilogue_name, pdl)
+        if (kernel := self._bound.get(key)) is None:
+            if len(self._bound) >= _CACHED_KERNELS:
+                self._bound.clear()
+            name = abi.kernel_name(plan, source_name, epilogue_name)
+            kernel = self._bound[key] = self._bind(name, plan, stash_bytes, pdl)
+        kernel()
+
+    def reset(self, active_ranks: Sequence[int]) -> None:
+        layout = Layout.of(self.geometry)
+        own = self._memory.as_torch_strided_tensor(torch.uint8)[self._memory.rank]
+        own[: layout.tables].zero_()
+        own[layout.tables :].view(torch.int32).fill_(_EMPTY_WORD)
+        own[layout.states : layout.headers].view(torch.int64)[::2].fill_(FIRST_ROUND)
+        self.monitor.reset()
+        torch.cuda.current_stream(self._device).synchronize()
+
+    def _bind(self, name: str, plan: Plan, stash_bytes: int, pdl: bool) -> BoundKernel:
+        threads = plan.row_threads + plan.reducer_threads
+        if plan.blocks_per_row:  # One more warp keeps the books.
+            threads, shared_bytes = threads + WARP_SIZE, 0
+        else:
+            shared_bytes = plan.kept_rows * plan.slice * VECTOR_BYTES + stash_bytes
+        return self._kernels.bind(name, self.args, plan.blocks, threads, shared_bytes, pdl)
+
+    def _follow_current_stream(self) -> None:
+        """Rounds must not overlap, so a new stream waits for the last one.
+
+        No event crosses a capture: captured rounds follow each other, and so do eager ones.
+        """
+        stream = torch.cuda.current_stream(self._device)
+        is_captured = _is_capturing(stream)
+        earlier = self._last_stream if is_captured else self._last_eager_stream
+        if earlier != stream and _is_capturing(earlier) == is_captured:
+            stream.wait_stream(earlier)
+        self._last_stream, self._ordered_handle = stream, None
+        if not is_captured:
+            self._last_eager_stream, self._ordered_handle = stream, stream.cuda_stream
+
+
+def _is_capturing(stream: torch.cuda.Stream) -> bool:
+    with torch.cuda.stream(stream):
+        return torch.cuda.is_current_stream_capturing()

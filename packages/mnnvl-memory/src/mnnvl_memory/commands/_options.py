@@ -1,0 +1,74 @@
+"""The options that commands share."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import importlib.util
+from pathlib import Path
+from typing import Annotated
+
+import torch
+import typer
+
+_CPU_TOKENS = "1,8,32,128"
+_GPU_TOKENS = "1,8,32,128,512,2048"
+
+
+def _check_plot_path(path: Path | None) -> Path | None:
+    """Refuse now what would otherwise fail after the measurement."""
+    if path is None:
+        return None
+    path = path.expanduser()
+    if importlib.util.find_spec("matplotlib") is None:
+        raise typer.BadParameter("plots need matplotlib: run `pip install matplotlib`")
+    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise typer.BadParameter("the name must end in .png, .svg or .pdf")
+    if not path.parent.is_dir():
+        raise typer.BadParameter(f"there is no folder {path.parent}")
+    return path
+
+
+RanksOption = Annotated[
+    int | None,
+    typer.Option("--ranks", min=1, help="Local ranks to start. Leave out under a launcher."),
+]
+DeviceOption = Annotated[
+    str | None,
+    typer.Option(
+        "--device",
+        callback=lambda it: it and it.lower(),
+        help="cpu, cuda or cuda:N. Default: cuda, if present.",
+    ),
+]
+ProcessesOption = Annotated[
+    bool, typer.Option("--processes", help="Run local ranks as processes, not as threads.")
+]
+TokensOption = Annotated[
+    str | None,
+    typer.Option(
+        "--tokens", help=f"Tokens a rank. Default: {_CPU_TOKENS}, and on a GPU {_GPU_TOKENS}."
+    ),
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
+PlotOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--plot", dir_okay=False, callback=_check_plot_path, help="Draw the result in this file."
+    ),
+]
+
+
+def token_counts(text: str | None, device: str | None) -> tuple[int, ...]:
+    """The counts of a `TokensOption`, ascending, or the default for `device`."""
+    if text is None:
+        text = (
+            _GPU_TOKENS
+            if str(device).lower() != "cpu" and torch.cuda.is_available()
+            else _CPU_TOKENS
+        )
+    parts = [part.strip() for part in text.split(",")]
+    if any(len(part) == 3 and part.startswith("0") for part in parts[1:]):
+        raise ValueError(f"--tokens has commas between counts, and none inside one: {text!r}")
+    if not all(part.isdecimal() and int(part) > 0 for part in parts):
+        raise ValueError(f"--tokens takes positive counts with commas between, not {text!r}")
+    return tuple(sorted({int(part) for part in parts}))
