@@ -271,6 +271,14 @@ def integration(session: nox.Session) -> None:
 
 
 @nox.session(requires=["libraries", "compilers"], default=False)
+def fuzz(session: nox.Session) -> None:
+    """Drive backends and workspaces through a thousand new random sequences of calls."""
+    install(session, PROJECTS)
+    session.env["MNNVL_TEST_SEQUENCES"] = os.environ.get("MNNVL_TEST_SEQUENCES", "1000")
+    pytest(session, "fuzz", "--timeout=7200", "tests-integration/test_random_lives.py")
+
+
+@nox.session(requires=["libraries", "compilers"], default=False)
 def granite(session: nox.Session) -> None:
     """Download a real MoE model (2.7 GB) and compare its sharded and unsharded tokens."""
     install(session, with_siblings("ep-backends"))

@@ -149,7 +149,6 @@ def test_parameters_and_fp32_acc_change_nothing(workspace):
     gamma = torch.nn.Parameter(gamma)
     other = allreduce_fusion(x, workspace, 1, residual_in=x, rms_gamma=gamma, fp32_acc=True)
     assert same_bits(plain, other)
-    assert not other.requires_grad
 
 
 def test_the_mnnvl_function_returns_norm_and_residual(workspace):

@@ -89,7 +89,7 @@ def test_opcheck(device):
             class Recorder(torch.fx.Interpreter):
                 def call_function(self, target, args, kwargs):
                     if target is torch.ops.allreduce_fusion.allreduce_fusion:
-                        calls.append(args)
+                        calls.append(kwargs)
                     return super().call_function(target, args, kwargs)
 
             return Recorder(graph).run
@@ -100,7 +100,9 @@ def test_opcheck(device):
         traced(rows, workspace, 1, residual_out=torch.zeros_like(rows), **norm)
         assert len(calls) == 2
         for arguments in calls:
-            torch.library.opcheck(torch.ops.allreduce_fusion.allreduce_fusion.default, arguments)
+            torch.library.opcheck(
+                torch.ops.allreduce_fusion.allreduce_fusion.default, (), arguments
+            )
 
     run_ranks(check, 1, device=device)
 

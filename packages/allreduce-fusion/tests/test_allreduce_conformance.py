@@ -34,7 +34,7 @@ def test_every_operation_on_the_host(ranks, hidden_sizes):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.quick), 3, 4, 8])
 def test_every_operation_on_peer_memory_and_multicast_stand_ins(ranks):
     cases = every_operation(ranks, HIDDEN_SIZES, TOKENS)
     by_peer_memory = check(cases, "cuda", backend="trtllm", num_sms=4)
@@ -49,6 +49,7 @@ def test_every_operation_on_one_rank():
 
 
 @pytest.mark.gpu
+@pytest.mark.quick
 def test_in_switch_reduction_on_stand_ins():
     cases = every_operation(4, HIDDEN_SIZES, TOKENS)
     patterns = [case for case in cases if isinstance(case.operation, int)]

@@ -24,7 +24,7 @@ from allreduce_fusion import (
     allreduce_fusion,
     trtllm_mnnvl_fused_allreduce_add_rmsnorm,
 )
-from allreduce_fusion._channels import choose, kernel
+from allreduce_fusion._channels import choose, host, kernel
 from allreduce_fusion._cli.reference import require_close
 from allreduce_fusion._round.abi import DTYPES, Transport
 from mnnvl_memory import PeerMismatchError, PeerTimeoutError
@@ -83,7 +83,7 @@ def test_round_numbers_wrap(way, first_round):
                 run_sums(context, workspace, sums, use_oneshot=one_shot)
                 workspace.recover()
 
-    with mock.patch.object(kernel, "FIRST_ROUND", first_round):
+    with mock.patch.object(host if way == "cpu" else kernel, "FIRST_ROUND", first_round):
         on_ranks(way, 2, rank)
 
 
@@ -102,14 +102,21 @@ def test_two_workspaces_interleave(device):
 
 
 @pytest.mark.gpu
-def test_a_round_on_another_stream_waits_for_the_last():
+@pytest.mark.parametrize("capture_between", [False, True])
+def test_a_round_on_another_stream_waits_for_the_last(capture_between):
     def rank(context):
         with create(context, 4, 256) as workspace:
             first, other_stream = Sum(context, 0, 4, 256), torch.cuda.Stream()
             second = torch.zeros_like(first.output)
             context.synchronize()
-            torch.cuda._sleep(50_000_000)
+            torch.cuda._sleep(500_000_000)
             first.run(workspace)
+            if capture_between:
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.stream(torch.cuda.Stream()):
+                    graph.capture_begin(capture_error_mode="relaxed")
+                    first.run(workspace)
+                    graph.capture_end()
             with torch.cuda.stream(other_stream):
                 allreduce_fusion(first.output, workspace, 0, output=second)
             other_stream.synchronize()

@@ -30,7 +30,7 @@ CHANGING_ROUNDS = [
 
 
 @every(PEER_MEMORY)
-@pytest.mark.parametrize("ranks", [2, 4, 8])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.quick), 4, 8])
 def test_changing_rounds_with_late_ranks(variant, device, ranks):
     for pdl in (True, False) if device == "cuda" else (True,):
         used = conform(variant, device, ranks, CHANGING_ROUNDS, graph=True, enable_pdl=pdl)
@@ -199,6 +199,7 @@ def test_sm_budgets(variant, device, num_sms):
     conform(variant, device, 4, [*CHANGING_ROUNDS, large, Round(30, alignment=2)], num_sms=num_sms)
 
 
+@pytest.mark.quick
 @every(on("cuda", "fence", "sentinel", "cft"))
 def test_every_kernel_on_one_rank(variant, device):
     """Small enough for compute-sanitizer, which runs one kernel at a time."""

@@ -263,6 +263,7 @@ def test_strided_misaligned_and_int64_inputs(variant, device):
     run_ranks(on_rank, 2, device=device)
 
 
+@pytest.mark.quick
 @every(on("cuda", "cake"))
 def test_cake_uses_its_exact_kernels_only_for_its_geometry(variant, device):
     def on_rank(context):

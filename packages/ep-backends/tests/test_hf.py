@@ -1,4 +1,5 @@
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -142,6 +143,41 @@ def test_misuse_is_named_on_every_rank():
         sharded.destroy()
         with pytest.raises(RuntimeError, match="destroyed"):
             model.eval().generate(prompt(0, 2), max_new_tokens=1)
+
+    run_ranks(rank_main, 2, device="cpu")
+
+
+def test_a_meta_model_is_refused_untouched_and_gradients_do_not_vanish():
+    whole = random_model("mixtral")
+
+    def rank_main(context):
+        model = copy.deepcopy(whole).to("meta")
+        config = NVLinkOneSidedConfig(comm_backend=context.comm)
+        with pytest.raises(SetupError, match="meta device: load its weights first"):
+            shard_experts(model, backend=config, device="cpu")
+        assert expert_counts(model) == {8}
+        model, _ = shard_a_copy(context, whole)
+        with pytest.raises(RuntimeError, match="for inference"):
+            model(prompt(0, 3)).logits.sum().backward()
+
+    run_ranks(rank_main, 2, device="cpu")
+
+
+def test_a_model_whose_experts_raised_runs_again_after_a_recovery():
+    whole = random_model("mixtral")
+
+    def rank_main(context):
+        model, sharded = shard_a_copy(context, whole)
+        layer, tokens = sharded._layers[1], prompt(context.rank, 3)
+        with (
+            mock.patch.object(layer, "_compute", side_effect=torch.OutOfMemoryError),
+            pytest.raises(torch.OutOfMemoryError),
+        ):
+            model(tokens)
+        with pytest.raises(RuntimeError, match="all ranks must call recover"):
+            model(tokens)
+        sharded.recover()
+        torch.testing.assert_close(model(tokens).logits, whole(tokens).logits)
 
     run_ranks(rank_main, 2, device="cpu")
 

@@ -1,5 +1,6 @@
 """The plumbing of the commands. Run as a script, this file is the command under test."""
 
+import importlib.metadata
 import json
 import os
 import shutil
@@ -147,9 +148,25 @@ def test_the_progress_bar_stays_off_standard_output(capsys, monkeypatch):
     assert "adding" in errors
 
 
-def test_a_plot_is_written(capsys, tmp_path):
+def test_a_bad_setting_ends_the_command_before_it_starts(capsys, monkeypatch):
+    monkeypatch.setenv("MNNVL_ON_FAULT", "die")
+    assert call(capsys) == (
+        1,
+        "",
+        "error: MNNVL_ON_FAULT must be one of ('log', 'exit'), not 'die'\n",
+    )
+
+
+def test_the_version(capsys):
+    with pytest.raises(SystemExit):
+        app(["--version"])
+    assert capsys.readouterr().out == f"mnnvl-memory {importlib.metadata.version('mnnvl-memory')}\n"
+
+
+def test_a_plot_is_written(capsys, tmp_path, monkeypatch):
     pytest.importorskip("matplotlib")
-    assert call(capsys, "--plot", tmp_path / "sums.png")[0] == 0
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert call(capsys, "--plot=~/sums.png")[0] == 0
     assert (tmp_path / "sums.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -1,7 +1,14 @@
 import os
 import subprocess
 import sys
+import tempfile
+import uuid
 
+import pytest
+import torch
+
+from mnnvl_memory import NoSharedMemoryError, PeerGroup, PeerMemory
+from mnnvl_memory._memory import hosts
 from mnnvl_memory._memory.descriptors import share_descriptors
 from mnnvl_memory.local import run_ranks
 
@@ -51,3 +58,21 @@ def test_a_process_outside_the_group_can_neither_take_a_descriptor_nor_plant_one
     assert first == {1: "/memfd:rank-1 (deleted)"}
     assert second == {0: "/memfd:rank-0 (deleted)"}
     assert taken.strip() == repr([(b"", [])] * 3)
+
+
+def test_containers_with_networks_of_their_own_meet_in_the_temporary_folder(monkeypatch):
+    monkeypatch.setattr(hosts, "_host_identity", lambda: f"one machine/{uuid.uuid4()}")
+
+    def share(context):
+        memory = PeerMemory(PeerGroup(context.comm, device="cpu"), 64)
+        rows = memory.as_torch_strided_tensor(torch.uint8)
+        rows[1 - context.rank, 0] = 7 + context.rank
+        context.comm.barrier()
+        return int(rows[context.rank, 0])
+
+    with tempfile.TemporaryDirectory() as folder:  # pytest's is too long for a socket's name.
+        monkeypatch.setattr(tempfile, "tempdir", folder)
+        assert run_ranks(share, 2, device="cpu") == [8, 7]
+        assert not os.listdir(folder)
+    with pytest.raises(NoSharedMemoryError, match="the folder that TMPDIR names"):
+        run_ranks(share, 2, device="cpu")

@@ -116,6 +116,37 @@ def test_the_cache_is_keyed_on_contents_and_not_on_paths(library, tmp_path):
     assert len(paths) == 5
 
 
+def test_the_key_covers_headers_of_any_name_and_the_compilers_variables(library, monkeypatch):
+    source = library.sources[0]
+    source.write_text('#include "../tables.inc"')
+    paths = set()
+    for text in "12":
+        (source.parent.parent / "tables.inc").write_text(text)
+        paths.add(library.path("sm_90a"))
+    monkeypatch.setenv("NVCC_APPEND_FLAGS", "--use_fast_math")
+    paths |= {library.path("sm_90a"), replace(library, constants={"kOne": 1}).path("sm_90a")}
+    assert len(paths) == 4
+
+
+@pytest.mark.usefixtures("only_a_script_nvcc")
+@pytest.mark.parametrize("damage", ["", "buil", "wrong\n"])
+def test_a_damaged_entry_is_rebuilt_or_named(library, monkeypatch, damage):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(_library, "_load_module", Path.read_text)
+    library.build("sm_90a").write_text(damage)
+    monkeypatch.setenv("MNNVL_NO_COMPILE", "1")
+    with pytest.raises(BuildError, match="twice is damaged"):
+        library.load(torch.device("cuda", 0))
+    monkeypatch.setenv("MNNVL_NO_COMPILE", "false")
+    assert library.load(torch.device("cuda", 0)) == "built\n"
+
+
+def test_a_constant_that_differs_fails_the_build(library):
+    library.sources[0].write_text("constexpr int kOne = 2;\n")
+    with pytest.raises(BuildError, match=r"(?s)compiling twice failed.*kOne"):
+        replace(library, constants={"kOne": 1}).build("sm_90a")
+
+
 def test_a_mirror_that_differs_fails_the_build_and_leaves_no_module(library):
     class Mirror(ctypes.Structure):
         _fields_ = (("b", ctypes.c_int), ("a", ctypes.c_int))

@@ -36,6 +36,7 @@ def draw(rank, tokens):
     return [ids, *others]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("backend", [None, "cake"])
 def test_six_payloads_there_and_back(device, backend):
     ranks = 3

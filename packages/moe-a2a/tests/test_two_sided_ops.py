@@ -262,7 +262,7 @@ def run_rounds(context, rounds, prepare_workspace, comm_workspace):
         routed.check(context.rank, result)
 
 
-@pytest.mark.parametrize("ranks", [1, 4, 6])
+@pytest.mark.parametrize("ranks", [1, pytest.param(4, marks=pytest.mark.quick), 6])
 def test_prepare_gives_the_lists_that_take_rows_there_and_back(device, ranks):
     shapes = [  # Tokens on even and on odd ranks, top-k, experts.
         (1, 1, 8, 256),

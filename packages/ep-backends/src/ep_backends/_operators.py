@@ -178,7 +178,8 @@ def trace_combine(
         options = _output_options(output_dtype, output_scales, global_scale, sf_layout)
         if mask is not None or not wait:
             options.update(active_rank_mask=mask, wait=wait)
-        return untraced(backend.combine)(expert_output, output=output, **options)
+        eagerly: Callable[..., Tensor] = untraced(backend.combine)
+        return eagerly(expert_output, output=output, **options)
     output, tracked = _close_round(backend, expert_output, output, output_dtype)
     combine(
         expert_output.detach(),
@@ -195,7 +196,8 @@ def trace_combine(
 
 def trace_combine_grouped(backend: Backend, expert_output: Tensor, output: Tensor | None) -> Tensor:
     if backend._traced_round is None:
-        return untraced(backend.combine_grouped)(expert_output, output=output)
+        eagerly: Callable[..., Tensor] = untraced(backend.combine_grouped)
+        return eagerly(expert_output, output=output)
     output, tracked = _close_round(backend, expert_output, output, None)
     combine_grouped(expert_output.detach(), output.detach(), backend._handle, TOKEN)
     return inference_only(output, expert_output, *tracked)

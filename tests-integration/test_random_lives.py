@@ -1,0 +1,272 @@
+"""Backends and all-reduce workspaces live through random sequences of calls, on three CPU ranks.
+
+Each step must give the model's answer or the model's error. `./run test -s fuzz` runs many more.
+"""
+
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+
+import ep_backends as ep
+from allreduce_fusion import allreduce_fusion, create_allreduce_fusion_workspace
+from mnnvl_memory import PeerTimeoutError, SetupError
+from mnnvl_memory.comm import ThreadBackend
+from mnnvl_memory.faults import FaultMonitor
+
+EVERYONE = (0, 1, 2)
+GROUPS = [it for size in (3, 2, 1) for it in itertools.combinations(EVERYONE, size)]
+HIDDEN, CAPACITY = 32, 4
+PARAMS = ep.MoEEpCommParams(3, 2, CAPACITY, HIDDEN, dtype=torch.float32)  # Expert r is on rank r.
+ONE_SIDED, ALL_REDUCE = ("nvlink_one_sided", "cake"), "all_reduce"
+LONG_RUN = os.environ.get("MNNVL_TEST_SEQUENCES")
+
+kinds = st.sampled_from([*ONE_SIDED, "nvlink_two_sided", ALL_REDUCE])
+choices = st.integers(0, 5)
+groups = st.sampled_from(GROUPS)
+
+
+@dataclass
+class Life:
+    """The model of a workspace. It says nothing of ranks that are not connected."""
+
+    connected: tuple = EVERYONE
+    active: tuple = EVERYONE
+    asleep: bool = False
+    errors: dict = field(default_factory=dict)  # What each failed rank raises.
+
+    def refusals(self):
+        asleep = dict.fromkeys(self.connected if self.asleep else (), (RuntimeError, "suspended"))
+        return asleep | self.errors
+
+
+@dataclass
+class Instance:
+    kind: str
+    ends: list
+    life: Life
+
+
+def data_of(seed):
+    """Small whole numbers, whose sums are exact: every rank's rows, and picks with -1 for none."""
+    generator = torch.Generator().manual_seed(seed)
+    counts = torch.randint(CAPACITY + 1, (3,), generator=generator).tolist()
+    rows = torch.randint(-99, 99, (3, CAPACITY, HIDDEN), generator=generator).float()
+    ids = torch.rand(3, CAPACITY, 4, generator=generator).argsort()[..., :2] - 1
+    return counts, rows, ids
+
+
+def run_round(instance, rank, seed, style="plain"):
+    counts, rows, ids = data_of(seed)
+    end = instance.ends[rank]
+    if instance.kind == ALL_REDUCE:
+        return allreduce_fusion(rows[rank, : counts[0]], end, 0, use_oneshot=style == "plain")
+    x, ids = rows[rank, : counts[rank]], ids[rank, : counts[rank]]
+    if style == "grouped":
+        grouped = end.dispatch_grouped(x, ids, torch.ones(ids.shape), alignment=2)
+        return end.combine_grouped(grouped.hidden_states * (rank + 1))
+    received = end.dispatch(x, ids, wait=style != "split")
+    if style == "unfinished":
+        return None
+    if style == "split":
+        end.wait()
+    if style == "refused":
+        with pytest.raises(ValueError, match="must be"):
+            end.combine(received.hidden_states[1:])
+    total = end.combine(received.hidden_states * (rank + 1), wait=style != "split")
+    if style == "split":
+        end.wait()
+    return total
+
+
+def answer(instance, rank, seed):
+    counts, rows, ids = data_of(seed)
+    if instance.kind == ALL_REDUCE:
+        return rows[:, : counts[0]].sum(0)
+    factors = torch.isin(ids[rank], torch.tensor(instance.life.active)) * (ids[rank] + 1)
+    return (rows[rank] * factors.sum(1, keepdim=True))[: counts[rank]]
+
+
+class Lives(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        # Instances are shared within a thread, so each rank keeps its own.
+        self.threads = [ThreadPoolExecutor(1) for _ in EVERYONE]
+        self.comms = {
+            it: dict(zip(it, ThreadBackend.create(len(it)), strict=True)) for it in GROUPS
+        }
+        self.instances = []
+
+    def teardown(self):
+        for comms in self.comms.values():
+            next(iter(comms.values())).abort()
+        for instance in self.instances:
+            self.on(EVERYONE, lambda rank, it=instance: it.ends[rank].destroy())
+        for thread in self.threads:
+            thread.shutdown()
+
+    def on(self, ranks, action):
+        futures = [self.threads[rank].submit(action, rank) for rank in ranks]
+        return [future.result(timeout=60) for future in futures]
+
+    def refused(self, errors, action):
+        def expect(rank):
+            with pytest.raises(errors[rank][0], match=errors[rank][1]):
+                action(rank)
+
+        self.on(errors, expect)
+
+    def pick(self, choice):
+        return self.instances[choice % len(self.instances)]
+
+    @initialize(kind=kinds)
+    def start(self, kind):
+        self.create(kind)
+
+    @rule(kind=kinds | st.just("the same"))
+    def create(self, kind):
+        kind = self.instances[-1].kind if kind == "the same" else kind
+
+        def create(rank):
+            options = {"comm_backend": self.comms[EVERYONE][rank], "timeout_sec": 20}
+            if kind == ALL_REDUCE:
+                shape = (3, rank, CAPACITY, HIDDEN, torch.float32)
+                return create_allreduce_fusion_workspace("trtllm", *shape, device="cpu", **options)
+            place = ep.BootstrapConfig(3, rank, device="cpu")
+            return ep.create_communication(place, PARAMS, kind, **options)
+
+        new = Instance(kind, self.on(EVERYONE, create), Life())
+        for old in self.instances:
+            if ALL_REDUCE not in (kind, old.kind) and old.ends[0]._shared is new.ends[0]._shared:
+                assert old.life == Life(), "a new instance joined a workspace that is not intact"
+                new.life = old.life
+        self.instances.append(new)
+        self.round(-1, len(self.instances), "plain")
+
+    @rule(
+        choice=choices,
+        seed=st.integers(0, 999),
+        style=st.sampled_from(["plain", "split", "grouped", "refused"]),
+    )
+    def round(self, choice, seed, style):
+        it = self.pick(choice)
+        if errors := it.life.refusals():
+            self.refused(errors, lambda rank: run_round(it, rank, seed, style))
+            return
+        totals = self.on(it.life.active, lambda rank: run_round(it, rank, seed, style))
+        for rank, total in zip(it.life.active, totals, strict=True):
+            assert torch.equal(total, answer(it, rank, seed))
+
+    @rule(choice=choices, who=choices)
+    def one_rank_makes_a_bad_call(self, choice, who):
+        it, too_many = self.pick(choice), torch.ones(4096, HIDDEN)
+        rank = it.life.connected[who % len(it.life.connected)]
+
+        def call(rank):
+            if it.kind == ALL_REDUCE:
+                allreduce_fusion(too_many.repeat(8, 8), it.ends[rank], 0)
+            else:
+                it.ends[rank].dispatch(too_many, too_many[:, :2].int())
+
+        self.refused({rank: it.life.refusals().get(rank, (ValueError, None))}, call)
+
+    @rule(choice=choices, group=groups)
+    def mask(self, choice, group):
+        it = self.pick(choice)
+
+        def call(rank):
+            it.ends[rank].set_active_ranks(group)
+
+        if it.kind == "nvlink_two_sided":
+            self.refused(dict.fromkeys(group, (NotImplementedError, "does not offer")), call)
+        elif it.kind == ALL_REDUCE:
+            return
+        elif not set(group) <= set(it.life.connected):
+            self.refused(dict.fromkeys(it.life.connected, (ValueError, "left out")), call)
+        elif errors := it.life.refusals():
+            self.refused(errors, call)
+        else:
+            self.on(group, call)
+            it.life.active = group
+            self.round(choice, len(group), "split")
+
+    @rule(choice=choices)
+    def checkpoint(self, choice):
+        it, life = self.pick(choice), self.pick(choice).life
+        if life.asleep:
+            comms = self.comms[life.connected]
+            self.on(life.connected, lambda rank: it.ends[rank].checkpoint_restore(comms[rank]))
+            life.asleep = False
+        elif life.errors:
+            errors = dict.fromkeys(life.connected, (SetupError, "preparing a checkpoint"))
+            self.refused(errors, lambda rank: it.ends[rank].checkpoint_prepare())
+        else:
+            self.on(life.connected, lambda rank: it.ends[rank].checkpoint_prepare())
+            life.asleep = True
+
+    @rule(choice=choices, who=choices)
+    def time_out(self, choice, who):
+        it, life = self.pick(choice), self.pick(choice).life
+        if life.refusals():
+            return
+        absent = life.active[who % len(life.active)]
+        life.errors = {
+            rank: (PeerTimeoutError, f"rank {absent} ") for rank in life.active if rank != absent
+        }
+        note_wait = FaultMonitor.note_wait
+
+        def hurry(monitor, waited_sec, peer, *where):
+            note_wait(monitor, waited_sec + 99 * (peer == absent), peer, *where)
+
+        with mock.patch.object(FaultMonitor, "note_wait", hurry):
+            self.refused(life.errors, lambda rank: run_round(it, rank, 1))
+
+    @rule(choice=choices, group=groups)
+    def recover(self, choice, group):
+        it = self.pick(choice)
+        if it.kind == ALL_REDUCE:
+            group = EVERYONE
+            self.on(group, lambda rank: it.ends[rank].recover())
+        else:
+            self.on(group, lambda rank: it.ends[rank].recover(group, self.comms[group][rank]))
+        vars(it.life).update(vars(Life(group, group)))
+        self.round(choice, len(group), "plain")
+
+    @rule(choice=choices, mid_round=st.booleans())
+    def destroy(self, choice, mid_round):
+        it = self.pick(choice)
+        if mid_round and it.kind != ALL_REDUCE and not it.life.refusals():
+            self.on(it.life.active, lambda rank: run_round(it, rank, 2, "unfinished"))
+            if it.kind in ONE_SIDED:
+                it.life.errors = dict.fromkeys(it.life.active, (RuntimeError, "middle of a round"))
+        self.on(EVERYONE, lambda rank: it.ends[rank].destroy())
+        errors = dict.fromkeys(EVERYONE, (RuntimeError, "destroyed"))
+        self.refused(errors, lambda rank: run_round(it, rank, 3))
+        self.instances = [other for other in self.instances if other is not it]
+        if not self.instances:
+            self.create(it.kind)
+
+    @invariant()
+    def check_raises_exactly_the_faults(self):
+        for it in self.instances:
+            self.refused(it.life.errors, lambda rank, it=it: it.ends[rank].check())
+            for rank in set(it.life.connected) - it.life.errors.keys():
+                it.ends[rank].check()
+
+
+TestLives = Lives.TestCase
+TestLives.settings = settings(
+    max_examples=int(LONG_RUN or 50),
+    stateful_step_count=25,
+    derandomize=not LONG_RUN,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
