@@ -2,15 +2,14 @@
 // holds two ranks within a phase of each other only while both take part.
 //
 //   joining  A rank cannot tell whether a peer is still in a round without it. So in the first
-//   round
-//            after set_active_ranks, and in every round where masks may be passed, it sends nothing
-//            but its header until it has each peer's. A peer sends that after its earlier kernels
-//            have ended. This assumes that what a finished kernel wrote to its own GPU's memory is
-//            ordered before a peer's later system-scope access.
+//            round after set_active_ranks, and in every round where masks may be passed, it sends
+//            nothing but its header until it has each peer's. A peer sends that after its earlier
+//            kernels have ended. This assumes that what a finished kernel wrote to its own GPU's
+//            memory is ordered before a peer's later system-scope access.
 //   leaving  A rank that is dropped may still be pulling its last partials. So each block of a
-//   fence
-//            combine tells the peers when it has pulled, and the first dispatch without a rank does
-//            not end before all its blocks have. The other protocols push, and need nothing.
+//            fence combine tells the peers when it has pulled, and the first dispatch without a
+//            rank does not end before all its blocks have. The other protocols push, and need
+//            nothing.
 //
 // Nothing here reads or writes the memory of a rank that takes no part.
 #pragma once

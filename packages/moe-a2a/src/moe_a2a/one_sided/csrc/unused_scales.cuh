@@ -1,5 +1,4 @@
-// A GEMM reads tiled scales in whole tiles, so the receiver zeroes every byte that no source
-// writes.
+// A GEMM reads scales in whole tiles, so the receiver zeroes each byte that no source writes.
 #pragma once
 
 #include "warps.cuh"

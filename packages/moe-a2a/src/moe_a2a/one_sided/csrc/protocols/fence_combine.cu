@@ -7,9 +7,8 @@
 // A block stages exactly the pieces that its matching blocks pull. It works in waves of one piece
 // a worker, so that a wave is pulled while it is still in L2 and the next is being staged.
 // The region is free again once the next dispatch has acquired the peers' flags, or has heard
-// from a peer that has left (see regrouping.cuh). No grid ends
-// before every peer has staged everything, so the rows may come from the receive region, provided
-// that a rank then stages its own rows too.
+// from a peer that has left (see regrouping.cuh). No grid ends before every peer has staged
+// everything, so the rows may come from the receive region if a rank then stages its own rows too.
 #include <mnnvl/registry.cuh>
 #include "../regrouping.cuh"
 #include "../sums.cuh"
