@@ -29,6 +29,7 @@ _QUANTIZERS = {
 _PEER_FORMATS = {"BF16": "BF16", "DeepSeekFp8": "FP8_BLOCK128", "NVFP4": "NVFP4"}
 _PEER_SENTINEL_TOKENS = 128
 _GRAPH_US = 4000
+_ZIPF_EXPONENT = 1.0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,10 @@ class Shape:
     top_k: int = 8
     experts: int = 256
     format: str = "BF16"
+    #: "uniform", "skewed" or "granite".
     routing: str = "uniform"
+    #: Whether a kernel between the phases reads the received rows and writes the results.
+    with_expert: bool = False
 
 
 class Workload:
@@ -53,6 +57,10 @@ class Workload:
         if shape.routing == "granite":
             recorded = load_file(_GRANITE)["topk_ids"][12].to(device)
             ids = recorded[torch.arange(ranks * tokens, device=device) % len(recorded)].long()
+        elif shape.routing == "skewed":
+            popularity = (torch.randperm(shape.experts, **shared) + 1.0) ** -_ZIPF_EXPONENT
+            chances = popularity.expand(ranks * tokens, -1)
+            ids = torch.multinomial(chances, shape.top_k, generator=shared["generator"])
         else:
             ids = torch.rand(ranks * tokens, shape.experts, **shared).topk(shape.top_k).indices
         self.all_ids = ids.view(ranks, tokens, -1)
@@ -70,6 +78,10 @@ class Workload:
     def expert_output(self, rows: int | None = None) -> Tensor:
         return self.vectors[self.context.rank].repeat(rows or self.shape.ranks * self.tokens, 1)
 
+    def run_expert(self, received: Tensor, results: Tensor) -> Tensor:
+        """Like real experts, it leaves the caches full of its own reads and writes."""
+        return torch.neg(received, out=results) if self.shape.with_expert else results
+
     def params(self, capacity: int | None = None) -> ep_backends.MoEEpCommParams:
         shape, wire = self.shape, ep_backends.QuantFormat[self.shape.format]
         return ep_backends.MoEEpCommParams(
@@ -86,6 +98,8 @@ class Workload:
 
     def check_output(self, shares: Tensor | None = None) -> None:
         expected = (self.goes_to if shares is None else shares) @ self.vectors.float()
+        if self.shape.with_expert:
+            expected = -self.goes_to.sum(1, keepdim=True) * self.rows.float()
         torch.testing.assert_close(
             self.output.float(), expected, rtol=2**-7, atol=2**-7 * 8 * (shares is not None) + 1e-5
         )
@@ -129,8 +143,10 @@ def time_ours(work: Workload, backend: Any, in_place: bool) -> float:
             runtime_max_tokens_per_rank=work.tokens,
         )
         seen["buffer"] = backend.get_combine_input_buffer(BF16)
-        backend.combine(seen["buffer"] if in_place else elsewhere, output=work.output)
+        results = seen["buffer"] if in_place else elsewhere
+        backend.combine(work.run_expert(seen["received"].hidden_states, results), output=work.output)
 
+    work.run_expert(work.rows, work.output)  # Loads its kernel while no rank waits.
     work.context.synchronize()
     step()
     work.context.synchronize()
@@ -237,7 +253,7 @@ class Peer:
 
         def step() -> None:
             seen[:] = self.dispatch(work.rows, work.scales)
-            self.combine(self.buffer() if in_place else elsewhere)
+            self.combine(work.run_expert(seen[0], self.buffer() if in_place else elsewhere))
 
         # A graph loads the kernels without running them beside a rank that waits.
         capture_graph(work.context, step)

@@ -30,6 +30,12 @@ from mnnvl_memory.local import RankContext, run_ranks
 VERSION = 1
 TOKENS = (1, 8, 32, 128, 512, 2048)
 PLACES = {"in_place": True, "copied": False}
+LANES = {"2 x 64": Shape(ranks=2), "1 x 132": Shape(ranks=1)}
+IN_USE = {
+    f"{ranks} ranks, {name}": Shape(ranks=ranks, **change)
+    for name, change in {"expert": {"with_expert": True}, "skewed": {"routing": "skewed"}}.items()
+    for ranks in (8, 2, 1)
+}
 SHAPES = {
     "4 ranks": Shape(ranks=4),
     "hidden 2880, top-4": Shape(hidden=2880, top_k=4, experts=128),
@@ -125,6 +131,8 @@ def suites(folder: Path) -> dict[str, Callable[[], Any]]:
 
     return {
         "targets": lambda: sweep(Shape()),
+        "lanes": lambda: {name: sweep(shape) for name, shape in LANES.items()},
+        "in_use": lambda: {name: sweep(shape) for name, shape in IN_USE.items()},
         "shapes": lambda: {name: sweep(shape) for name, shape in SHAPES.items()},
         "protocols": lambda: [
             measure(Shape(), tokens, by_protocol) for tokens in (1, 4, 8, 32, 128)

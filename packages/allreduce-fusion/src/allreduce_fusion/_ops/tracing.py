@@ -41,10 +41,12 @@ def trace(workspace: AllReduceFusionWorkspace, **call: Any) -> Tensor:
     arguments = {**call, **{key: it.detach() for key, it in tensors.items() if it.requires_grad}}
     arguments["scale_tensor"], arguments["scale_factor"] = split_scale(call["scale_factor"])
     torch.ops.allreduce_fusion.allreduce_fusion(**arguments, handle=workspace._handle, token=TOKEN)
-    for other in OUTPUTS:
-        if call[other] is not None and call[other] is not call[name]:
-            inference_only(call[other], *tracked)
-    return inference_only(call[name], *tracked)
+    if tracked and torch.is_grad_enabled():
+        # By a copy: torch 2.11 traces an autograd function as if it changed nothing in place.
+        for output in (call[it] for it in OUTPUTS if call[it] is not None):
+            if output.is_floating_point():
+                output.copy_(inference_only(output.clone(), *tracked))
+    return call[name]  # type: ignore[no-any-return]
 
 
 def _result(call: dict[str, Any]) -> tuple[str, int, Any]:
