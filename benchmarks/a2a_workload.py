@@ -144,7 +144,9 @@ def time_ours(work: Workload, backend: Any, in_place: bool) -> float:
         )
         seen["buffer"] = backend.get_combine_input_buffer(BF16)
         results = seen["buffer"] if in_place else elsewhere
-        backend.combine(work.run_expert(seen["received"].hidden_states, results), output=work.output)
+        backend.combine(
+            work.run_expert(seen["received"].hidden_states, results), output=work.output
+        )
 
     work.run_expert(work.rows, work.output)  # Loads its kernel while no rank waits.
     work.context.synchronize()

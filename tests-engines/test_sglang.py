@@ -115,14 +115,13 @@ def drive_deep_gemm_habit(group):
 
 def drive_many_layers(group):
     """Only the first layer proves that memory can be shared, and the others hardly talk."""
-    create_dispatcher(group)
+    layers = [create_dispatcher(group)]
     gather = torch.distributed.all_gather_object
     with (
         mock.patch.object(torch.distributed, "all_gather_object", side_effect=gather) as gathers,
         mock.patch.object(PeerGroup, "_choose_handle_type", side_effect=AssertionError),
     ):
-        for _ in range(10):
-            create_dispatcher(group)
+        layers += [create_dispatcher(group) for _ in range(10)]
     assert 0 < gathers.call_count / 20 <= 4  # A dispatcher has two instances.
 
 

@@ -26,8 +26,30 @@ _WIRE = {
     "MXFP4": (torch.uint8, 2, torch.uint8, 32),
 }
 FORMATS = [name for name in _WIRE if name != "FP32"]
+_WIRE["DeepSeekFp8Pow2"] = _WIRE["DeepSeekFp8"]
+_WIRE["DeepSeekFp8Ue8m0"] = (E4M3, 1, torch.int32, 512)
+
+
+def block_fp8(x, rounds=False, packs=False):
+    """Block by block, so the last may be short. No block may be all zeros."""
+    values, scales = [], []
+    for block in x.float().split(128, dim=1):
+        scale = block.abs().amax(1, keepdim=True) / torch.full_like(block[:, :1], 448)
+        if rounds:
+            fraction, exponent = torch.frexp(scale)
+            scale = torch.where(fraction == 0.5, scale, torch.exp2(exponent.float()))
+        values.append((block / scale).clamp(-448, 448).to(E4M3).view(torch.uint8))
+        scales.append((scale.view(torch.int32) >> 23).byte() if packs else scale)
+    if packs:
+        scales += [torch.zeros_like(scales[0])] * (-len(scales) % 4)
+    scales = torch.cat(scales, dim=1)
+    return torch.cat(values, dim=1).view(E4M3), scales.view(torch.int32) if packs else scales
+
+
 _QUANTIZERS = {
-    "DeepSeekFp8": formats.quantize_block_fp8,
+    "DeepSeekFp8": block_fp8,
+    "DeepSeekFp8Pow2": lambda x: block_fp8(x, rounds=True),
+    "DeepSeekFp8Ue8m0": lambda x: block_fp8(x, rounds=True, packs=True),
     "MXFP8": formats.quantize_mxfp8,
     "MXFP4": formats.quantize_mxfp4,
     "NVFP4": lambda x: formats.quantize_nvfp4(x, GLOBAL_SCALE),
@@ -50,6 +72,10 @@ class Round:
     output_format: str | None = None
     layout: SfLayout = SfLayout.layout_linear
     alignment: int | None = None  # Rows are grouped by expert if this is given.
+    rows_per_expert: int | None = None
+    max_rows: int | None = None
+    weighs_late: bool = False
+    ids: torch.dtype = torch.int32
     split: bool = False
     late: tuple[int, str] | None = None  # A rank, and the phase that it is late for.
     active: tuple[int, ...] | None = None
@@ -84,7 +110,7 @@ def assert_same_bits(actual, expected, what):
 
 def _pick(tensor, rows):
     """Indexing that works for every dtype."""
-    as_bytes = raw(tensor).view(len(tensor), tensor.shape[1] * tensor.itemsize)
+    as_bytes = raw(tensor).view(tensor.shape[:-1].numel(), tensor.shape[-1] * tensor.itemsize)
     return as_bytes[rows].view(tensor.dtype)
 
 
@@ -144,7 +170,11 @@ class Play:
             "two_experts": lambda: torch.randint(2, shape, **like) * (experts - 1),
             "nowhere": lambda: torch.full(shape, -1, device=device),
         }[round.routing]()
-        data = {"ids": ids.int(), "base": torch.randn(total, round.hidden, **like)}
+        data = {
+            "ids": ids.int(),
+            "given_ids": ids.to(round.ids),
+            "base": torch.randn(total, round.hidden, **like),
+        }
         dtype, packing, scale_dtype, block = _WIRE[round.format]
         if round.quantize:
             data["x"] = (data["base"] * 10 ** torch.randn(total, 1, **like)).to(round.combine)
@@ -176,7 +206,9 @@ class Play:
             origins, slots, picked, ends = self._groups(data)
             picks = ids.numel()
             worst = picks + min(len(ends), picks) * (round.alignment - 1)
-            rows = -(-worst // round.alignment) * round.alignment
+            rows = round.max_rows or -(-worst // round.alignment) * round.alignment
+            if round.rows_per_expert:
+                rows = len(ends) * round.rows_per_expert
             values = self._expert(data["base"][origins], picked[:, None])
         else:
             origins, slots = self._arrivals(data)
@@ -204,7 +236,8 @@ class Play:
                 if owner == self.rank:
                     groups[expert].append(row)
         picks, ends, end = [], [], 0
-        for expert, rows in groups.items():
+        for local, (expert, rows) in enumerate(groups.items()):
+            end = local * self.round.rows_per_expert if self.round.rows_per_expert else end
             picks += [(row, end + index, expert) for index, row in enumerate(rows)]
             end += -(-len(rows) // self.round.alignment) * self.round.alignment
             ends.append(end)
@@ -238,10 +271,10 @@ class Play:
         round, backend = self.round, self.backend
         own = {
             name: self.data[name][self.own]
-            for name in ("x", "ids", "weights", "scale")
+            for name in ("x", "given_ids", "weights", "scale")
             if name in self.data
         }
-        tensors = own["x"], own["ids"], own.get("weights")
+        tensors = own["x"], own["given_ids"], None if round.weighs_late else own.get("weights")
         options = {
             "hidden_states_scale": own.get("scale"),
             "runtime_max_tokens_per_rank": self.rows,
@@ -253,14 +286,16 @@ class Play:
         if round.stats:
             options["eplb_local_stats"] = self.data["stats"][self.rank]
         self._be_late("dispatch")
+        if round.split:
+            options["wait"] = False
         if round.alignment:
+            options.update(rows_per_expert=round.rows_per_expert, max_rows=round.max_rows)
             result = backend.dispatch_grouped(*tensors, alignment=round.alignment, **options)
-        elif round.split:
-            result = backend.dispatch(*tensors, wait=False, **options)
-            self._be_late("wait")
-            backend.wait()
         else:
             result = backend.dispatch(*tensors, **options)
+        if round.split:
+            self._be_late("wait")
+            backend.wait()
         self._be_late("experts")
         self._keep(result)
 
@@ -273,6 +308,8 @@ class Play:
         ):
             y = backend.get_combine_input_buffer(y.dtype, hidden_size=round.hidden).copy_(y)
         options = {"wait": False} if round.split else {}
+        if round.weighs_late:
+            options["topk_weights"] = self.data["weights"][self.own]
         if round.output_format:
             dtype, _, scale_dtype, block = _WIRE[round.output_format]
             count = formats.scale_count(self.counts[self.rank], round.hidden // block, round.layout)
@@ -306,11 +343,13 @@ class Play:
         laid_out = self.round.quantize or self.round.alignment
         if not laid_out or layout == SfLayout.layout_linear:
             return scales
-        rows = len(self.kept["hidden_states"])
+        rows = self.kept["hidden_states"].shape[-2]
         if layout == SfLayout.layout_column_major:
-            assert scales.stride() == (1, -(-rows // 4) * 4) or columns == 1
+            assert scales.stride()[-2:] == (1, -(-rows // 4) * 4) or columns == 1
             return scales
-        return formats.read_scales(scales, rows, columns, layout).view(scales.dtype)
+        matrices = scales.view(-1, scales.shape[-1])
+        linear = [formats.read_scales(it, rows, columns, layout) for it in matrices]
+        return torch.cat(linear).view(scales.dtype)
 
     def _verify_rows(self, origins, slots):
         values, scales = self._wire_rows()
@@ -356,7 +395,13 @@ class Play:
         counts = [int((picked == expert).sum()) for expert in self.backend.local_experts]
         assert self.kept["expert_counts"].tolist() == counts
         scales = self._verify_rows(origins, slots)
-        padding = sorted(set(range(ends[-1] if ends else 0)) - set(slots.tolist()))
+        padding = [
+            row
+            for end, count in zip(ends, counts, strict=True)
+            for row in range(end - -count % self.round.alignment, end)
+        ]
+        if self.round.stats:
+            assert torch.equal(self.kept["eplb_gathered_stats"], self.data["stats"])
         for tensor in (self.kept["hidden_states"], scales):
             assert tensor is None or not raw(_pick(tensor, padding)).any(), "padding is not zero"
 
@@ -368,7 +413,9 @@ class Play:
         total = torch.zeros_like(data["base"][own])
         for k in range(self.round.top_k):
             y = self._expert(data["base"][own], data["ids"][own, k, None].long())
-            weighted = y.float() * data["weights"][own, k, None].float()
+            weighted = y.float() * (
+                data["weights"][own, k, None].float() if "weights" in data else 1
+            )
             total += torch.where(data["owners"][own, k, None] == rank, weighted, 0)
         return total.to(self.round.combine)
 

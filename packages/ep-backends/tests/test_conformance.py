@@ -12,6 +12,7 @@ from reference import FORMATS, Round
 from variants import DEFAULT, ONE_SIDED, PEER_MEMORY, PROTOCOLS, every, on
 
 from ep_backends import MoEEpCommParams, QuantFormat, SfLayout
+from moe_a2a.one_sided._protocols import _grid
 
 F16, F32 = torch.float16, torch.float32
 BYTE_LAYOUTS = (SfLayout.layout_linear, SfLayout.layout_128x4, SfLayout.layout_8x4)
@@ -157,8 +158,9 @@ def _fused(tokens, **more):
     ]
     layouts = (SfLayout.layout_linear, SfLayout.layout_column_major)
     return rounds + [
-        Round(tokens, hidden, format="DeepSeekFp8", quantize=True, layout=layout, **more)
-        for layout, hidden in itertools.product(layouts, (128, 1664))
+        Round(tokens, hidden, format=name, quantize=True, layout=layout, **more)
+        for name in ("DeepSeekFp8", "DeepSeekFp8Pow2", "DeepSeekFp8Ue8m0")
+        for layout, hidden in zip(layouts * 2, (128, 1664, 2880, 45), strict=True)
     ]
 
 
@@ -185,6 +187,64 @@ def test_rows_grouped_by_expert(variant, device, ranks, experts):
     conform(variant, device, ranks, rounds, params=params_for(rounds, ranks, experts), graph=True)
 
 
+@every(DEFAULT + on("cpu", "two_sided", "torch_distributed") + on("cuda", "two_sided"))
+def test_grouped_calls_with_every_option(variant, device):
+    """On the GPU, torch's first launches for the two-sided backend need ranks as processes."""
+    fixed = {"alignment": 1, "rows_per_expert": 40, "weighs_late": True}
+    fused = {"quantize": True, "ids": torch.int64, **fixed}
+    by_columns, in_tiles = SfLayout.layout_column_major, SfLayout.layout_128x4
+    rounds = [
+        Round((13, 0, 2), 45, stats=3, late=(0, "combine"), **fixed),
+        Round((13, 0, 2), 1024, top_k=7, split=True, late=(1, "wait"), **fixed),
+        Round(9, 1024, format="DeepSeekFp8", layout=by_columns, split=True, **fused),
+        Round(9, 640, format="DeepSeekFp8Ue8m0", layout=by_columns, **fused),
+        Round(9, 96, format="NVFP4", layout=in_tiles, **fused),
+        Round(9, alignment=8, rows_per_expert=32, format="MXFP8", stats=2, split=True),
+        Round((30, 9), alignment=4, max_rows=200, routing="dirty", weighs_late=True),
+        Round(5, alignment=2, weights=None),
+        Round(0, **fixed),
+    ]
+    mode = (
+        "threads" if variant == "auto" or (variant, device) == ("two_sided", "cpu") else "processes"
+    )
+    conform(variant, device, 3, rounds, graph=variant == "auto", mode=mode)
+
+
+@every(PROTOCOLS)
+def test_int64_ids(variant, device):
+    rounds = [
+        Round((19, 2), hidden, top_k, routing="dirty", ids=torch.int64)
+        for hidden, top_k in ((1, 32), (64, 3), (1024, 8))
+    ]
+    conform(variant, device, 2, rounds, graph=True)
+
+
+@every(on("cuda", "fence", "cake"))
+@pytest.mark.parametrize(("ranks", "top_k"), [(1, 4), (2, 8), (3, 2)])
+def test_tokens_with_few_partials(variant, device, ranks, top_k):
+    """Their tasks span several pieces, which rows of these widths end in the middle of."""
+    rounds = [
+        Round((300, 41), hidden, top_k, routing="dirty", in_place=places, combine=dtype)
+        for hidden, dtype in ((1288, F16), (2880, torch.bfloat16))
+        for places in (True, False, (True, False))
+    ]
+    rounds.append(Round(300, 2880, top_k, output_format="NVFP4"))
+    conform(variant, device, ranks, rounds, num_sms=16)
+
+
+@pytest.mark.quick
+@every(on("cuda", "fence"))
+def test_one_block_relays_for_all(variant, device, monkeypatch):
+    monkeypatch.setattr(_grid, "MOST_RANKS_WITHOUT_RELAY", 0)
+    many_waves = [
+        Round((900, 70), 2048, in_place=places, late=(1, "combine"))
+        for places in (False, (True, False))
+    ]
+    split = [dataclasses.replace(round, split=True) for round in CHANGING_ROUNDS]
+    grouped = [Round((30, 9), 512, alignment=4, weighs_late=True)]
+    conform(variant, device, 4, CHANGING_ROUNDS, many_waves, split, grouped, graph=True)
+
+
 @every(ONE_SIDED)
 def test_sending_now_and_waiting_later(variant, device):
     rounds = [dataclasses.replace(round, split=True) for round in CHANGING_ROUNDS]
@@ -208,6 +268,9 @@ def test_every_kernel_on_one_rank(variant, device):
         Round(5, 520, in_place=True, split=True),
         Round(80, 2048, combine=F32, rows=90),
         Round(5, 96, output_format="NVFP4", layout=SfLayout.layout_128x4),
+        Round(80, 2048, in_place=True),
+        Round(80, 2048, ids=torch.int64),
+        Round(7, alignment=1, rows_per_expert=7, weighs_late=True, split=True),
         *_fused(7)[1::4],
         *_fused(7, alignment=8)[1::4],
     ]

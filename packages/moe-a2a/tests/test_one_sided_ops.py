@@ -201,7 +201,10 @@ def test_all_ranks_send_and_then_all_wait(device, sentinel_tokens, ranks, top_k)
                 received_ids.cpu().view_as(ids), torch.where(goes_to[..., rank, None] > 0, ids, -1)
             )
             plan = exchange.plan_combine(CombineShape(8, torch.float32), pdl=True)
-            exchange.combine(plan, received * (rank + 1), output[rank], wait=False)
+            partials = received * (rank + 1)
+            if rank % 3 == 0:
+                partials = exchange.combine_buffer(3, 8, torch.float32).copy_(partials)
+            exchange.combine(plan, partials, output[rank], wait=False)
         for exchange in exchanges.values():
             exchange.wait()
         assert torch.equal(output.cpu(), x * (goes_to @ torch.arange(1.0, ranks + 1))[..., None])

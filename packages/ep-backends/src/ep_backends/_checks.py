@@ -15,6 +15,8 @@ from ._params import MoEEpCommParams, QuantFormat, as_quant_format
 
 _DISPATCH_FORMATS: dict[QuantFormat, Format] = {
     QuantFormat.DeepSeekFp8: "block_fp8",
+    QuantFormat.DeepSeekFp8Pow2: "block_fp8_pow2",
+    QuantFormat.DeepSeekFp8Ue8m0: "ue8m0",
     QuantFormat.MXFP8: "mxfp8",
     QuantFormat.NVFP4: "nvfp4",
 }
@@ -126,11 +128,8 @@ def check_dispatch(
         raise ValueError(f"topk_ids has {top_k} columns, but params.top_k is {params.top_k}")
     weights = None
     if topk_weights is not None:
-        weights = _payload("topk_weights", topk_weights, tokens, device)
-        if topk_weights.shape[1] != top_k:
-            raise ValueError(f"topk_weights has {topk_weights.shape[1]} columns, topk_ids {top_k}")
-        if topk_weights.dtype not in SUMMABLE_DTYPES:
-            raise TypeError(f"topk_weights must be FP32, BF16 or FP16, not {topk_weights.dtype}")
+        check_weights(topk_weights, tokens, top_k, device)
+        weights = Payload(top_k * topk_weights.itemsize, topk_weights.dtype)
     scales = None if scale is None else _payload("hidden_states_scale", scale, tokens, device)
     rows = round_size(params, runtime_max_tokens_per_rank)
     if tokens > rows:
@@ -182,11 +181,22 @@ def _check_partials(params: MoEEpCommParams, device: torch.device, partials: tor
 
 
 def check_grouped_output(
-    params: MoEEpCommParams, device: torch.device, expert_output: torch.Tensor, rows: int
+    params: MoEEpCommParams, device: torch.device, expert_output: torch.Tensor, rows: torch.Size
 ) -> None:
-    if expert_output.shape[:-1] != (rows,):
-        raise ValueError(f"expert_output must be [{rows}, hidden], not {list(expert_output.shape)}")
+    if expert_output.shape[:-1] not in (rows, (rows.numel(),)):
+        wanted = ", ".join(map(str, rows))
+        raise ValueError(
+            f"expert_output must be [{wanted}, hidden], not {list(expert_output.shape)}"
+        )
     _check_partials(params, device, expert_output)
+
+
+def check_weights(weights: torch.Tensor, tokens: int, top_k: int, device: torch.device) -> None:
+    check_rows("topk_weights", weights, tokens, device)
+    if weights.shape[1] != top_k:
+        raise ValueError(f"topk_weights has {weights.shape[1]} columns, topk_ids {top_k}")
+    if weights.dtype not in SUMMABLE_DTYPES:
+        raise TypeError(f"topk_weights must be FP32, BF16 or FP16, not {weights.dtype}")
 
 
 def check_combine(

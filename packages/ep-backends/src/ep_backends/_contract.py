@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, ClassVar, Self
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -12,12 +14,24 @@ from mnnvl_memory import nvtx
 from mnnvl_memory.devices import resolve_device
 from mnnvl_memory.operators import inference_only, new_handle
 from moe_a2a import ExpertPlacement, SfLayout, grouping
+from moe_a2a.grouping import GroupLayout, Groups
 from moe_a2a.quantization import GlobalScale, check_global_scale
-from moe_a2a.tensors import check_rows
+from moe_a2a.tensors import check_output, check_rows
 
 from . import _operators
-from ._checks import check_grouped_output, quantization_for
+from ._checks import check_grouped_output, check_weights, quantization_for
 from ._params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult, MoEEpGroupedResult
+
+
+class GroupedRound(NamedTuple):
+    """What `combine_grouped` needs to know of its dispatch."""
+
+    picks: torch.Tensor
+    #: Of the grouped rows, less their last dimension.
+    shape: torch.Size
+    ids: torch.Tensor
+    rows: int | None
+    has_weights: bool
 
 
 class MoEEpCommunication(abc.ABC):
@@ -47,7 +61,7 @@ class MoEEpCommunication(abc.ABC):
         #: The global ids of this rank's experts.
         self.local_experts = self.placement.experts_of(self.ep_rank)
         self.num_local_experts = len(self.local_experts)
-        self._grouped: grouping.GroupedRows | None = None
+        self._grouped: GroupedRound | None = None
         self._handle = new_handle(self)
         self._traced_round: _operators.TracedRound | None = None
 
@@ -89,7 +103,7 @@ class MoEEpCommunication(abc.ABC):
         self,
         hidden_states: torch.Tensor,
         topk_ids: torch.Tensor,
-        topk_weights: torch.Tensor,
+        topk_weights: torch.Tensor | None = None,
         *,
         alignment: int = 1,
         hidden_states_scale: torch.Tensor | None = None,
@@ -97,98 +111,150 @@ class MoEEpCommunication(abc.ABC):
         quantize: Any = None,
         global_scale: GlobalScale = 1.0,
         sf_layout: int = SfLayout.layout_linear,
+        rows_per_expert: int | None = None,
+        max_rows: int | None = None,
+        eplb_local_stats: torch.Tensor | None = None,
+        wait: bool = True,
     ) -> MoEEpGroupedResult:
         """As `dispatch`, but return the rows grouped by local expert, for a grouped GEMM.
 
-        Each token still crosses the link once a rank, and the host is not synchronised.
+        Each token still crosses the link once a rank, and the host is not synchronised. A token
+        with a pick that finds no room in `rows_per_expert` or `max_rows` is combined to NaN.
 
         Args:
+            topk_weights: If None, `combine_grouped` may give them; otherwise they are 1.
             alignment: Each group is padded with zero rows to a multiple of this.
-            quantize: A `QuantFormat` (DeepSeekFp8, MXFP8 or NVFP4) that the rows are turned into
+            quantize: A `QuantFormat` (block FP8, MXFP8 or NVFP4) that the rows are turned into
                 before they are sent.
             global_scale: NVFP4's global scale.
             sf_layout: The layout of the grouped scales, given or computed.
+            rows_per_expert: Return `[local experts, rows_per_expert, hidden]`.
+            max_rows: Return this many rows, instead of room for the worst case.
+            wait: If False, the result is valid only after `wait()`.
         """
-        tensors, scale = (hidden_states, topk_ids, topk_weights), hidden_states_scale
+        x, scale, rows = hidden_states, hidden_states_scale, runtime_max_tokens_per_rank
+        layout = GroupLayout(self.local_experts, alignment, sf_layout, rows_per_expert, max_rows)
         if is_dynamo_compiling():
-            given = (*tensors, scale, alignment, runtime_max_tokens_per_rank)
-            return _operators.trace_dispatch_grouped(
-                self, *given, quantize, global_scale, sf_layout
-            )
-        check_rows("hidden_states", hidden_states, len(hidden_states), self.device)
-        check_rows("topk_weights", topk_weights, len(hidden_states), self.device)
-        grouping.check_grouping(self.local_experts, alignment)
-        sf_layout = SfLayout(sf_layout)
-        options: dict[str, Any] = {"runtime_max_tokens_per_rank": runtime_max_tokens_per_rank}
+            given = (x, topk_ids, topk_weights, scale, eplb_local_stats, rows, layout)
+            return _operators.trace_dispatch_grouped(self, *given, quantize, global_scale, wait)
+        check_rows("hidden_states", x, len(x), self.device)
+        layout = layout.checked()
         if scale is not None and quantize is None:
-            check_rows("hidden_states_scale", scale, len(hidden_states), self.device)
+            check_rows("hidden_states_scale", scale, len(x), self.device)
             grouping.scale_matrix(scale, 0, sf_layout)  # Raises if the layout does not suit.
         else:
-            quantization_for(hidden_states, scale, quantize, sf_layout)
-        if quantize is None:
-            received = self.dispatch(*tensors, hidden_states_scale=scale, **options)
-        else:
-            options.update(quantize=quantize, global_scale=global_scale)
-            received = self._dispatch_quantized(*tensors, **options)
+            quantization_for(x, scale, quantize, sf_layout)
+        options: dict[str, Any] = {"runtime_max_tokens_per_rank": rows}
+        if eplb_local_stats is not None:
+            options.update(eplb_local_stats=eplb_local_stats)
+        received = self._dispatch_to_group(
+            x, topk_ids, topk_weights, scale, quantize, global_scale, wait, options
+        )
         try:
-            self._grouped = grouped = self._group_rows(
-                received.hidden_states,
-                received.hidden_states_scale,
-                received.topk_ids,
-                received.topk_weights,
-                self.local_experts,
-                int(alignment),
-                sf_layout,
+            payloads = received.hidden_states, received.hidden_states_scale, received.topk_ids
+            groups = Groups(layout, *payloads, received.topk_weights)
+            self._once_received(partial(self._fill_groups, groups))
+            grouped, stats = groups.result, received.eplb_gathered_stats
+            ids = topk_ids if topk_weights is not None else self._keep_for_late_weights(topk_ids)
+            self._grouped = GroupedRound(
+                grouped.picks, grouped.rows.shape[:-1], ids, rows, topk_weights is not None
             )
         except BaseException:
             self._fail("the rows of a dispatch could not be grouped")
             raise
-        rows = inference_only(grouped.rows, hidden_states, scale)
-        scales = (
-            None if grouped.scales is None else inference_only(grouped.scales, hidden_states, scale)
-        )
-        return MoEEpGroupedResult(rows, grouped.offsets, grouped.counts, scales)
+        scales = None if grouped.scales is None else inference_only(grouped.scales, x, scale)
+        values = inference_only(grouped.rows, x, scale)
+        return MoEEpGroupedResult(values, grouped.offsets, grouped.counts, scales, stats)
 
     @nvtx.annotate
     def combine_grouped(
-        self, expert_output: torch.Tensor, *, output: torch.Tensor | None = None
+        self,
+        expert_output: torch.Tensor,
+        *,
+        output: torch.Tensor | None = None,
+        topk_weights: torch.Tensor | None = None,
+        wait: bool = True,
     ) -> torch.Tensor:
         """Close a round of `dispatch_grouped`: weight each row, and sum each token's rows.
 
         `expert_output` has a row for each grouped row, without the router weights. A rank's picks
         of a token are summed in FP32 and rounded; `combine`'s sum over the ranks follows.
+
+        Args:
+            topk_weights: Those of this rank's tokens, if `dispatch_grouped` got none. They cross
+                the link before the sums do, which gives the same bits a little later.
+            wait: If False, leave `expert_output` alone until `wait()`, after which the result is
+                valid.
         """
+        y, weights, round = expert_output, topk_weights, self._grouped
         if is_dynamo_compiling():
-            return _operators.trace_combine_grouped(self, expert_output, output)
-        if self._grouped is None:
+            return _operators.trace_combine_grouped(self, y, output, weights, wait)
+        if round is None:
             self.check()
             raise RuntimeError("combine_grouped is out of order: it follows dispatch_grouped")
-        check_grouped_output(self.params, self.device, expert_output, len(self._grouped.rows))
-        combined = self._combine_picks(expert_output, self._grouped.picks, output)
+        check_grouped_output(self.params, self.device, y, round.shape)
+        if weights is not None:
+            if round.has_weights:
+                raise ValueError("pass topk_weights to dispatch_grouped or here, not to both")
+            check_weights(weights, len(round.ids), round.ids.shape[1], self.device)
+            weights = weights.float().contiguous()
+        combined = self._combine_picks(y.flatten(0, -2), round, weights, output, wait)
         self._grouped = None
         return combined
 
     def _fail(self, cause: str) -> None:  # noqa: B027
         """Refuse all rounds until a recovery, because a call has half happened."""
 
-    # The three steps below use torch. A backend with kernels for them overrides them.
+    # The steps below use torch and whole calls. A backend that can do better overrides them.
 
-    def _dispatch_quantized(self, *tensors: torch.Tensor, **options: Any) -> MoEEpDispatchResult:
-        rows, ids, weights = tensors
-        quantize, global_scale = options.pop("quantize"), options.pop("global_scale")
-        check_global_scale(global_scale, self.device)
-        quantization = quantization_for(rows, None, quantize, SfLayout.layout_linear)
-        assert quantization is not None
-        values, scales = quantization.apply(rows.detach(), global_scale)
-        return self.dispatch(values, ids, weights, hidden_states_scale=scales, **options)
+    def _dispatch_to_group(
+        self,
+        rows: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor | None,
+        scale: torch.Tensor | None,
+        quantize: Any,
+        global_scale: GlobalScale,
+        wait: bool,
+        options: dict[str, Any],
+    ) -> MoEEpDispatchResult:
+        if quantization := quantization_for(rows, scale, quantize, SfLayout.layout_linear):
+            check_global_scale(global_scale, self.device)
+            rows, scale = quantization.apply(rows.detach(), global_scale)
+        return self.dispatch(rows, ids, weights, hidden_states_scale=scale, **options)
 
-    def _group_rows(self, *arguments: Any) -> grouping.GroupedRows:
-        return grouping.group_rows(*arguments)
+    def _once_received(self, action: Callable[[], None]) -> None:
+        action()
+
+    def _fill_groups(self, groups: Groups) -> None:
+        groups.fill()
+
+    def _keep_for_late_weights(self, ids: torch.Tensor) -> torch.Tensor:
+        return ids.clone()
 
     def _combine_picks(
-        self, grouped: torch.Tensor, picks: torch.Tensor, output: torch.Tensor | None
+        self,
+        grouped: torch.Tensor,
+        round: GroupedRound,
+        weights: torch.Tensor | None,
+        output: torch.Tensor | None,
+        wait: bool,
     ) -> torch.Tensor:
-        return self.combine(grouping.sum_picks(grouped, picks), output=output)
+        if weights is not None:  # They travel in a second dispatch, which is routed as the first.
+            if output is not None:
+                shape = len(weights), grouped.shape[1]
+                check_output("output", output, shape, grouped.dtype, self.device)
+            self.combine(grouped.new_zeros(len(round.picks), 1))
+            nothing = weights.new_zeros(len(weights), 1, dtype=torch.uint8)
+            weights = self.dispatch(
+                nothing, round.ids, weights, runtime_max_tokens_per_rank=round.rows
+            ).topk_weights
+        return self._combine_sums(grouping.sum_picks(grouped, round.picks, weights), output, wait)
+
+    def _combine_sums(
+        self, sums: torch.Tensor, output: torch.Tensor | None, wait: bool
+    ) -> torch.Tensor:
+        return self.combine(sums, output=output)
 
     def get_combine_input_buffer(self, dtype: torch.dtype) -> torch.Tensor | None:
         """Memory for the expert output that saves `combine` a copy, if the backend has any."""

@@ -120,34 +120,59 @@ def trace_dispatch_grouped(
     backend: Backend,
     hidden_states: Tensor,
     topk_ids: Tensor,
-    topk_weights: Tensor,
+    topk_weights: Tensor | None,
     scale: Tensor | None,
-    alignment: int,
+    stats: Tensor | None,
     runtime_max_tokens_per_rank: int | None,
+    layout: grouping.GroupLayout,
     quantize: Any,
     global_scale: GlobalScale,
-    sf_layout: int,
+    wait: bool,
 ) -> MoEEpGroupedResult:
+    if not wait:
+        backend._traced_round = None
+        return untraced(backend.dispatch_grouped)(  # type: ignore[no-any-return]
+            hidden_states,
+            topk_ids,
+            topk_weights,
+            alignment=layout.alignment,
+            hidden_states_scale=scale,
+            runtime_max_tokens_per_rank=runtime_max_tokens_per_rank,
+            quantize=quantize,
+            global_scale=global_scale,
+            sf_layout=layout.sf_layout,
+            rows_per_expert=layout.rows_per_expert,
+            max_rows=layout.max_rows,
+            eplb_local_stats=stats,
+            wait=False,
+        )
     round = _open_round(backend, runtime_max_tokens_per_rank, hidden_states, topk_weights, scale)
-    values, offsets, counts, scales = dispatch_grouped(
+    values, offsets, counts, scales, all_stats = dispatch_grouped(
         hidden_states.detach(),
         topk_ids,
-        topk_weights.detach(),
+        detached(topk_weights),
         detached(scale),
+        stats,
         backend.ep_size,
         round.rows,
         backend.num_local_experts,
-        alignment,
+        layout.alignment,
+        layout.rows_per_expert,
+        layout.max_rows,
         None if quantize is None else as_quant_format(quantize).name,
         *split_scale(global_scale),
-        int(sf_layout),
+        int(layout.sf_layout),
         backend._handle,
         TOKEN,
     )
-    values = inference_only(values, hidden_states, scale)
-    if scale is None and quantize is None:
-        return MoEEpGroupedResult(values, offsets, counts)
-    return MoEEpGroupedResult(values, offsets, counts, inference_only(scales, hidden_states, scale))
+    has_scales = scale is not None or quantize is not None
+    return MoEEpGroupedResult(
+        inference_only(values, hidden_states, scale),
+        offsets,
+        counts,
+        inference_only(scales, hidden_states, scale) if has_scales else None,
+        None if stats is None else all_stats,
+    )
 
 
 def trace_combine_input_buffer(
@@ -194,13 +219,16 @@ def trace_combine(
     return inference_only(output, expert_output, *tracked)
 
 
-def trace_combine_grouped(backend: Backend, expert_output: Tensor, output: Tensor | None) -> Tensor:
-    if backend._traced_round is None:
+def trace_combine_grouped(
+    backend: Backend, partials: Tensor, output: Tensor | None, weights: Tensor | None, wait: bool
+) -> Tensor:
+    if backend._traced_round is None or not wait:
+        backend._traced_round = None
         eagerly: Callable[..., Tensor] = untraced(backend.combine_grouped)
-        return eagerly(expert_output, output=output)
-    output, tracked = _close_round(backend, expert_output, output, None)
-    combine_grouped(expert_output.detach(), output.detach(), backend._handle, TOKEN)
-    return inference_only(output, expert_output, *tracked)
+        return eagerly(partials, output=output, topk_weights=weights, wait=wait)
+    output, tracked = _close_round(backend, partials, output, None)
+    combine_grouped(partials.detach(), output.detach(), detached(weights), backend._handle, TOKEN)
+    return inference_only(output, partials, weights, *tracked)
 
 
 def untraced(method: Method) -> Method:
@@ -266,21 +294,25 @@ def _copy(view: Tensor) -> Tensor:
 
 
 def _fake_rows(
-    rows: int, hidden_states: Tensor, scale: Tensor | None, quantize: str | None, sf_layout: int
+    shape: tuple[int, ...],
+    hidden_states: Tensor,
+    scale: Tensor | None,
+    quantize: str | None,
+    sf_layout: int,
 ) -> tuple[Tensor, Tensor]:
-    """`rows` received rows and their scales."""
-    values = hidden_states.new_empty(rows, hidden_states.shape[1])
+    """Received rows of `shape`, and their scales."""
+    values, rows = hidden_states.new_empty(*shape, hidden_states.shape[1]), shape[-1]
     matrix: ScaleMatrix
     if quantize is not None:
         quantization = quantization_for(hidden_states, scale, QuantFormat[quantize], sf_layout)
         assert quantization is not None
-        values = values.new_empty(rows, quantization.row_bytes, dtype=quantization.values_dtype)
+        values = values.new_empty(*shape, quantization.row_bytes, dtype=quantization.values_dtype)
         matrix = quantization.scales(rows)
     elif scale is not None:
         matrix = grouping.scale_matrix(scale, rows, sf_layout)
     else:
         return values, hidden_states.new_empty(0)
-    scales = matrix.view(values.new_empty(matrix.size, dtype=torch.uint8))
+    scales = matrix.view(values.new_empty(*shape[:-1], matrix.size, dtype=torch.uint8))
     return values, scales.new_empty_strided(scales.shape, scales.stride())
 
 
@@ -298,7 +330,7 @@ def _fake_dispatch(
     sf_layout: int,
     *_: Tensor,
 ) -> tuple[Tensor, ...]:
-    values, scales = _fake_rows(ranks * rows, hidden_states, scale, quantize, sf_layout)
+    values, scales = _fake_rows((ranks * rows,), hidden_states, scale, quantize, sf_layout)
     ids = topk_ids.new_empty(ranks * rows, topk_ids.shape[1], dtype=torch.int32)
     weights = None if topk_weights is None else topk_weights.new_empty(ids.shape)
     all_stats = None if stats is None else stats.new_empty(ranks, stats.shape[0])
@@ -308,22 +340,27 @@ def _fake_dispatch(
 def _fake_dispatch_grouped(
     hidden_states: Tensor,
     topk_ids: Tensor,
-    _weights: Tensor,
+    _weights: Tensor | None,
     scale: Tensor | None,
+    stats: Tensor | None,
     ranks: int,
     rows: int,
     experts: int,
     alignment: int,
+    rows_per_expert: int | None,
+    max_rows: int | None,
     quantize: str | None,
     _scale_tensor: Tensor | None,
     _scale: float | None,
     sf_layout: int,
     *_: Tensor,
 ) -> tuple[Tensor, ...]:
-    capacity = grouping.grouped_capacity(ranks * rows * topk_ids.shape[1], experts, alignment)
-    values, scales = _fake_rows(capacity, hidden_states, scale, quantize, sf_layout)
+    layout = grouping.GroupLayout(range(experts), alignment, sf_layout, rows_per_expert, max_rows)
+    shape = layout.shape(ranks * rows * topk_ids.shape[1])
+    values, scales = _fake_rows(shape, hidden_states, scale, quantize, sf_layout)
     offsets = topk_ids.new_empty(experts, dtype=torch.int32)
-    return values, offsets, torch.empty_like(offsets), scales
+    all_stats = None if stats is None else stats.new_empty(ranks, stats.shape[0])
+    return values, offsets, torch.empty_like(offsets), scales, _or_empty(all_stats, offsets)
 
 
 @define("ep_backends::dispatch", fake=_fake_dispatch)
@@ -371,19 +408,22 @@ def dispatch(
 def dispatch_grouped(
     hidden_states: Tensor,
     topk_ids: Tensor,
-    topk_weights: Tensor,
+    topk_weights: Tensor | None,
     scale: Tensor | None,
+    stats: Tensor | None,
     ranks: int,
     rows: int,
     experts: int,
     alignment: int,
+    rows_per_expert: int | None,
+    max_rows: int | None,
     quantize: str | None,
     global_scale_tensor: Tensor | None,
     global_scale: float | None,
     sf_layout: int,
     handle: Tensor,
     token: Tensor,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     grouped = owner_of(handle).dispatch_grouped(
         hidden_states,
         topk_ids,
@@ -391,10 +431,15 @@ def dispatch_grouped(
         alignment=alignment,
         hidden_states_scale=scale,
         runtime_max_tokens_per_rank=rows,
+        rows_per_expert=rows_per_expert,
+        max_rows=max_rows,
+        eplb_local_stats=stats,
         **_quantize_options(quantize, global_scale_tensor, global_scale, sf_layout),
     )
     scales = _or_empty(grouped.hidden_states_scale, hidden_states)
-    return grouped.hidden_states, grouped.expert_offsets, grouped.expert_counts, scales
+    offsets, gathered = grouped.expert_offsets, grouped.eplb_gathered_stats
+    all_stats = offsets.new_empty(0) if gathered is None else gathered.clone()
+    return grouped.hidden_states, offsets, grouped.expert_counts, scales, all_stats
 
 
 @define("ep_backends::combine", mutates=("output", "output_scales"))
@@ -415,5 +460,7 @@ def combine(
 
 
 @define("ep_backends::combine_grouped", mutates=("output",))
-def combine_grouped(expert_output: Tensor, output: Tensor, handle: Tensor, token: Tensor) -> None:
-    owner_of(handle).combine_grouped(expert_output, output=output)
+def combine_grouped(
+    expert_output: Tensor, output: Tensor, weights: Tensor | None, handle: Tensor, token: Tensor
+) -> None:
+    owner_of(handle).combine_grouped(expert_output, output=output, topk_weights=weights)

@@ -24,6 +24,10 @@ class QuantFormat(enum.IntEnum):
     MXFP8 = 4
     NVFP4 = 5
     MXFP4 = 6
+    #: DeepSeekFp8 with each scale rounded up to a power of two.
+    DeepSeekFp8Pow2 = 64
+    #: The same, with only the scales' exponents: four to an int32, the first in the lowest byte.
+    DeepSeekFp8Ue8m0 = 65
 
 
 # Bits a value, values a scale, and bytes a scale.
@@ -32,6 +36,8 @@ _ROW_SHAPES = {
     QuantFormat.FP16: (16, 1, 0),
     QuantFormat.FP8PerTensor: (8, 1, 0),
     QuantFormat.DeepSeekFp8: (8, 128, 4),
+    QuantFormat.DeepSeekFp8Pow2: (8, 128, 4),
+    QuantFormat.DeepSeekFp8Ue8m0: (8, 512, 4),
     QuantFormat.MXFP8: (8, 32, 1),
     QuantFormat.NVFP4: (4, 16, 1),
     QuantFormat.MXFP4: (4, 32, 1),
@@ -161,9 +167,14 @@ class MoEEpGroupedResult:
     Group e ends at `expert_offsets[e]` (int32, on the device: the `offs` of torch's grouped GEMM).
     It holds `expert_counts[e]` rows in order of source rank and token, then zero rows up to the
     alignment. Rows after the last group are uninitialised.
+
+    With `rows_per_expert`, group e begins row e of `hidden_states`, which is
+    `[local experts, rows_per_expert, hidden]`, and has a matrix of scales to itself. What lies
+    between the groups is uninitialised.
     """
 
     hidden_states: torch.Tensor
     expert_offsets: torch.Tensor
     expert_counts: torch.Tensor
     hidden_states_scale: torch.Tensor | None = None
+    eplb_gathered_stats: torch.Tensor | None = None

@@ -8,6 +8,7 @@ enum class Status { kPending, kDelivered, kFailed };
 
 constexpr uint32_t kFailingEndpoint = 0xbad;
 
+__device__ inline void fence_before_header() {}
 __device__ inline void fence_before_puts() {}
 __device__ inline void fence_after_counter() { ptx::fence_acquire_sys(); }
 

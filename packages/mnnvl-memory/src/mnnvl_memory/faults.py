@@ -61,7 +61,12 @@ class _FaultRecord(ctypes.Structure):
         ("phase", ctypes.c_int32),
         ("round", ctypes.c_uint64),
         ("late", ctypes.c_uint64),  # round << 16 | phase << 12 | peer + 1
+        ("left_out", ctypes.c_uint64),  # Likewise.
     )
+
+
+def _word(peer: int, phase: int, round: int) -> int:
+    return round << 16 | phase << 12 | peer + 1
 
 
 class Watchdog(ctypes.Structure):
@@ -169,7 +174,17 @@ class FaultMonitor:
         if waited_sec > self.timeout_sec:
             self.fail(Fault.TIMEOUT, peer, phase, round)
         if waited_sec > self._warn_sec:
-            self._record.late = round << 16 | phase << 12 | peer + 1
+            self._record.late = _word(peer, phase, round)
+
+    def note_left_out(self, peer: int, phase: int, round: int) -> None:
+        """Log that the rounds go on without `peer`."""
+        self._record.left_out = _word(peer, phase, round)
+        self.report()
+
+    @property
+    def tripped(self) -> torch.Tensor:
+        """One int32 on the device, which is 1 once a kernel has failed."""
+        return self._tripped
 
     @contextmanager
     def all_or_failed(self, phase: int, round: int) -> Iterator[None]:
@@ -202,13 +217,18 @@ class FaultMonitor:
     def report(self) -> None:
         """Log a fault or a late rank, unless that has been done."""
         with self._reporting:
-            if self._is_on_trial:
+            record = self._record
+            if self._is_on_trial or not (record.kind or record.late or record.left_out):
                 return
-            if (late := self._record.late) and late not in self._reported_late:
-                self._reported_late.add(late)
-                where = self._where(late >> 12 & 0xF, late >> 16)
-                message = "%s has waited over %g s for rank %d %s, and goes on waiting"
-                logger.warning(message, self._who, self._warn_sec, (late & 0xFFF) - 1, where)
+            notices = {
+                f"has waited over {self._warn_sec:g} s for %s, and goes on waiting": record.late,
+                "has lost %s, and goes on without it": record.left_out,
+            }
+            for notice, word in notices.items():
+                if word and word not in self._reported_late:
+                    self._reported_late.add(word)
+                    where = self._where(word >> 12 & 0xF, word >> 16)
+                    logger.warning(f"%s {notice}", self._who, f"rank {(word & 0xFFF) - 1} {where}")
             # Whoever interrupts a call sees its exception.
             if self._record.kind not in (0, Fault.INTERRUPTED) and not self._is_reported:
                 self._is_reported = True
@@ -219,6 +239,8 @@ class FaultMonitor:
 
     def _keep_first(self, kind: Fault, peer: int, phase: int, round: int) -> None:
         if not self._record.kind:
+            if not self._tripped.is_cuda:
+                self._tripped.fill_(1)
             self._record.peer, self._record.phase, self._record.round = peer, phase, round
             self._record.kind = kind
 

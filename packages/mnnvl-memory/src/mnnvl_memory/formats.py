@@ -164,9 +164,9 @@ def dequantize_block_fp8(values: Tensor, scales: Tensor) -> Tensor:
     return _scaled(_from_e4m3(values), scales, BLOCK_FP8_SIZE)
 
 
-def quantize_mxfp8(x: Tensor) -> tuple[Tensor, Tensor]:
+def quantize_mxfp8(x: Tensor, *, block_size: int = MX_BLOCK_SIZE) -> tuple[Tensor, Tensor]:
     """For 32 values a uint8 `b = e8m0(amax / 448)`, and `e4m3(x · 2^(127 - b))`, 0 if b is."""
-    scaled, exponents = _mx_scale(x, E4M3_MAX)
+    scaled, exponents = _mx_scale(x, E4M3_MAX, block_size)
     return to_e4m3(scaled).flatten(-2), exponents.squeeze(-1)
 
 
@@ -176,7 +176,7 @@ def dequantize_mxfp8(values: Tensor, scales: Tensor) -> Tensor:
 
 def quantize_mxfp4(x: Tensor) -> tuple[Tensor, Tensor]:
     """MXFP8's rule with 6 for 448, and packed E2M1 values."""
-    scaled, exponents = _mx_scale(x, E2M1_MAX)
+    scaled, exponents = _mx_scale(x, E2M1_MAX, MX_BLOCK_SIZE)
     return to_e2m1(scaled).flatten(-2), exponents.squeeze(-1)
 
 
@@ -221,8 +221,8 @@ def _blocks_and_amax(x: Tensor, size: int) -> tuple[Tensor, Tensor]:
     return blocks, blocks.abs().amax(dim=-1, keepdim=True)
 
 
-def _mx_scale(x: Tensor, largest: float) -> tuple[Tensor, Tensor]:
-    blocks, amax = _blocks_and_amax(x, MX_BLOCK_SIZE)
+def _mx_scale(x: Tensor, largest: float, size: int) -> tuple[Tensor, Tensor]:
+    blocks, amax = _blocks_and_amax(x, size)
     exponents = to_e8m0(amax / _scalar(largest, x))
     return (blocks / from_e8m0(exponents)).masked_fill(exponents == 0, 0), exponents
 

@@ -2,7 +2,7 @@
 
 from ctypes import Structure, c_float, c_int32, c_void_p
 
-FORMATS = (None, "block_fp8", "mxfp8", "mxfp4", "nvfp4")
+FORMATS = (None, "block_fp8", "mxfp8", "mxfp4", "nvfp4", "block_fp8_pow2", "ue8m0")
 
 
 class ScaleMatrix(Structure):

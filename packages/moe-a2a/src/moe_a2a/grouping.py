@@ -1,6 +1,6 @@
 """Received rows grouped by local expert: one row for each pick, ready for a grouped GEMM.
 
-`group_rows` and `sum_picks` use torch on any device, with no host synchronisation. An `Exchange`
+`Groups.fill` and `sum_picks` use torch on any device, with no host synchronisation. An `Exchange`
 on CUDA has kernels that give the same bits.
 """
 
@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from mnnvl_memory import formats
 from mnnvl_memory.settings import whole_number
 from mnnvl_memory.sizes import round_up
 
@@ -18,7 +19,9 @@ from .tensors import as_bytes
 
 __all__ = [
     "MAX_LOCAL_EXPERTS",
+    "GroupLayout",
     "GroupedRows",
+    "Groups",
     "check_grouping",
     "group_rows",
     "grouped_capacity",
@@ -28,10 +31,14 @@ __all__ = [
 
 MAX_LOCAL_EXPERTS = 8192
 _MAX_ALIGNMENT = 1024
+_MAX_ROWS = 1 << 30
 
 
 class GroupedRows(NamedTuple):
-    """`picks` is int32 `[received rows, top_k, 2]`: a pick's row or -1, and its FP32 weight."""
+    """`picks` is int32 `[received rows, top_k, 2]`: a pick's row or -1, and its FP32 weight.
+
+    A pick for which there was no room has row 0 and the weight NaN.
+    """
 
     rows: torch.Tensor
     scales: torch.Tensor | None
@@ -56,6 +63,130 @@ def scale_matrix(scales: torch.Tensor, rows: int, layout: int) -> ScaleMatrix:
     return ScaleMatrix(rows, scales.shape[1], scales.dtype, SfLayout(layout))
 
 
+class GroupLayout(NamedTuple):
+    """Each expert has `rows_per_expert` rows; or groups follow one another, in up to `max_rows`."""
+
+    experts: range
+    alignment: int = 1
+    sf_layout: int = SfLayout.layout_linear
+    rows_per_expert: int | None = None
+    max_rows: int | None = None
+
+    def checked(self) -> GroupLayout:
+        """With plain numbers. It raises if they do not fit each other."""
+        experts, alignment, sf_layout, each, most = self
+        check_grouping(experts, alignment)
+        if each is not None and most is not None:
+            raise ValueError("pass either rows_per_expert or max_rows, not both")
+        if each is not None:
+            each = whole_number("rows_per_expert", each, 1, _MAX_ROWS // max(len(experts), 1))
+        if most is not None:
+            most = whole_number("max_rows", most, 1, _MAX_ROWS)
+        if (rows := each or most or 0) % alignment:
+            name = "rows_per_expert" if each else "max_rows"
+            raise ValueError(f"{name} must be a multiple of the alignment {alignment}, not {rows}")
+        return GroupLayout(experts, int(alignment), SfLayout(sf_layout), each, most)
+
+    def shape(self, picks: int) -> tuple[int, ...]:
+        """Of the grouped rows, less their last dimension."""
+        if self.rows_per_expert is not None:
+            return len(self.experts), self.rows_per_expert
+        return (self.max_rows or grouped_capacity(picks, len(self.experts), self.alignment),)
+
+
+class Groups:
+    """Room for the grouped rows of a dispatch. Its rows need not have arrived before `fill`.
+
+    Without `weights`, each pick's is 1.
+    """
+
+    def __init__(
+        self,
+        layout: GroupLayout,
+        rows: torch.Tensor,
+        scales: torch.Tensor | None,
+        ids: torch.Tensor,
+        weights: torch.Tensor | None,
+    ) -> None:
+        self.layout = layout
+        self.rows, self.scales, self.ids, self.weights = rows, scales, ids, weights
+        shape, count = layout.shape(ids.numel()), len(layout.experts)
+        #: The grouped scales are one such matrix, or one for each expert.
+        self.matrix: ScaleMatrix | None = None
+        grouped_scales = None
+        if scales is not None:
+            self.matrix = scale_matrix(scales, shape[-1], layout.sf_layout)
+            # A GEMM reads the other layouts in whole tiles, unless it is told each group's size.
+            is_read_whole = layout.sf_layout != SfLayout.layout_linear and len(shape) == 1
+            allocate = rows.new_zeros if is_read_whole else rows.new_empty
+            self._scale_bytes = allocate(*shape[:-1], self.matrix.size, dtype=torch.uint8)
+            grouped_scales = self.matrix.view(self._scale_bytes)
+        self.result = GroupedRows(
+            rows.new_empty(*shape, rows.shape[1]),
+            grouped_scales,
+            ids.new_empty(count, dtype=torch.int32),
+            ids.new_empty(count, dtype=torch.int32),
+            ids.new_empty(*ids.shape, 2, dtype=torch.int32),
+        )
+
+    @property
+    def capacity(self) -> int:
+        return self.result.rows.shape[:-1].numel()
+
+    @torch.inference_mode()
+    def fill(self) -> None:
+        """Sort the picks by expert, keeping their order, and copy each one's row."""
+        result, capacity = self.result, self.capacity
+        slots, has_no_room = self._place_picks()
+        # Slot -1 lands in a spare element at the end.
+        origins = slots.new_full((capacity + 1,), -1)
+        origins[slots] = torch.arange(len(slots), device=slots.device) // self.ids.shape[1]
+        origins = origins[:capacity]
+
+        def gathered(source: torch.Tensor, out: torch.Tensor | None = None) -> torch.Tensor:
+            picked = torch.index_select(as_bytes(source), 0, origins.clamp(min=0), out=out)
+            return picked.mul_((origins >= 0)[:, None])
+
+        gathered(self.rows, as_bytes(result.rows.flatten(0, -2)))
+        if self.scales is not None and capacity:
+            self._write_scales(gathered(self.scales))
+        weights = torch.ones_like(self.ids) if self.weights is None else self.weights
+        weights = weights.float().flatten().masked_fill(has_no_room, torch.nan)
+        picks = (slots.masked_fill(has_no_room, 0).int(), weights.view(torch.int32))
+        result.picks.copy_(torch.stack(picks, dim=-1).view_as(result.picks))
+
+    def _place_picks(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each pick's row or -1, and whether it lacks room. It stores the offsets and counts."""
+        experts, each = self.layout.experts, self.layout.rows_per_expert
+        local, count = self.ids.flatten().long() - experts.start, len(experts)
+        group = torch.where((local >= 0) & (local < count), local, count)
+        sizes = group.new_zeros(count + 1).scatter_add_(0, group, torch.ones_like(group))
+        padded = sizes + -sizes % self.layout.alignment
+        if each is None:
+            starts = (padded.cumsum(0) - padded).clamp(max=self.capacity)
+            room = self.capacity - starts
+        else:
+            starts = torch.arange(count + 1, device=group.device) * each
+            room = torch.full_like(starts, each)
+        self.result.offsets.copy_((starts + padded.minimum(room))[:count])
+        self.result.counts.copy_(sizes.minimum(room)[:count])
+        position = torch.argsort(torch.argsort(group, stable=True))
+        within = position - (sizes.cumsum(0) - sizes)[group]
+        is_local, fits = group < count, within < room[group]
+        return torch.where(is_local & fits, starts[group] + within, -1), is_local & ~fits
+
+    def _write_scales(self, linear: torch.Tensor) -> None:
+        matrix = self.matrix
+        assert matrix is not None
+        buffers = self._scale_bytes.view(-1, matrix.size)
+        linear = linear.view(len(buffers), matrix.rows, matrix.row_bytes)
+        if matrix.layout == SfLayout.layout_column_major:
+            matrix.view(buffers).copy_(linear.view(matrix.dtype))
+        else:
+            shape = matrix.rows, matrix.row_bytes
+            buffers[:, formats.scale_offsets(*shape, matrix.layout, device=linear.device)] = linear
+
+
 def group_rows(
     rows: torch.Tensor,
     scales: torch.Tensor | None,
@@ -65,40 +196,25 @@ def group_rows(
     alignment: int,
     sf_layout: int,
 ) -> GroupedRows:
-    """Sort the picks of `experts` by expert, keeping their order, and copy each one's row."""
-    device, top_k, count = ids.device, ids.shape[1], len(experts)
-    capacity = grouped_capacity(ids.numel(), count, alignment)
-    local = ids.flatten().long() - experts.start
-    group = torch.where((local >= 0) & (local < count), local, count)
-    sizes = group.new_zeros(count + 1).scatter_add_(0, group, torch.ones_like(group))
-    padding = -sizes % alignment
-    position = torch.argsort(torch.argsort(group, stable=True))
-    slots = torch.where(group < count, position + (padding.cumsum(0) - padding)[group], -1)
-    # Slot -1 lands in a spare element at the end.
-    origins = group.new_full((capacity + 1,), -1)
-    origins[slots] = torch.arange(len(slots), device=device) // top_k
-    origins = origins[:capacity]
-
-    def gathered(source: torch.Tensor) -> torch.Tensor:
-        picked = as_bytes(source).index_select(0, origins.clamp(min=0))
-        return picked.mul_((origins >= 0)[:, None]).view(source.dtype)
-
-    grouped_scales = None
-    if scales is not None:
-        matrix = scale_matrix(scales, capacity, sf_layout)
-        buffer = torch.zeros(matrix.size, dtype=torch.uint8, device=device)
-        matrix.write(buffer, torch.arange(capacity, device=device), gathered(scales))
-        grouped_scales = matrix.view(buffer)
-    picks = torch.stack((slots.int().view_as(ids), weights.float().view(torch.int32)), dim=-1)
-    offsets = (sizes + padding)[:count].cumsum(0).int()
-    return GroupedRows(gathered(rows), grouped_scales, offsets, sizes[:count].int(), picks)
+    """`Groups`, filled at once."""
+    groups = Groups(GroupLayout(experts, alignment, sf_layout), rows, scales, ids, weights)
+    groups.fill()
+    return groups.result
 
 
-def sum_picks(grouped: torch.Tensor, picks: torch.Tensor) -> torch.Tensor:
-    """For each received row, its picks' weighted sum: in FP32, in pick order, rounded once."""
+def sum_picks(
+    grouped: torch.Tensor, picks: torch.Tensor, weights: torch.Tensor | None = None
+) -> torch.Tensor:
+    """For each received row, its picks' weighted sum: in FP32, in pick order, rounded once.
+
+    `weights`, `[received rows, top_k]`, multiply those in `picks`.
+    """
     total = grouped.new_zeros(len(picks), grouped.shape[1], dtype=torch.float32)
-    for pick in picks.unbind(1):
-        slots, weights = pick[:, :1], pick[:, 1:].view(torch.float32)
-        weighted = grouped.index_select(0, slots.flatten().clamp(min=0)).float() * weights
-        total += torch.where(slots >= 0, weighted, 0)
+    factors = picks[..., 1].view(torch.float32)
+    if weights is not None:
+        factors = factors * weights
+    for k in range(picks.shape[1] if len(grouped) else 0):
+        slots = picks[:, k, :1]
+        rows = grouped.index_select(0, slots.flatten().clamp(min=0))
+        total += torch.where(slots >= 0, rows.float() * factors[:, k, None], 0)
     return total.to(grouped.dtype)

@@ -10,7 +10,7 @@ import torch
 
 from mnnvl_memory import formats
 from mnnvl_memory.settings import choice
-from mnnvl_memory.sizes import round_up
+from mnnvl_memory.sizes import ceil_div, round_up
 
 from . import _scale_structs
 from .tensors import as_bytes
@@ -25,7 +25,7 @@ __all__ = [
     "output_quantization",
 ]
 
-Format: TypeAlias = Literal["block_fp8", "mxfp8", "mxfp4", "nvfp4"]
+Format: TypeAlias = Literal["block_fp8", "block_fp8_pow2", "ue8m0", "mxfp8", "mxfp4", "nvfp4"]
 #: NVFP4's global scale: a number, or one FP32 value on the device.
 GlobalScale: TypeAlias = float | torch.Tensor
 
@@ -34,7 +34,7 @@ class SfLayout(enum.IntEnum):
     """How a matrix of scales lies in memory.
 
     The swizzled layouts are for one-byte scales and come as flat tensors. Column-major is for
-    FP32 scales, with each column padded to 16 bytes.
+    four-byte scales, with each column padded to 16 bytes.
     """
 
     layout_128x4 = 0
@@ -77,12 +77,13 @@ class ScaleMatrix:
         return formats.scale_count(self.rows, self.row_bytes, self.layout)
 
     def view(self, buffer: torch.Tensor) -> torch.Tensor:
-        """The tensor that users get, over `size` bytes."""
-        scales = buffer.view(self.dtype)
+        """The tensor that users get, over `size` bytes, or one for each row of `buffer`."""
+        scales, matrices = buffer.view(self.dtype), buffer.shape[:-1]
         if self.layout == SfLayout.layout_column_major:
-            return scales.view(self.columns, round_up(self.rows, 4)).t()[: self.rows]
+            columns = scales.view(*matrices, self.columns, round_up(self.rows, 4))
+            return columns.mT[..., : self.rows, :]
         linear = self.layout == SfLayout.layout_linear
-        return scales.view(self.rows, self.columns) if linear else scales
+        return scales.view(*matrices, self.rows, self.columns) if linear else scales
 
     def write(self, buffer: torch.Tensor, rows: torch.Tensor, scales: torch.Tensor) -> None:
         """Put `scales` into the given `rows` of `buffer`, a flat uint8 tensor."""
@@ -103,11 +104,16 @@ class _Traits(NamedTuple):
     values_dtype: torch.dtype
     values_per_byte: int
     scales_dtype: torch.dtype
+    #: The values for each element of the scales.
     block: int
+    #: Whether a row may end within a block.
+    is_ragged: bool = False
 
 
 _TRAITS = {
-    "block_fp8": _Traits(torch.float8_e4m3fn, 1, torch.float32, formats.BLOCK_FP8_SIZE),
+    "block_fp8": _Traits(torch.float8_e4m3fn, 1, torch.float32, formats.BLOCK_FP8_SIZE, True),
+    "block_fp8_pow2": _Traits(torch.float8_e4m3fn, 1, torch.float32, formats.BLOCK_FP8_SIZE, True),
+    "ue8m0": _Traits(torch.float8_e4m3fn, 1, torch.int32, 4 * formats.BLOCK_FP8_SIZE, True),
     "mxfp8": _Traits(torch.float8_e4m3fn, 1, torch.uint8, formats.MX_BLOCK_SIZE),
     "mxfp4": _Traits(torch.uint8, 2, torch.uint8, formats.MX_BLOCK_SIZE),
     "nvfp4": _Traits(torch.uint8, 2, torch.float8_e4m3fn, formats.NVFP4_BLOCK_SIZE),
@@ -125,7 +131,7 @@ class Quantization:
 
     def __post_init__(self) -> None:
         block = _TRAITS[self.format].block
-        if self.hidden % block:
+        if self.hidden % block and not _TRAITS[self.format].is_ragged:
             raise ValueError(
                 f"{self.format} needs rows of a multiple of {block}, not {self.hidden}"
             )
@@ -141,7 +147,9 @@ class Quantization:
 
     def scales(self, rows: int) -> ScaleMatrix:
         traits = _TRAITS[self.format]
-        return ScaleMatrix(rows, self.hidden // traits.block, traits.scales_dtype, self.layout)
+        return ScaleMatrix(
+            rows, ceil_div(self.hidden, traits.block), traits.scales_dtype, self.layout
+        )
 
     def apply(
         self, rows: torch.Tensor, global_scale: GlobalScale
@@ -149,9 +157,19 @@ class Quantization:
         """Values and linear scales, computed by torch."""
         if self.format == "nvfp4":
             return formats.quantize_nvfp4(rows, global_scale)
+        if self.format == "mxfp8":
+            return formats.quantize_mxfp8(rows)
+        if self.format == "mxfp4":
+            return formats.quantize_mxfp4(rows)
+        if padding := -self.hidden % _TRAITS[self.format].block:
+            rows = torch.nn.functional.pad(rows, (0, padding))
         if self.format == "block_fp8":
-            return formats.quantize_block_fp8(rows)
-        return (formats.quantize_mxfp8 if self.format == "mxfp8" else formats.quantize_mxfp4)(rows)
+            values, scales = formats.quantize_block_fp8(rows)
+        else:
+            values, exponents = formats.quantize_mxfp8(rows, block_size=formats.BLOCK_FP8_SIZE)
+            packs = self.format == "ue8m0"
+            scales = exponents.view(torch.int32) if packs else formats.from_e8m0(exponents)
+        return values[..., : self.hidden].contiguous(), scales
 
     def mirror(self, rows: int) -> _scale_structs.Quantizer:
         return _scale_structs.Quantizer(

@@ -90,8 +90,9 @@ __global__ void __launch_bounds__(kBlockThreads, 2) pipelined(const __grid_const
     }
     if constexpr (Transport::kHasReducers) {
       if (turn == reduced + plan.group) {
-        __syncthreads();  // These two pass our own slices between the threads.
-        team.each(plan.group * plan.slice, [&](uint32_t item) {
+        // This meeting and the next also pass our own slices between the threads.
+        const bool can_reduce = transport.meet_for(row_of(reduced), row_of(turn - 1));
+        team.each(can_reduce ? plan.group * plan.slice : 0, [&](uint32_t item) {
           const uint32_t member = slice_of(plan, item);
           team.turn = reduced + member;
           if (!exists(row_of(team.turn))) return;

@@ -7,7 +7,7 @@ done here by torch, or refused here.
 from __future__ import annotations
 
 import abc
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, ClassVar, Generic
 
@@ -30,7 +30,7 @@ from .._contract import MoEEpCommunication
 from .._params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult, as_quant_format
 from . import by_torch
 from .agreement import Agreement, agree_on_config
-from .rounds import CombinePlan, DispatchPlan, OpenRound
+from .rounds import CombinePlan, DispatchPlan, OpenRound, Picks
 from .sharing import R, Shared
 
 _CACHED_PLANS = 1024
@@ -42,6 +42,7 @@ _INTERRUPTED = "a call was interrupted"
 class Front(MoEEpCommunication, Generic[R]):
     combine_reads_only_local_expert_rows = True
     _config_type: ClassVar[Any]
+    _takes_int64_ids: ClassVar[bool] = False
     #: The most bytes that a token may take in dispatch, and the most statistics.
     _room: tuple[int, int]
 
@@ -80,7 +81,7 @@ class Front(MoEEpCommunication, Generic[R]):
 
         Args:
             active_rank_mask: The ranks that take part in this round; not for graphs.
-            quantize: A `QuantFormat` (DeepSeekFp8, MXFP8 or NVFP4) that the rows are turned into
+            quantize: A `QuantFormat` (block FP8, MXFP8 or NVFP4) that the rows are turned into
                 on their way out. Their scales arrive in `sf_layout`.
             global_scale: NVFP4's global scale.
             wait: If False, the result is valid only after `wait()`.
@@ -122,7 +123,11 @@ class Front(MoEEpCommunication, Generic[R]):
         quantization = plan.request.by_torch
         if quantization is not None:
             x, scale = quantization.apply(x.detach(), global_scale)
-        ids = int32_ids(ids, self.params.invalid_expert_id)
+        ids = (
+            ids.contiguous()
+            if self._takes_int64_ids
+            else int32_ids(ids, self.params.invalid_expert_id)
+        )
         try:
             received = self._send(plan.step, x, ids, weights, scale, stats, global_scale, wait)
             rounds.open, self._grouped = round, None
@@ -302,7 +307,7 @@ class Front(MoEEpCommunication, Generic[R]):
         step: Any,
         partials: torch.Tensor,
         output: torch.Tensor,
-        picks: torch.Tensor | None,
+        picks: Picks | None,
         output_scales: torch.Tensor | None,
         global_scale: GlobalScale,
         wait: bool,
@@ -329,8 +334,31 @@ class Front(MoEEpCommunication, Generic[R]):
     def _fail(self, cause: str) -> None:
         self._workspace.fail(cause)
 
-    def _dispatch_quantized(self, *tensors: torch.Tensor, **options: Any) -> MoEEpDispatchResult:
-        return self.dispatch(*tensors, **options)
+    def _dispatch_to_group(
+        self,
+        rows: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor | None,
+        scale: torch.Tensor | None,
+        quantize: Any,
+        global_scale: GlobalScale,
+        wait: bool,
+        options: dict[str, Any],
+    ) -> MoEEpDispatchResult:
+        options.update(quantize=quantize, global_scale=global_scale, wait=wait)
+        return self.dispatch(rows, ids, weights, hidden_states_scale=scale, **options)
+
+    def _once_received(self, action: Callable[[], None]) -> None:
+        round = self._workspace.rounds.open
+        if round is not None and round.unfinished:
+            round.after_wait = action
+        else:
+            action()
+
+    def _combine_sums(
+        self, sums: torch.Tensor, output: torch.Tensor | None, wait: bool
+    ) -> torch.Tensor:
+        return self.combine(sums, output=output, wait=wait)
 
     def _finish_dispatch(
         self, round: OpenRound, received: MoEEpDispatchResult
@@ -339,10 +367,8 @@ class Front(MoEEpCommunication, Generic[R]):
             if (quantization := round.plan.request.by_torch) is not None:
                 invalid_id = self.params.invalid_expert_id
                 received, fill = by_torch.lay_out_scales(received, quantization, invalid_id)
-                if round.unfinished:
-                    round.after_wait = fill
-                elif fill is not None:
-                    fill()
+                if fill is not None:
+                    self._once_received(fill)
             return _operators.for_inference(received, round.tracked)
         except BaseException:
             self._fail(_INTERRUPTED)
@@ -355,7 +381,7 @@ class Front(MoEEpCommunication, Generic[R]):
         plan: CombinePlan,
         partials: torch.Tensor,
         output: torch.Tensor | None,
-        picks: torch.Tensor | None,
+        picks: Picks | None,
         output_scales: torch.Tensor | None,
         global_scale: GlobalScale,
         wait: bool,

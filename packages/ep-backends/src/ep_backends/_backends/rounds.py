@@ -33,6 +33,13 @@ class CombinePlan(NamedTuple):
     step: Any
 
 
+class Picks(NamedTuple):
+    """What a grouped combine sums: `GroupedRows.picks`, and the weights that are given now."""
+
+    table: torch.Tensor
+    weights: torch.Tensor | None
+
+
 @dataclass(eq=False, slots=True)
 class OpenRound:
     owner: object

@@ -19,12 +19,15 @@ from .._scale_structs import Quantizer, ScaleMatrix
 
 MAX_RANKS = 256
 MAX_BLOCKS = 160
+FLAG_SLOTS = MAX_BLOCKS + 1
 MAX_PAYLOADS = 8
 GROUP_TOKENS = 16
 WARP_SIZE = 32
 VECTOR_BYTES = 16
 STAGE_BYTES = 4096
 COUNTER_STRIDE = 256
+EPOCH_ROUNDS = 1 << 36
+LATE_WEIGHT_BYTES = 16
 PHASES = ("dispatch", "combine")
 PROTOCOLS = ("fence", "sentinel", "cft")
 
@@ -46,6 +49,8 @@ class Peers(Structure):
 class Control(Structure):
     _fields_ = (
         ("headers", c_uint64 * MAX_RANKS * 2),
+        ("calls", c_uint64 * MAX_RANKS),
+        ("roll_calls", c_uint64 * MAX_RANKS),
         ("finished_rounds", c_uint64 * MAX_RANKS),
         ("open_rounds", c_uint64 * MAX_RANKS),
         ("active", c_uint32 * (MAX_RANKS // 32)),
@@ -72,6 +77,7 @@ class Step(Structure):
         ("pick_count", c_int32),
         ("rows", Divisor),
         ("pieces", Divisor),
+        ("other_ranks", Divisor),
         ("workers", c_int32),
         ("signature", c_uint32),
         ("groups", c_int32),
@@ -83,6 +89,8 @@ class Step(Structure):
         ("counters_offset", c_int32),
         ("sends", c_bool),
         ("waits", c_bool),
+        ("relays", c_bool),
+        ("triggers_late", c_bool),
     )
 
 
@@ -114,6 +122,7 @@ class DispatchArgs(Structure):
         ("stats_offset", c_int32),
         ("payload_count", c_int32),
         ("draws_tickets", c_bool),
+        ("has_wide_ids", c_bool),
         ("may_be_masked", c_bool),
         ("first_packed", c_int32),
         ("record_vectors", c_int32),
@@ -139,6 +148,9 @@ class CombineArgs(Structure):
         ("chunk_bytes", c_int32),
         ("picks", c_void_p),
         ("picks_per_row", Divisor),
+        ("weights", c_void_p),
+        ("weights_offset", c_int64),
+        ("weights_stride", c_int64),
         ("quantizer", Quantizer),
         ("output_scales", c_void_p),
     )
@@ -163,9 +175,17 @@ class GroupArgs(Structure):
         ("weight_type", c_int32),
         ("row_bytes", c_int32),
         ("unit", c_int32),
+        ("capacity", c_int32),
+        ("rows_per_expert", c_int32),
         ("pieces", Divisor),
         ("scales", ScaleMatrix),
+        ("scale_rows", Divisor),
+        ("scale_bytes", c_int64),
     )
+
+
+class RollCallArgs(Structure):
+    _fields_ = (("step", Step), ("phase", c_int32), ("patience_ns", c_int64))
 
 
 class SanitizeArgs(Structure):
@@ -184,12 +204,15 @@ MIRRORS: dict[str, type[Structure]] = {
         DispatchArgs,
         CombineArgs,
         GroupArgs,
+        RollCallArgs,
         SanitizeArgs,
     )
 }
 CONSTANTS = {
     "moe_a2a::kMaxRanks": MAX_RANKS,
     "moe_a2a::kMaxBlocks": MAX_BLOCKS,
+    "moe_a2a::kFlagSlots": FLAG_SLOTS,
+    "moe_a2a::kEpochRounds": EPOCH_ROUNDS,
     "moe_a2a::kMaxPayloads": MAX_PAYLOADS,
     "moe_a2a::kGroupTokens": GROUP_TOKENS,
     "moe_a2a::kVectorBytes": VECTOR_BYTES,

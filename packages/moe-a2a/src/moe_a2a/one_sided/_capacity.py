@@ -21,6 +21,8 @@ class Capacity:
     dispatch_row_bytes: int
     combine_row_bytes: int
     _: KW_ONLY
+    #: The most picks of a token, if known. Only then is there room for weights given at combine.
+    top_k: int | None = None
     stats_count: int = 0
     sentinel_tokens: int = 0
     cft_dispatch_tokens: int = 0

@@ -10,10 +10,10 @@ import torch
 
 from mnnvl_memory import BuildError
 from mnnvl_memory.kernels import BoundKernel, LoadedKernels
-from mnnvl_memory.sizes import ceil_div
+from mnnvl_memory.sizes import ceil_div, round_up
 
 from .._scale_structs import Quantizer
-from ..grouping import GroupedRows
+from ..grouping import Groups
 from ..quantization import GlobalScale
 from ..tensors import overlap
 from . import _abi, _cuda_grouping, _kernels
@@ -72,13 +72,20 @@ class CudaRank:
     def mark_empty_rows(
         self, shape: DispatchShape, ids: torch.Tensor, invalid_id: int, options: Options
     ) -> None:
-        args = _abi.SanitizeArgs(self.step(shape), ids.data_ptr(), invalid_id)
+        args = _abi.SanitizeArgs(self.step(shape, options), ids.data_ptr(), invalid_id)
         words = ceil_div(shape.rows, _abi.GROUP_TOKENS) * self.memory.layout.world_size
         blocks = min(ceil_div(words, 8), options.sms)
         self._general.launch("sanitize_ids", args, blocks, 256, 0, options.pdl)
 
-    def group_rows(self, options: Options, *arguments: Any) -> GroupedRows:
-        return _cuda_grouping.group_rows(self._general, options.sms, options.pdl, *arguments)
+    def fill_groups(self, groups: Groups, options: Options) -> None:
+        _cuda_grouping.fill(self._general, options.sms, options.pdl, groups)
+
+    def bind_roll_call(self, phase: str, step: _abi.Step, options: Options) -> BoundKernel | None:
+        if not options.drops_late_ranks:
+            return None
+        args = _abi.RollCallArgs(step, _abi.PHASES.index(phase), step.watchdog.timeout_ns // 2)
+        threads = round_up(step.rank_count, _abi.WARP_SIZE)
+        return self._general.bind("roll_call", args, 1, threads, 0, options.pdl)
 
     def bind(
         self, protocol: Protocol, launch: _grid.Launch, args: Any, options: Options, **shape: int
@@ -90,7 +97,9 @@ class CudaRank:
         kernel, grid = launch
         return kernels.bind(kernel, args, grid.blocks, grid.threads, grid.shared_bytes, options.pdl)
 
-    def step(self, shape: DispatchShape, pieces: int = 1, inbox: str = "control") -> _abi.Step:
+    def step(
+        self, shape: DispatchShape, options: Options, pieces: int = 1, inbox: str = "control"
+    ) -> _abi.Step:
         memory, regions = self.memory, self.memory.layout.regions
         base, stride = memory.workspace.data_ptr(), memory.workspace.stride(0)
         return _abi.Step(
@@ -103,6 +112,7 @@ class CudaRank:
             pick_count=shape.top_k,
             rows=_abi.divisor(shape.rows),
             pieces=_abi.divisor(pieces),
+            other_ranks=_abi.divisor(max(memory.layout.world_size - 1, 1)),
             groups=memory.layout.groups,
             flags_offset=regions["flags"].offset,
             received_bitmap_offset=regions["received_bitmap"].offset,
@@ -110,6 +120,8 @@ class CudaRank:
             first_endpoint=self._first_endpoint,
             inbox_offset=regions[inbox].offset if inbox in regions else 0,
             counters_offset=regions["counters"].offset,
+            relays=_grid.relays(memory.layout.world_size),
+            triggers_late=options.shares_gpu,
         )
 
 
@@ -123,7 +135,7 @@ class CudaDispatch:
         _grid.check_task_count(layout.world_size * shape.rows * cut.pieces)
         each, extra = divmod(shape.num_experts, layout.world_size)
         self._args = args = _abi.DispatchArgs(
-            step=rank.step(shape, cut.pieces, f"{protocol}_dispatch"),
+            step=rank.step(shape, options, cut.pieces, f"{protocol}_dispatch"),
             experts=shape.num_experts,
             larger_ranks=extra,
             larger_share=_abi.divisor(each + 1),
@@ -165,6 +177,8 @@ class CudaDispatch:
             (it, index, it.unit - 1) for it, index in zip(slots, cut.order, strict=False)
         ]
         self._received = rank.memory.addresses_before_combine()
+        self._roll_call = rank.bind_roll_call("dispatch", args.step, options)
+        self._shape = shape
 
     def __call__(
         self,
@@ -178,7 +192,9 @@ class CudaDispatch:
         step.sends, step.waits = halves
         copies = []
         if halves[0]:
-            args.ids = ids.data_ptr()
+            if ids.itemsize == 8 and self.protocol == "cft":  # The copy engine cannot narrow them.
+                ids, payloads = self._shape.with_narrow_ids(ids, payloads)
+            args.ids, args.has_wide_ids = ids.data_ptr(), ids.itemsize == 8
             for slot, index, misalignment in self._slots:
                 payload = payloads[index]
                 address = payload.data_ptr()
@@ -192,6 +208,8 @@ class CudaDispatch:
                 args.stats = stats.data_ptr()
             if self._quantizer is not None:
                 _set_global_scale(self._quantizer, global_scale)
+            if self._roll_call is not None:
+                self._roll_call()
         self._launch()
 
 
@@ -203,10 +221,10 @@ class CudaCombine:
         pieces = _grid.sum_pieces(shape)
         _grid.check_task_count(layout.world_size * rows * pieces)
         protocol = combine_protocol(shape, rows, layout, options.thresholds, options.sms)
-        cut = PLANNERS[protocol].cut_combine(shape, rows, layout.world_size, options)
+        cut = PLANNERS[protocol].cut_combine(shape, dispatched, layout.world_size, options)
         chunk_bytes = cut.chunk_bytes or row_bytes
         self._args = args = _abi.CombineArgs(
-            step=rank.step(dispatched, pieces, f"{protocol}_combine"),
+            step=rank.step(dispatched, options, ceil_div(pieces, cut.span), f"{protocol}_combine"),
             region_offset=layout.regions["combine"].offset,
             row_width=row_bytes,
             scaled_fp8=shape.low_precision == "scaled",
@@ -218,6 +236,9 @@ class CudaCombine:
         args.step.signature = signature(rows, shape.shared, protocol, options.sms)
         if shape.quantization is not None:
             args.quantizer = shape.quantization.mirror(dispatched.tokens)
+        if shape.weighs_late:
+            args.weights_offset, size = layout.regions["weights"]
+            args.weights_stride = size // layout.world_size
 
         exact = {"top_k": dispatched.top_k, "combine_row_bytes": row_bytes}
         self._staging, self._in_place = (
@@ -237,6 +258,7 @@ class CudaCombine:
         first_unsafe = self._region if cut.chunk_bytes is None else self._received.start
         self._unsafe = range(first_unsafe, own + layout.size)
         self._source: torch.Tensor | None = None
+        self._roll_call = rank.bind_roll_call("combine", args.step, options)
 
     def __call__(
         self,
@@ -246,9 +268,12 @@ class CudaCombine:
         picks: torch.Tensor | None,
         output_scales: torch.Tensor | None,
         global_scale: GlobalScale,
+        weights: torch.Tensor | None,
     ) -> None:
         args, step = self._args, self._step
         step.sends, step.waits = halves
+        if weights is not None:  # Staging needs the peers' weights, so it belongs to the wait.
+            args.weights, step.sends = weights.data_ptr() if halves[0] else None, halves[1]
         if halves[0]:
             address, is_dense = partials.data_ptr(), partials.is_contiguous()
             in_place = address == self._region and is_dense and picks is None
@@ -273,6 +298,8 @@ class CudaCombine:
             args.output_scales = output_scales.data_ptr()
             _set_global_scale(self._quantizer, global_scale)
         launch, step.workers = self._staging if args.stages else self._in_place
+        if self._roll_call is not None and step.sends:
+            self._roll_call()
         launch()
         # The waiting half reads this rank's own rows from the source, which may be a copy.
         self._source = None if halves[1] else partials

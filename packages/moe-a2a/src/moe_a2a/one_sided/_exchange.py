@@ -94,6 +94,7 @@ class Exchange:
             self._counters = CounterReader(memory)
         self._addresses = range(workspace.data_ptr(), workspace[-1].data_ptr() + layout.size)
         self._active = (1 << layout.world_size) - 1
+        self._epoch = 0
         self._state = _IDLE
         self._unfinished: tuple[object, ...] = ()
         #: The dispatch of the open round.
@@ -115,7 +116,20 @@ class Exchange:
             self._monitor.reset()
         self._state, self.round, self._unfinished = _IDLE, None, ()
         self._write_active_ranks(regrouped=False)
+        self._epoch = 0
         self._end.reset()
+
+    def restart(self) -> None:
+        """`reset` with all ranks, where late ranks are dropped. It needs no barrier.
+
+        Two ranks take part in each other's rounds only if they have restarted equally often.
+        """
+        epoch = self._epoch + 1
+        self.reset(range(self.layout.world_size))
+        self._epoch = epoch
+        with torch.inference_mode(False):
+            for counts in (_abi.Control.roll_calls, _abi.Control.finished_rounds):
+                self._memory.control(counts, torch.int64).fill_(epoch * _abi.EPOCH_ROUNDS)
 
     def disable(self, reason: str) -> None:
         """Refuse everything until `reset`, because the memory is gone."""
@@ -145,6 +159,22 @@ class Exchange:
             raise RuntimeError("the active ranks cannot change while a graph is being captured")
         self._active = mask
         self._write_active_ranks(regrouped=True)
+
+    def left_out(self) -> torch.Tensor:
+        """For each rank, on the device: int32 1 if it takes no part. After a fault, none does."""
+        words = self._memory.control(_abi.Control.active, torch.int32)
+        bits = words[:, None] >> torch.arange(32, dtype=torch.int32, device=self.device)
+        return ~bits.flatten()[: self.layout.world_size] & 1 | self._monitor.tripped
+
+    def leave_out(self, rank: int, left_out: bool) -> None:
+        """Where late ranks are dropped, do the same to `rank` between two rounds, or undo it."""
+        rank = whole_number("rank", rank, 0, self.layout.world_size - 1)
+        if left_out:
+            self._check_own_bit(~(1 << rank))
+        self.require_idle("changing the active ranks")
+        with torch.inference_mode(False):
+            byte, bit = self._memory.control(_abi.Control.active, torch.uint8)[rank // 8], rank % 8
+            byte.bitwise_and_(0xFF ^ 1 << bit) if left_out else byte.bitwise_or_(1 << bit)
 
     def counters(self) -> Counters:
         if self._state not in (_IDLE, _DISPATCH_SENT, _OPEN, _COMBINE_SENT):
@@ -193,6 +223,8 @@ class Exchange:
         if plan := dispatch.combines.get((shape, pdl)):
             return plan
         self._check_combine_width(dispatch.shape.rows, shape.row_bytes)
+        if shape.weighs_late and dispatch.shape.top_k > (self.layout.top_k or 0):
+            raise ValueError(f"the layout has no room for {dispatch.shape.top_k} weights a token")
         step = self._end.plan_combine(dispatch.shape, shape, dispatch.options._replace(pdl=pdl))
         columns, dtype = shape.hidden, shape.dtype
         if shape.quantization is not None:
@@ -217,7 +249,11 @@ class Exchange:
         global_scale: GlobalScale = 1.0,
         wait: bool = True,
     ) -> None:
-        """Open a round. `ids` and `stats` are contiguous int32. Without `wait`, call `wait`."""
+        """Open a round. Without `wait`, call `wait`.
+
+        `ids` and `stats` are contiguous int32. The ids may be int64, and then stand for their
+        payload too.
+        """
         self.check()
         if self._state is not _IDLE:
             raise self._out_of_order("dispatch")
@@ -239,8 +275,12 @@ class Exchange:
         output_scales: torch.Tensor | None = None,
         global_scale: GlobalScale = 1.0,
         wait: bool = True,
+        weights: torch.Tensor | None = None,
     ) -> None:
-        """Close the round. `output` is contiguous. Without `wait`, call `wait`."""
+        """Close the round. `output` is contiguous. Without `wait`, call `wait`.
+
+        A plan that `weighs_late` takes the own tokens' `weights`, as contiguous FP32.
+        """
         self.check()
         if self._state is not _OPEN:
             raise self._out_of_order("combine")
@@ -249,12 +289,12 @@ class Exchange:
             self._check_apart("output_scales", output_scales)
             if overlap(output, output_scales):
                 raise ValueError("output_scales must not overlap output")
-        plan.step(BOTH if wait else SEND, partials, output, picks, output_scales, global_scale)
+        arguments = partials, output, picks, output_scales, global_scale, weights
+        plan.step(BOTH if wait else SEND, *arguments)
         if wait:
             self._state, self.round = _IDLE, None
         else:
-            self._state = _COMBINE_SENT
-            self._unfinished = (plan.step, partials, output, picks, output_scales, global_scale)
+            self._state, self._unfinished = _COMBINE_SENT, (plan.step, *arguments)
 
     def wait(self) -> None:
         """Run the waiting half of the dispatch or combine that was only sent."""
@@ -295,10 +335,14 @@ class Exchange:
         sf_layout: int,
     ) -> grouping.GroupedRows:
         """`grouping.group_rows` over payloads of the open round."""
-        options = self.open_round("grouping").options
-        return self._end.group_rows(
-            options, rows, scales, ids, weights, experts, alignment, sf_layout
-        )
+        layout = grouping.GroupLayout(experts, alignment, sf_layout)
+        groups = grouping.Groups(layout, rows, scales, ids, weights)
+        self.fill_groups(groups)
+        return groups.result
+
+    def fill_groups(self, groups: grouping.Groups) -> None:
+        """`groups.fill()`, if its sources are payloads of the open round."""
+        self._end.fill_groups(groups, self.open_round("grouping").options)
 
     def _place(self, shape: DispatchShape) -> list[int]:
         """The payloads' offsets, then the scales'. Made for the capacity, they never move."""

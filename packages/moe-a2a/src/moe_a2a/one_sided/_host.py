@@ -3,7 +3,8 @@
 Dispatch writes rows into the peers' receive regions; combine stages rows locally and the owners
 read them. A rank posts to each peer four times a round: when it begins, when it has written to that
 peer, when it has staged, and when it has read. It waits for the second and third before it reads,
-so no rank is ever more than a phase ahead, and the two regions are never both in use.
+so no rank is ever more than a phase ahead, and the two regions are never both in use. Weights that
+are given at combine add a post before the third.
 
 The other two matter when the set of ranks changes, as in `csrc/regrouping.cuh`: a rank writes to a
 peer only after that has begun, and ends a dispatch only after every rank has read.
@@ -13,9 +14,8 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 
@@ -28,6 +28,7 @@ from .._placement import ExpertPlacement
 from ..quantization import GlobalScale, SfLayout
 from ..tensors import as_bytes
 from . import _abi
+from ._host_roll_call import call_roll
 from ._kernels import Geometry
 from ._protocols._options import Options
 from ._rank import Halves, RankMemory, received_input_error
@@ -58,6 +59,7 @@ class HostRank:
     def reset(self) -> None:
         self._signals.reset()
         self._owed.clear()
+        self.peers = []
 
     def load_exact_kernels(self, geometry: Geometry) -> bool:
         return False
@@ -73,7 +75,7 @@ class HostRank:
     def plan_combine(
         self, dispatched: DispatchShape, shape: CombineShape, options: Options
     ) -> HostCombine:
-        return HostCombine(self, dispatched, shape)
+        return HostCombine(self, dispatched, shape, options)
 
     def mark_empty_rows(
         self, shape: DispatchShape, ids: torch.Tensor, invalid_id: int, options: Options
@@ -82,8 +84,8 @@ class HostRank:
         with torch.inference_mode():
             ids.view(*present.shape, shape.top_k).masked_fill_(~present[..., None], invalid_id)
 
-    def group_rows(self, options: Options, *arguments: Any) -> grouping.GroupedRows:
-        return grouping.group_rows(*arguments)
+    def fill_groups(self, groups: grouping.Groups, options: Options) -> None:
+        groups.fill()
 
     @contextmanager
     def step(self, phase: int, round: int) -> Iterator[None]:
@@ -96,11 +98,26 @@ class HostRank:
     def round(self) -> int:
         return int(self.control.finished_rounds[self.memory.rank])
 
-    def open_round(self, rank_mask: int) -> None:
+    def open_round(self, rank_mask: int, drops_late_ranks: bool) -> None:
         mask = rank_mask & int.from_bytes(self.control.active, "little")
+        before = self.peers
         self.peers = [peer for peer in range(self.memory.layout.world_size) if mask >> peer & 1]
         self.control.finished_rounds[self.memory.rank] += 1
+        if drops_late_ranks:
+            self.drop_late_ranks(_DISPATCH, returning=set(self.peers) - set(before))
         self._post_and_expect()
+
+    def drop_late_ranks(self, phase: int, returning: Container[int] = ()) -> None:
+        def forget_old_posts(peer: int) -> None:
+            if peer in returning:
+                self._owed.pop(peer, 0)
+                while self._signals.poll(peer):
+                    pass
+
+        for peer in call_roll(self.memory, self.peers, phase, self.round, forget_old_posts):
+            self.peers.remove(peer)
+            self._owed.pop(peer, 0)
+            self.destinations[:, peer] = False
 
     def close_round(self) -> None:
         self.control.regrouped = False
@@ -194,7 +211,8 @@ class HostDispatch:
         holds_back: bool,
     ) -> None:
         rank, shape = self._rank, self._shape
-        rank.open_round(shape.rank_mask)
+        rank.open_round(shape.rank_mask, self._options.drops_late_ranks)
+        ids, payloads = shape.with_narrow_ids(ids, payloads)
         rank.control.steps[_DISPATCH][0] += 1
         destinations = torch.zeros(shape.rows, self._ranks, dtype=torch.bool)
         destinations[: shape.tokens, rank.peers] = self._placement.destinations(ids)[:, rank.peers]
@@ -278,9 +296,12 @@ def through_wire(partials: torch.Tensor, low_precision: LowPrecision) -> torch.T
 class HostCombine:
     name = protocol = "host"
 
-    def __init__(self, rank: HostRank, dispatched: DispatchShape, shape: CombineShape) -> None:
+    def __init__(
+        self, rank: HostRank, dispatched: DispatchShape, shape: CombineShape, options: Options
+    ) -> None:
         self._rank, self._memory, self._shape = rank, rank.memory, shape
-        self._rows = dispatched.rows
+        self._rows, self._top_k = dispatched.rows, dispatched.top_k
+        self._drops_late_ranks = options.drops_late_ranks
         self._header = signature(dispatched.rows, shape.shared)
 
     def __call__(
@@ -291,12 +312,33 @@ class HostCombine:
         picks: torch.Tensor | None,
         output_scales: torch.Tensor | None,
         global_scale: GlobalScale,
+        weights: torch.Tensor | None,
     ) -> None:
-        with self._rank.step(_COMBINE, self._rank.round):
-            if halves[0]:
-                self._stage(partials if picks is None else grouping.sum_picks(partials, picks))
-            if halves[1]:
+        rank, (sends, waits) = self._rank, halves
+        with rank.step(_COMBINE, rank.round):
+            if weights is not None:  # Staging needs the peers' weights, so it belongs to the wait.
+                if sends:
+                    self._weights()[rank.peers, self._memory.rank, : len(weights)] = weights
+                    rank.post(rank.peers, _COMBINE, self._header)
+                sends = waits
+            if sends and self._drops_late_ranks:
+                rank.drop_late_ranks(_COMBINE)
+            if sends:
+                if weights is not None:
+                    rank.wait(_COMBINE, self._header)
+                    weights = self._weights()[self._memory.rank].flatten(0, 1)
+                if picks is not None:
+                    partials = grouping.sum_picks(partials, picks, weights)
+                self._stage(partials)
+            if waits:
                 self._store(self._pull(), output, output_scales, global_scale)
+
+    def _weights(self) -> torch.Tensor:
+        """[receiver, source, token, pick]"""
+        by_source = self._memory.region("weights").view(torch.float32)
+        by_source = by_source.unflatten(1, (self._memory.layout.world_size, -1))
+        used = by_source[..., : self._rows * self._top_k]
+        return torch.unflatten(used, 2, (self._rows, self._top_k))
 
     def _region(self, rank: int) -> torch.Tensor:
         layout = self._memory.layout

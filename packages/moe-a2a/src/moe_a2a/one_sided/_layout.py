@@ -17,7 +17,7 @@ from ._capacity import MAX_ROW_BYTES, Capacity
 from ._protocols import PLANNERS
 
 #: Ranks compare this at creation. Raise it with any change to the regions or to a protocol.
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 ALIGNMENT = 256
 
 _SCALE_TILE_ROWS = 128
@@ -68,7 +68,7 @@ class WorkspaceLayout(Capacity):
         )
         sizes = {
             "control": ctypes.sizeof(_abi.Control),
-            "flags": _FLAG_BANKS * _abi.MAX_BLOCKS * ranks * 8,
+            "flags": _FLAG_BANKS * _abi.FLAG_SLOTS * ranks * 8,
             "route_inbox": ranks * self.groups * 2 * 8,
             "received_bitmap": ranks * self.groups * 2,
             "targets": self.max_tokens * min(ranks, MAX_TOP_K) * 2,
@@ -76,6 +76,7 @@ class WorkspaceLayout(Capacity):
             "counters": 2 * ranks * _abi.COUNTER_STRIDE * has_cft,
             "dispatch": rows * self.dispatch_row_bytes + padding,
             "combine": rows * self.combine_row_bytes,
+            "weights": rows * (self.top_k or 0) * _abi.LATE_WEIGHT_BYTES,
         }
         for protocol, planner in PLANNERS.items():
             for phase, size in planner.inbox_bytes(self).items():

@@ -111,7 +111,8 @@ def moe_a2a_initialize(
     size = workspace.shape[-1] * workspace.itemsize
     layout = WorkspaceLayout.filling(size, ep_size, max_num_tokens, eplb_stats_num_experts)
     num_sms = settings.NUM_SMS.read() if num_sms is None else num_sms
-    options = Options(usable_sms(workspace.device, num_sms), budgeted=num_sms is not None)
+    sms, budgeted = usable_sms(workspace.device, num_sms), num_sms is not None
+    options = Options(sms, budgeted=budgeted, shares_gpu=budgeted)
     exchange = Exchange(workspace, layout, ep_rank, timeout_sec=timeout_sec)
     if geometry is not None and exchange.load_exact_kernels(exact := Geometry(ep_size, *geometry)):
         options = options._replace(geometry=exact)

@@ -10,7 +10,7 @@ import torch
 
 from mnnvl_memory.faults import FaultMonitor
 
-from ..grouping import GroupedRows
+from ..grouping import Groups
 from ..quantization import GlobalScale
 from ._kernels import Geometry
 from ._layout import WorkspaceLayout
@@ -36,6 +36,10 @@ class RankMemory:
 
     def rows_at(self, rank: int, offset: int, rows: int, row_bytes: int) -> torch.Tensor:
         return self.workspace[rank, offset : offset + rows * row_bytes].view(rows, row_bytes)
+
+    def control(self, field: Any, dtype: torch.dtype) -> torch.Tensor:
+        """A field of this rank's `Control`."""
+        return self.workspace[self.rank, field.offset : field.offset + field.size].view(dtype)
 
     def addresses_before_combine(self) -> range:
         """All of this rank's memory that a peer's dispatch may write."""
@@ -76,6 +80,7 @@ class CombineStep(Protocol):
         picks: torch.Tensor | None,
         output_scales: torch.Tensor | None,
         global_scale: GlobalScale,
+        weights: torch.Tensor | None,
     ) -> None: ...
 
 
@@ -101,5 +106,4 @@ class Rank(Protocol):
         self, shape: DispatchShape, ids: torch.Tensor, invalid_id: int, options: Options
     ) -> None: ...
 
-    def group_rows(self, options: Options, *arguments: Any) -> GroupedRows:
-        """`arguments` are those of `grouping.group_rows`."""
+    def fill_groups(self, groups: Groups, options: Options) -> None: ...

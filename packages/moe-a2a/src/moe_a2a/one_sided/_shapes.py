@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Literal, TypeAlias
 
 import torch
 
 from ..quantization import Quantization
-from ..tensors import MAX_TOP_K, SUMMABLE_DTYPES
+from ..tensors import MAX_TOP_K, SUMMABLE_DTYPES, int32_ids
 from . import _abi
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -72,6 +73,15 @@ class DispatchShape:
                 f"NVFP4, which {self.quantization} is not"
             )
 
+    def with_narrow_ids(
+        self, ids: torch.Tensor, payloads: Sequence[torch.Tensor]
+    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
+        """The same with int32 ids, also where they are a payload."""
+        narrow, payloads = int32_ids(ids, self.invalid_id), list(payloads)
+        if narrow is not ids and self.ids_payload is not None:
+            payloads[self.ids_payload] = narrow
+        return narrow, payloads
+
     @property
     def shared(self) -> tuple[object, ...]:
         """What must be equal on all ranks, besides `rows`."""
@@ -89,8 +99,12 @@ class CombineShape:
     low_precision: LowPrecision = False
     grouped: bool = False
     quantization: Quantization | None = None
+    #: Whether the tokens' owners give the weights of grouped rows now.
+    weighs_late: bool = False
 
     def __post_init__(self) -> None:
+        if self.weighs_late and not self.grouped:
+            raise ValueError("only a grouped combine takes weights")
         if self.dtype not in SUMMABLE_DTYPES:
             raise TypeError(f"combine takes BF16, FP16 or FP32, not {self.dtype}")
         check_low_precision(self.low_precision)
@@ -107,4 +121,4 @@ class CombineShape:
     @property
     def shared(self) -> tuple[object, ...]:
         """What must be equal on all ranks."""
-        return self.hidden, self.dtype, self.low_precision, self.grouped
+        return self.hidden, self.dtype, self.low_precision, self.grouped, self.weighs_late

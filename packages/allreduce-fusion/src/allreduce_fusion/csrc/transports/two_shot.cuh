@@ -7,10 +7,10 @@
 // A pipelined block may keep its own slice, and then its sum, in a ring in shared memory. The ring
 // is longer than the lookahead, and the thread that takes a sum is the next to write its place.
 //
-// With in-switch reduction a rank keeps its row in its own buffer and releases a flag to all; the
-// reducers acquire every rank's flag and let the switch add. A sum's arrival proves that the switch
-// has read our part of it, which can then be emptied. A flag holds the round's number, and its
-// sender cannot end that round before our reducers, having seen the flag, send their sums.
+// With in-switch reduction a rank keeps its row in its own buffer and releases a flag to all; one
+// warp acquires every rank's flag, and the reducers let the switch add. A sum's arrival proves that
+// the switch has read our part of it, which can then be emptied. A flag holds the round's number,
+// and its sender cannot end that round before our reducers, having seen the flag, send their sums.
 #pragma once
 
 #include "../round.cuh"
@@ -46,6 +46,18 @@ struct TwoShot {
     if (in_switch<Team>()) release_row(row);
   }
 
+  // The block meets before it reduces its rows from `first` to `last`. False if it cannot.
+  __device__ __forceinline__ bool meet_for(uint32_t first, uint32_t last) const {
+    if (!in_switch<BlockTeam>()) return __syncthreads(), true;
+    // A peer that awaits no sum from here may have begun its next round.
+    const Plan& plan = args.plan;
+    const bool owes_sums = first < plan.rows && args.workspace.rank * plan.slice < plan.vectors;
+    if (owes_sums && threadIdx.x < kWarpSize) {
+      acquire_row(min(last, first + (plan.rows - 1 - first) / gridDim.x * gridDim.x));
+    }
+    return !__syncthreads_or(round.failed());
+  }
+
   // Sums column `index` of our slice, if there is one, and sends that to all.
   template <class Team>
   __device__ __forceinline__ void reduce(Team& team, int row, uint32_t index) const {
@@ -62,7 +74,7 @@ struct TwoShot {
       round.broadcast(sum_slot(row, column), sum, keeper());
       round.clear_inbox<Team>(inbox, keeper());
       if (keeps) kept(team, index) = sum;
-    } else if (acquire_row(row)) {
+    } else {
       const uint4 sum = round.sum_in_switch<T>(round.row_slot(row) + column * kVectorBytes);
       round.broadcast(sum_slot(row, column), sum);
     }
@@ -114,18 +126,17 @@ struct TwoShot {
     }
   }
 
-  __device__ __forceinline__ bool acquire_row(int row) const {
+  __device__ __forceinline__ void acquire_row(int row) const {
 #pragma unroll 1
-    for (int peer = 0; peer < args.workspace.ranks; ++peer) {
+    for (int peer = lane(); peer < args.workspace.ranks; peer += kWarpSize) {
       round.await(peer, kContribution, [&] {
-        const uint64_t seen = ptx::ld_relaxed_sys(flag(args.workspace.rank, peer));
+        const uint64_t seen = ptx::ld_flag_relaxed_sys(flag(args.workspace.rank, peer));
         const uint64_t rows_sent = seen - (round.number() << kRowBits);
         return rows_sent > row && rows_sent < 1 << kRowBits;
       });
     }
-    ptx::fence_acq_rel_sys();
+    ptx::fence_acquire_sys();
     fence_proxy_alias();  // The rows were written by their unicast addresses.
-    return !round.failed();
   }
 };
 

@@ -4,25 +4,27 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Hashable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import CommBackend
 from mnnvl_memory.faults import resolve_timeout
+from mnnvl_memory.operators import inference_only
 from mnnvl_memory.votes import require_same_layout
 from moe_a2a import Counters, Thresholds, one_sided
-from moe_a2a.grouping import GroupedRows
+from moe_a2a.grouping import Groups
 from moe_a2a.one_sided import CombineShape, DispatchShape, Exchange, Options
 from moe_a2a.quantization import GlobalScale, Quantization
 
 from ... import _operators
 from ..._checks import Payload, Request, check_combine, check_top_k
+from ..._contract import GroupedRound
 from ..._params import MoEEpCommParams, MoEEpDispatchResult
 from ..agreement import Agreement
 from ..front import Front
-from ..rounds import CombinePlan, DispatchPlan
+from ..rounds import CombinePlan, DispatchPlan, Picks
 from ..sharing import Shared, join
 from .config import OneSidedConfig, layout_for, with_environment
 from .rounds import OneSidedRounds, create_workspace
@@ -36,7 +38,7 @@ class _Steps(NamedTuple):
 
 
 class OneSidedBase(Front[OneSidedRounds]):
-    _dispatch_returns_views = True
+    _dispatch_returns_views = _takes_int64_ids = True
     _latest = _Steps(("", ""), ("", ""))
     _exchange: Exchange
 
@@ -127,6 +129,7 @@ class OneSidedBase(Front[OneSidedRounds]):
             thresholds=Thresholds(0, 0, 0),
             budgeted=config.num_sms is not None,
             may_be_masked=config.enable_rank_mask,
+            shares_gpu=config.num_sms is not None or bool(config.workspace_name),
         )
         self._options = self._choose_kernels(comm, config, fence_only)
         return self._options, self._low_precision
@@ -195,14 +198,15 @@ class OneSidedBase(Front[OneSidedRounds]):
         dispatch: DispatchPlan,
         partials: torch.Tensor,
         quantization: Quantization | None,
-        grouped: bool = False,
+        picks: Picks | None = None,
     ) -> CombinePlan:
         shape = CombineShape(
             partials.shape[-1],
             partials.dtype,
             low_precision=self._low_precision,
-            grouped=grouped,
+            grouped=picks is not None,
             quantization=quantization,
+            weighs_late=picks is not None and picks.weights is not None,
         )
         plan = self._exchange.plan_combine(shape, self._options.pdl)
         sent, returned = dispatch.step.step, plan.step
@@ -214,24 +218,36 @@ class OneSidedBase(Front[OneSidedRounds]):
         step: tuple[one_sided.CombinePlan, _Steps],
         partials: torch.Tensor,
         output: torch.Tensor,
-        picks: torch.Tensor | None,
+        picks: Picks | None,
         output_scales: torch.Tensor | None,
         global_scale: GlobalScale,
         wait: bool,
     ) -> None:
-        self._exchange.combine(step[0], partials, output, picks, output_scales, global_scale, wait)
+        table, weights = picks or (None, None)
+        self._exchange.combine(
+            step[0], partials, output, table, output_scales, global_scale, wait, weights
+        )
         self._latest = step[1]
 
-    def _group_rows(self, *arguments: Any) -> GroupedRows:
-        return self._exchange.group_rows(*arguments)
+    def _fill_groups(self, groups: Groups) -> None:
+        self._exchange.fill_groups(groups)
+
+    def _keep_for_late_weights(self, ids: torch.Tensor) -> torch.Tensor:
+        return ids  # Only for their shape: the workspace remembers the routes.
 
     def _combine_picks(
-        self, grouped: torch.Tensor, picks: torch.Tensor, output: torch.Tensor | None
+        self,
+        grouped: torch.Tensor,
+        round: GroupedRound,
+        weights: torch.Tensor | None,
+        output: torch.Tensor | None,
+        wait: bool,
     ) -> torch.Tensor:
-        rounds = self._workspace.ready()
-        round = rounds.open_round("combine_grouped", self._identity)
-        key = ("grouped", grouped.shape[1], grouped.dtype)
-        plan = round.plan.combines.get(key)
+        rounds, picks = self._workspace.ready(), Picks(round.picks, weights)
+        opened = rounds.open_round("combine_grouped", self._identity)
+        key = ("grouped", grouped.shape[1], grouped.dtype, weights is None)
+        plan = opened.plan.combines.get(key)
         if plan is None:
-            plan = round.plan.combines[key] = self._plan_combine(round.plan, grouped, None, True)
-        return self._close(rounds, round, plan, grouped, output, picks, None, 1.0, True)
+            plan = opened.plan.combines[key] = self._plan_combine(opened.plan, grouped, None, picks)
+        combined = self._close(rounds, opened, plan, grouped, output, picks, None, 1.0, wait)
+        return inference_only(combined, weights)

@@ -185,6 +185,7 @@ def layout_for(
         capacity,
         dispatch_row_capacity(params, config.extra_payload_bytes_per_token),
         params.combine_bytes_per_token,
+        top_k=params.top_k,
         stats_count=config.eplb_stats_num_experts,
         sentinel_tokens=min(most.sentinel_max_tokens or 0, capacity),
         cft_dispatch_tokens=min(most.cft_max_tokens_for_dispatch, capacity) * with_cft,

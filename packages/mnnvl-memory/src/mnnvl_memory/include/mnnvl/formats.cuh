@@ -156,6 +156,12 @@ __device__ __forceinline__ uint8_t to_e8m0(float value) {
   return bits <= kSmallestE8m0 ? 0 : min((bits + 0x7fffffu) >> 23, 254u);
 }
 
+// 2^(exponent - 127).
+__device__ __forceinline__ float from_e8m0(uint8_t exponent) {
+  return __uint_as_float(exponent == 255 ? 0x7fffffffu
+                                         : max(uint32_t{exponent} << 23, kSmallestE8m0));
+}
+
 // 2^(127 - exponent).
 __device__ __forceinline__ float inverse_of_e8m0(uint8_t exponent) {
   if (exponent == 255) return __uint_as_float(0x7fffffffu);
@@ -225,9 +231,9 @@ __device__ __forceinline__ Quantized<Bytes<N>, float> quantize_block_fp8(const f
   return {to_e4m3(scaled), scale};
 }
 
-template <int N>
+template <int N, int kBlockSize = kMxBlockSize>
 __device__ __forceinline__ Quantized<Bytes<N>, uint8_t> quantize_mxfp8(const float (&values)[N]) {
-  const uint8_t exponent = to_e8m0(shared_amax(values, kMxBlockSize / N) / kE4m3Max);
+  const uint8_t exponent = to_e8m0(shared_amax(values, kBlockSize / N) / kE4m3Max);
   const Bytes<N> codes = to_scaled_e4m3(values, inverse_of_e8m0(exponent));
   return {exponent == 0 ? Bytes<N>{} : codes, exponent};
 }

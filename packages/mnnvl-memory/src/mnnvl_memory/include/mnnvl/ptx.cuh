@@ -20,6 +20,16 @@ __device__ __forceinline__ uint32_t ld_relaxed_gpu(const uint32_t* address) {
   return value;
 }
 
+__device__ __forceinline__ uint64_t ld_acquire_gpu(const uint64_t* address) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(address) : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void st_release_gpu(uint64_t* address, uint64_t value) {
+  asm volatile("st.release.gpu.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
 __device__ __forceinline__ uint32_t ld_relaxed_sys(const uint32_t* address) {
   uint32_t value;
   asm volatile("ld.relaxed.sys.global.u32 %0, [%1];" : "=r"(value) : "l"(address) : "memory");
@@ -32,11 +42,20 @@ __device__ __forceinline__ uint64_t ld_relaxed_sys(const uint64_t* address) {
   return value;
 }
 
-// The four words are separate accesses: each may be old or new.
+// The words of a vector are separate accesses: each may be old or new.
 __device__ __forceinline__ uint4 ld_relaxed_sys(const uint4* address) {
   uint4 value;
   asm volatile("ld.relaxed.sys.global.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address)
+               : "memory");
+  return value;
+}
+
+__device__ __forceinline__ ulonglong2 ld_relaxed_sys(const ulonglong2* address) {
+  ulonglong2 value;
+  asm volatile("ld.relaxed.sys.global.v2.u64 {%0, %1}, [%2];"
+               : "=l"(value.x), "=l"(value.y)
                : "l"(address)
                : "memory");
   return value;
@@ -62,6 +81,12 @@ __device__ __forceinline__ void st_relaxed_sys(uint4* address, uint4 value) {
                : "memory");
 }
 
+__device__ __forceinline__ void st_relaxed_sys(ulonglong2* address, ulonglong2 value) {
+  asm volatile("st.relaxed.sys.global.v2.u64 [%0], {%1, %2};" ::"l"(address), "l"(value.x),
+               "l"(value.y)
+               : "memory");
+}
+
 __device__ __forceinline__ void st_relaxed_sys_evict_first(uint4* address, uint4 value) {
   asm volatile(
       "st.relaxed.sys.global.L1::evict_first.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(address),
@@ -75,6 +100,21 @@ __device__ __forceinline__ void st_release_sys(uint32_t* address, uint32_t value
 
 __device__ __forceinline__ void st_release_sys(uint64_t* address, uint64_t value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(address), "l"(value) : "memory");
+}
+
+// A flag stands for other data: a release must come before its store, and an acquire after its
+// poll. The remarks stay in the PTX, where a test checks that on every path.
+__device__ __forceinline__ void st_flag_relaxed_sys(uint64_t* address, uint64_t value) {
+  asm volatile("st.relaxed.sys.global.u64 [%0], %1; // flag" ::"l"(address), "l"(value) : "memory");
+}
+
+__device__ __forceinline__ uint64_t ld_flag_relaxed_sys(const uint64_t* address) {
+  uint64_t value;
+  asm volatile("ld.relaxed.sys.global.u64 %0, [%1]; // flag"
+               : "=l"(value)
+               : "l"(address)
+               : "memory");
+  return value;
 }
 
 __device__ __forceinline__ void fence_acq_rel_sys() {

@@ -15,6 +15,7 @@ struct FaultRecord {
   int32_t phase;
   uint64_t round;
   uint64_t late;  // A wait that has passed warn_ns, in one word so that any thread may write it.
+  uint64_t left_out;  // Likewise, a wait that has ended by going on without the peer.
 };
 
 // What a wait is for, as the error will name it.
@@ -22,6 +23,8 @@ struct Awaited {
   int peer;
   int phase;
   uint64_t round;
+
+  __device__ uint64_t word() const { return round << 16 | phase << 12 | (peer + 1); }
 };
 
 struct Watchdog {
@@ -42,9 +45,12 @@ struct Watchdog {
   }
 
   __device__ void report_late(Awaited awaited) const {
-    const uint64_t word = awaited.round << 16 | awaited.phase << 12 | (awaited.peer + 1);
-    ptx::st_relaxed_sys(&record->late, word);
+    ptx::st_relaxed_sys(&record->late, awaited.word());
     __nanosleep(1'000'000);  // The record is across PCIe, and a whole grid may be waiting.
+  }
+
+  __device__ void report_left_out(Awaited awaited) const {
+    ptx::st_relaxed_sys(&record->left_out, awaited.word());
   }
 
   // Spins until ready() holds. False if the time ran out or the workspace has failed.

@@ -34,7 +34,7 @@ class Planner(typing.Protocol):
     def cut_dispatch(self, shape: DispatchShape, ranks: int, options: Options) -> DispatchCut: ...
 
     def cut_combine(
-        self, shape: CombineShape, rows: int, ranks: int, options: Options
+        self, shape: CombineShape, dispatched: DispatchShape, ranks: int, options: Options
     ) -> CombineCut: ...
 
 

@@ -22,6 +22,9 @@ PIECE_BYTES = _abi.WARP_SIZE * _abi.VECTOR_BYTES
 SMALL_WORKERS = 15
 MOST_WORKERS = 31
 
+#: In a larger group, one block speaks to the peers for all: see `csrc/relay.cuh`.
+MOST_RANKS_WITHOUT_RELAY = 16
+
 _LONG_STEP_BYTES_PER_BLOCK = 256 * 1024
 
 
@@ -71,6 +74,12 @@ class CombineCut(NamedTuple):
     #: The bytes of a row that a warp pushes at once, if the protocol pushes.
     chunk_bytes: int | None = None
     prefetches: bool = False
+    #: The pieces of a row that one task sums.
+    span: int = 1
+
+
+def relays(ranks: int) -> bool:
+    return ranks > MOST_RANKS_WITHOUT_RELAY
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -21,7 +21,7 @@ class Thresholds:
 
 
 class Options(NamedTuple):
-    """How steps run. `sms`, `thresholds` and `may_be_masked` must be equal on all ranks."""
+    """How steps run. `sms`, `thresholds` and the rules for masking must be equal on all ranks."""
 
     sms: int
     pdl: bool = True
@@ -32,3 +32,9 @@ class Options(NamedTuple):
     #: Whether ranks may pass a mask for one round. A rank is not told that it has been left out,
     #: so each dispatch then waits for its peers to begin before it sends.
     may_be_masked: bool = False
+    #: Whether other streams run rounds too. The next kernel then starts only when a step has ended,
+    #: so that it cannot take the SMs that such a round needs.
+    shares_gpu: bool = False
+    #: Whether a peer that is late by half the timeout is left out from then on, and the others go
+    #: on. It needs the fence protocol, and a call that sends then waits for its peers to begin.
+    drops_late_ranks: bool = False

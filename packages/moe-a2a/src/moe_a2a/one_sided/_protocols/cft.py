@@ -42,7 +42,7 @@ def takes_combine(
 
 
 def _grid_for(tasks: int, options: Options) -> Grid:
-    return Grid(min(tasks, options.sms), _grid.SMALL_WORKERS - 1, bulk=True, gated=True)
+    return Grid(min(tasks, options.sms), _grid.SMALL_WORKERS, bulk=True)
 
 
 def cut_dispatch(shape: DispatchShape, ranks: int, options: Options) -> DispatchCut:
@@ -66,7 +66,9 @@ def cut_dispatch(shape: DispatchShape, ranks: int, options: Options) -> Dispatch
     )
 
 
-def cut_combine(shape: CombineShape, rows: int, ranks: int, options: Options) -> CombineCut:
-    grid = _grid_for(rows * _grid.sum_pieces(shape), options)
+def cut_combine(
+    shape: CombineShape, dispatched: DispatchShape, ranks: int, options: Options
+) -> CombineCut:
+    grid = _grid_for(dispatched.rows * _grid.sum_pieces(shape), options)
     launch = Launch(f"cft_combine_{_grid.dtype_name(shape.dtype)}", grid)
     return CombineCut(launch, chunk_bytes=_grid.bulk_piece(shape.row_bytes))

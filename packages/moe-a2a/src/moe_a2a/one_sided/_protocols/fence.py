@@ -18,6 +18,7 @@ RESTING_BYTE: int | None = None
 _MOST_STAGING_WORKERS = 22
 _MOST_PULLING_WORKERS = 27
 _MOST_UNITS_IN_FLIGHT = 4
+_WIDE_SPAN = 4
 _MOST_WAVES = (1 << 20) - 3
 _BULK_ROW_BYTES = 2048
 
@@ -89,21 +90,30 @@ def _dispatch_grid(
     return Grid(blocks, workers), piece_bytes
 
 
-def cut_combine(shape: CombineShape, rows: int, ranks: int, options: Options) -> CombineCut:
+def cut_combine(
+    shape: CombineShape, dispatched: DispatchShape, ranks: int, options: Options
+) -> CombineCut:
     """Staging ranks have equal workers too: a block stages what its counterparts pull."""
-    tasks, dtype = rows * _grid.sum_pieces(shape), _grid.dtype_name(shape.dtype)
+    rows, pieces, name = dispatched.rows, _grid.sum_pieces(shape), _grid.dtype_name(shape.dtype)
+    has_few_partials = min(dispatched.top_k, ranks) <= 2
+    can_span = has_few_partials and _grid.can_be_pushed(shape) and shape.dtype.itemsize == 2
+    span = 1
+    if can_span and rows * pieces > options.sms * _grid.SMALL_WORKERS:
+        span, name = _WIDE_SPAN, f"spanning_{name}"
+    tasks = rows * ceil_div(pieces, span)
     blocks = min(tasks, options.sms)
     workers = _grid.workers_for(tasks, blocks, _MOST_STAGING_WORKERS, gated=True)
     _grid.check_task_count(tasks, _MOST_WAVES * blocks * workers)
     wire = "" if _grid.has_whole_vectors(shape.row_bytes) else "narrow_"
-    kernel = f"fence_combine_{'fp8_' if shape.low_precision else wire}{dtype}"
+    kernel = f"fence_combine_{'fp8_' if shape.low_precision else wire}{name}"
     in_place = None
     if _grid.can_be_pushed(shape):
         grid = Grid(blocks, _grid.workers_for(tasks, blocks, _MOST_PULLING_WORKERS))
-        in_place = Launch(f"fence_combine_in_place_{dtype}", grid)
+        in_place = Launch(f"fence_combine_in_place_{name}", grid)
     is_long = _grid.is_long(rows, shape.row_bytes, options.sms)
     return CombineCut(
         Launch(kernel, Grid(blocks, workers, gated=True)),
         in_place,
         prefetches=options.budgeted and is_long and not shape.grouped,
+        span=span,
     )

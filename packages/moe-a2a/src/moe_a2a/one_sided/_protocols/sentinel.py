@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from mnnvl_memory.sizes import ceil_div, round_up
 
+from ...tensors import MAX_TOP_K
 from .. import _abi
 from .._capacity import Capacity
 from .._shapes import CombineShape, DispatchShape
@@ -15,7 +16,8 @@ RESTING_BYTE: int | None = 0xFF
 
 # The sentinel saves two link crossings a phase, and costs each SM passes over its share of the
 # inbox: to poll it, to restore it, and in dispatch to copy it out. Up to these shares the passes
-# take no longer than the crossings.
+# take no longer than the crossings, and up to twice these where the fence protocol must relay.
+# A worker also waits for memory once for each piece of the own tokens, so it should have only one.
 _BYTES_PER_SM = {"dispatch": 14 * 1024, "combine": 56 * 1024}
 _LINE_VECTORS = _abi.WARP_SIZE - 1
 _MOST_PUSHES_IN_FLIGHT = 8
@@ -30,8 +32,11 @@ def sentinel_limit(layout: Capacity, thresholds: Thresholds, sms: int, phase: st
     """The most tokens a rank for which a phase uses the sentinel protocol."""
     limit = thresholds.sentinel_max_tokens
     if limit is None:
-        inbox_bytes_per_token = max(layout.world_size - 1, 1) * max(layout.combine_row_bytes, 512)
-        limit = max(sms * _BYTES_PER_SM[phase] // inbox_bytes_per_token, 1)
+        copies = max(min(layout.top_k or MAX_TOP_K, layout.world_size - 1), 1)
+        share = _BYTES_PER_SM[phase] * (2 if _grid.relays(layout.world_size) else 1)
+        in_one_turn = _grid.SMALL_WORKERS * _grid.PIECE_BYTES
+        row_bytes = max(layout.combine_row_bytes, _grid.PIECE_BYTES)
+        limit = max(sms * min(share // copies, in_one_turn) // row_bytes, 1)
     return min(limit, layout.sentinel_tokens)
 
 
@@ -66,11 +71,10 @@ def cut_dispatch(shape: DispatchShape, ranks: int, options: Options) -> Dispatch
     order = _grid.widest_first(shape.row_bytes)
     firsts = _grid.first_vectors([shape.row_bytes[index] for index in order])
     lines = ceil_div(firsts[-1], _LINE_VECTORS)
-    tasks = ranks * shape.rows * lines
-    blocks = min(tasks, options.sms)
-    workers = _grid.workers_for(tasks, blocks, _grid.MOST_WORKERS - 1, gated=True)
+    blocks = min(ranks * shape.rows * lines, options.sms)
+    workers = _grid.workers_for(max(ranks - 1, 1) * shape.rows * lines, blocks, _grid.MOST_WORKERS)
     return DispatchCut(
-        Launch("sentinel_dispatch", Grid(blocks, workers, gated=True)),
+        Launch("sentinel_dispatch", Grid(blocks, workers)),
         lines,
         order,
         firsts,
@@ -79,12 +83,15 @@ def cut_dispatch(shape: DispatchShape, ranks: int, options: Options) -> Dispatch
     )
 
 
-def cut_combine(shape: CombineShape, rows: int, ranks: int, options: Options) -> CombineCut:
-    sums, workers = rows * _grid.sum_pieces(shape), _grid.SMALL_WORKERS - 1
+def cut_combine(
+    shape: CombineShape, dispatched: DispatchShape, ranks: int, options: Options
+) -> CombineCut:
+    rows = dispatched.rows
+    sums, workers = rows * _grid.sum_pieces(shape), _grid.SMALL_WORKERS
     blocks = min(ranks * sums, options.sms)
     for pieces in range(1, _MOST_PUSHES_IN_FLIGHT + 1):
         chunk_bytes = _grid.even_piece(shape.row_bytes, pieces * _grid.PIECE_BYTES)
         if sums + (ranks - 1) * rows * ceil_div(shape.row_bytes, chunk_bytes) <= blocks * workers:
             break
     kernel = f"sentinel_combine_{_grid.dtype_name(shape.dtype)}"
-    return CombineCut(Launch(kernel, Grid(blocks, workers, gated=True)), chunk_bytes=chunk_bytes)
+    return CombineCut(Launch(kernel, Grid(blocks, workers)), chunk_bytes=chunk_bytes)

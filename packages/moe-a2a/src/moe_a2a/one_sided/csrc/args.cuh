@@ -19,16 +19,19 @@ using namespace mnnvl;
 
 constexpr int kMaxRanks = 256;
 constexpr int kMaxBlocks = 160;
+constexpr int kGridSlot = kMaxBlocks;  // The flag that speaks for all blocks.
+constexpr int kFlagSlots = kGridSlot + 1;
 constexpr int kMaxPayloads = 8;
 constexpr int kMaxThreads = 1024;
 constexpr int kVectorBytes = sizeof(uint4);
 constexpr int kStageBytes = 4096;
 constexpr int kCounterStride = 256;  // Of CFT's byte counters.
 constexpr int kGroupTokens = 16;     // The tokens that one presence word speaks for.
+constexpr uint64_t kEpochRounds = uint64_t{1} << 36;  // See roll_call.cu.
 
 enum Phase : int32_t { kDispatch = 0, kCombine = 1, kPhases };
 enum Protocol : int32_t { kFence = 0, kSentinel = 1, kCft = 2 };
-enum class Format : int32_t { kPlain, kBlockFp8, kMxfp8, kMxfp4, kNvfp4 };
+enum class Format : int32_t { kPlain, kBlockFp8, kMxfp8, kMxfp4, kNvfp4, kBlockFp8Pow2, kUe8m0 };
 
 __device__ constexpr int fixed_or(int fixed, int value) { return fixed != 0 ? fixed : value; }
 
@@ -49,9 +52,11 @@ struct Divisor {
   }
 };
 
-// The start of every rank's memory. Peers write `headers`; the rest is private.
+// The start of every rank's memory. Peers write `headers` and `calls`; the rest is private.
 struct Control {
   uint64_t headers[2][kMaxRanks];
+  uint64_t calls[kMaxRanks];
+  uint64_t roll_calls[kMaxRanks];  // Held with each peer.
   // Rounds are counted for each pair of ranks, so a masked rank falls behind nobody. Each phase
   // reads one array and writes the other, so no block sees a value of its own kernel.
   uint64_t finished_rounds[kMaxRanks];
@@ -77,8 +82,9 @@ struct Step {
   int32_t rank_count;
   int32_t tokens;
   int32_t pick_count;
-  Divisor rows;     // For each source.
-  Divisor pieces;   // Warp-sized tasks in a row.
+  Divisor rows;    // For each source.
+  Divisor pieces;  // Warp-sized tasks in a row.
+  Divisor other_ranks;
   int32_t workers;  // In a block.
   uint32_t signature;
   int32_t groups;  // Presence words for each source, at capacity.
@@ -90,6 +96,8 @@ struct Step {
   int32_t counters_offset;
   bool sends;
   bool waits;
+  bool relays;         // One block speaks to the peers for all: see relay.cuh.
+  bool triggers_late;  // The next kernel may start only when this one ends.
 
   __device__ __forceinline__ int ranks() const { return fixed_or(MOE_A2A_RANKS, rank_count); }
   __device__ __forceinline__ int top_k() const { return fixed_or(MOE_A2A_TOP_K, pick_count); }
@@ -97,6 +105,17 @@ struct Step {
   template <class T = char>
   __device__ __forceinline__ T* local(int64_t offset) const {
     return reinterpret_cast<T*>(reinterpret_cast<char*>(control) + offset);
+  }
+
+  // The other ranks, from the next one on, so that ranks do not all begin with the same peer.
+  __device__ __forceinline__ int other_rank(int index) const {
+    const int peer = rank + 1 + index;
+    return peer < ranks() ? peer : peer - ranks();
+  }
+
+  // The flags of both phases come first, then the words that say who has pulled.
+  __device__ __forceinline__ int flag_offset(int bank, int slot, int source) const {
+    return flags_offset + ((bank * kFlagSlots + slot) * ranks() + source) * 8;
   }
 
   // Token t of source s lies in row s·R + t, in every region.
@@ -116,6 +135,19 @@ struct Step {
   __device__ __forceinline__ int max_targets() const { return min(top_k(), ranks()); }
   __device__ __forceinline__ int16_t* targets(int token) const {
     return local<int16_t>(targets_offset + 2 * token * max_targets());
+  }
+};
+
+// One of the `parts` of a row that this rank exchanges with another. Neighbouring tasks concern
+// different peers, so that the first stores already spread over all links.
+struct RemoteTask {
+  int peer;
+  int token;
+  int part;
+
+  __device__ RemoteTask(const Step& step, const Divisor& parts, int task) {
+    const Divided by_peer = step.other_ranks.divide(task), by_part = parts.divide(by_peer.quotient);
+    peer = step.other_rank(by_peer.remainder), token = by_part.quotient, part = by_part.remainder;
   }
 };
 
@@ -169,6 +201,7 @@ struct DispatchArgs {
   int32_t stats_offset;
   int32_t payload_count;
   bool draws_tickets;
+  bool has_wide_ids;     // They are int64, and arrive as int32.
   bool may_be_masked;    // Peers may run rounds without this rank, and not tell it.
   int32_t first_packed;  // Payloads from here on travel packed into one record a token.
   int32_t record_vectors;
@@ -176,6 +209,17 @@ struct DispatchArgs {
   Payload payloads[kMaxPayloads];  // The widest comes first.
   Quantizer quantizer;
   int64_t scales_offset;
+
+  // An id too large for int32 stays invalid instead of wrapping.
+  __device__ __forceinline__ int32_t id(int token, int pick) const {
+    const int64_t index = int64_t{token} * step.top_k() + pick;
+    if (!has_wide_ids) return ids[index];
+    const int64_t wide = reinterpret_cast<const int64_t*>(ids)[index];
+    return wide == static_cast<int32_t>(wide) ? wide : invalid_id;
+  }
+  __device__ __forceinline__ bool narrows(const Payload& payload) const {
+    return has_wide_ids && payload.offset == ids_offset;
+  }
 };
 
 // Where a pick of a local expert lies among the grouped rows (-1: nowhere), and its weight.
@@ -198,6 +242,9 @@ struct CombineArgs {
   int32_t chunk_bytes;
   const Pick* picks;  // Given if the source is grouped by expert.
   Divisor picks_per_row;
+  const float* weights;    // Of this rank's tokens, if they are to be sent now.
+  int64_t weights_offset;  // Of their inbox. Zero if the picks hold the weights already.
+  int64_t weights_stride;
   Quantizer quantizer;
   uint8_t* output_scales;
 
@@ -226,8 +273,18 @@ struct GroupArgs {
   WeightType weight_type;
   int32_t row_bytes;
   int32_t unit;
+  int32_t capacity;
+  int32_t rows_per_expert;  // Zero if each group begins where the one before ends.
   Divisor pieces;
   ScaleMatrix scales;
+  Divisor scale_rows;  // In one such matrix; they follow one another.
+  int64_t scale_bytes;
+};
+
+struct RollCallArgs {
+  Step step;
+  Phase phase;
+  int64_t patience_ns;
 };
 
 struct SanitizeArgs {

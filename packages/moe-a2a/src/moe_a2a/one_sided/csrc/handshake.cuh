@@ -1,11 +1,14 @@
 // What every protocol says to every peer in every phase, whatever it does with the rows.
 //
 //   header  A relaxed word, sent at once: round, token count and a signature of the step's shape.
-//           Ranks that disagree find out here, even if they chose different protocols.
-//   flag    A released word: round and progress. Whoever acquires it knows at least that the
-//           sender has finished all its earlier kernels.
+//           Ranks that disagree find out here, even if they chose different protocols. Whoever
+//           acquires it knows that the sender's earlier kernels have ended, and sees what they
+//           wrote. This assumes that what a finished kernel wrote to its own GPU's memory is
+//           ordered before a peer's later system-scope access.
+//   flag    A released word: round and progress. It publishes what the running kernel has stored,
+//           where that does not announce itself.
 //
-// No kernel ends before it has every peer's flag. So a rank is never more than one phase ahead of
+// No kernel ends before it has every peer's header. So a rank is never more than one phase ahead of
 // a peer, and what it writes in dispatch n+1 (or combine n+1) the peer has finished reading in
 // dispatch n (or combine n). That makes single buffers safe in any sequence of protocols.
 // regrouping.cuh extends it to a set of ranks that changes.
@@ -16,9 +19,27 @@
 namespace moe_a2a {
 
 constexpr int kProgressBits = 20;
-constexpr int kNeverStaged = (1 << kProgressBits) - 1;  // All done, without any work.
-constexpr int kAllDone = kNeverStaged - 1;
+constexpr int kAllDone = (1 << kProgressBits) - 1;
 constexpr int kFailed = -1;
+
+// A lane's bit i stands for its peer `lane + 32 i`.
+using PeerBits = uint32_t;
+constexpr PeerBits kEveryPeer = ~0u;
+
+// The progress that a flag shows, or zero if it is of another round.
+__device__ __forceinline__ int progress_in(uint64_t flag, uint64_t round) {
+  const uint64_t progress = flag - (round << kProgressBits);
+  return progress <= kAllDone ? progress : 0;
+}
+
+// What a header says besides round and signature.
+__device__ __forceinline__ uint32_t detail_of(const DispatchArgs& args) { return args.step.tokens; }
+__device__ __forceinline__ uint32_t detail_of(const CombineArgs& args) { return args.stages; }
+
+struct Headers {
+  bool agreed;       // False if a peer is missing or disagrees.
+  PeerBits staging;  // In combine. The rows of the other peers lie ready.
+};
 
 // The words that give the number of this round with a peer. Loading them and using them are apart,
 // so that other work can start while the loads are in flight.
@@ -86,8 +107,8 @@ class Handshake {
 
   __device__ __forceinline__ void send_headers() const {
     for_each_peer([&](int peer, uint64_t round) {
-      const uint64_t header = round << 56 | uint64_t(step_.tokens) << 32 | step_.signature;
-      ptx::st_relaxed_sys(&step_.peers.at<Control>(peer, 0)->headers[kPhase][step_.rank], header);
+      uint64_t* slot = &step_.peers.at<Control>(peer, 0)->headers[kPhase][step_.rank];
+      if (peer != step_.rank) ptx::st_relaxed_sys(slot, own_header(round));
     });
   }
 
@@ -98,7 +119,7 @@ class Handshake {
     if (kPhase == kCombine) {
       for_each_peer([&](int peer, uint64_t round) {
         control.finished_rounds[peer] = round;
-        control.pulling_blocks[peer] = protocol == kFence ? gridDim.x : 0;
+        control.pulling_blocks[peer] = protocol != kFence ? 0 : step_.relays ? 1 : gridDim.x;
       });
     } else {
       for (int peer = lane(); peer < step_.ranks(); peer += kWarpSize) {
@@ -110,28 +131,32 @@ class Handshake {
     count(&control.steps[kPhase][protocol], 1);
   }
 
-  // False if a peer is missing or disagrees. One warp of the grid `keeps_time`.
-  __device__ __forceinline__ bool await_headers(bool keeps_time = is_first_block()) const {
+  // One warp of the grid `keeps_time`.
+  __device__ __forceinline__ Headers await_headers(bool keeps_time = is_first_block()) const {
     bool agreed = !failed();
     int most_tokens = 0;
+    PeerBits staging = 0;
     for_each_peer([&](int peer, uint64_t round) {
-      uint64_t header;
+      uint64_t header = own_header(round);
       // Headers are rewritten every round, so the round's lowest byte tells new from old.
-      agreed &= timed_wait(keeps_time, peer, round, [&] {
-        header = ptx::ld_relaxed_sys(&step_.control->headers[kPhase][peer]);
-        return header >> 56 == (round & 0xff);
-      });
+      agreed &= peer == step_.rank || timed_wait(keeps_time, peer, round, [&] {
+                  header = ptx::ld_flag_relaxed_sys(&step_.control->headers[kPhase][peer]);
+                  return header >> 56 == (round & 0xff);
+                });
       if (agreed && static_cast<uint32_t>(header) != step_.signature) {
         step_.watchdog.trip(Fault::kMismatch, {peer, kPhase, round});
         agreed = false;
       }
-      if (agreed) most_tokens = max(most_tokens, static_cast<int>(header >> 32 & 0xffffff));
+      const int detail = agreed ? header >> 32 & 0xffffff : 0;
+      most_tokens = max(most_tokens, detail);
+      staging |= (detail & 1) << peer / kWarpSize;
     });
+    ptx::fence_acquire_sys();
     if (kPhase == kDispatch && keeps_time) {
       most_tokens = __reduce_max_sync(kWholeWarp, most_tokens);
       if (lane() == 0) step_.control->most_tokens = most_tokens;
     }
-    return __all_sync(kWholeWarp, agreed);
+    return {__all_sync(kWholeWarp, agreed) != 0, staging};
   }
 
   // Publishes what this warp has done, and what its block did before their last barrier.
@@ -139,25 +164,40 @@ class Handshake {
     __syncwarp();
     ptx::fence_release_sys();
     for_each_peer([&](int peer, uint64_t round) {
-      ptx::st_relaxed_sys(step_.peers.at<uint64_t>(peer, flag_offset(slot, step_.rank)),
-                          round << kProgressBits | progress);
+      ptx::st_flag_relaxed_sys(
+          step_.peers.at<uint64_t>(peer, step_.flag_offset(kPhase, slot, step_.rank)),
+          round << kProgressBits | progress);
     });
   }
 
-  // Waits until every peer has released `progress`. Returns the least they have, or kFailed.
-  __device__ __forceinline__ int acquire(int slot, int progress = kAllDone) const {
-    int least = failed() ? kFailed : kNeverStaged;
+  // Waits until the `awaited` have released `progress`. Returns the least they have, or kFailed.
+  __device__ __forceinline__ int acquire(int slot, int progress = kAllDone,
+                                         PeerBits awaited = kEveryPeer) const {
+    int least = failed() ? kFailed : kAllDone;
     for_each_peer([&](int peer, uint64_t round) {
-      uint64_t reached;  // Above kNeverStaged if the flag is of another round.
-      const bool arrived = step_.watchdog.wait({peer, kPhase, round}, [&] {
-        const uint64_t flag = ptx::ld_relaxed_sys(step_.local<uint64_t>(flag_offset(slot, peer)));
-        reached = flag - (round << kProgressBits);
-        return reached >= progress && reached <= kNeverStaged;
-      });
-      least = min(least, arrived ? static_cast<int>(reached) : kFailed);
+      if (!(awaited >> peer / kWarpSize & 1)) return;
+      least = min(least, await_flag(slot, peer, round, progress));
     });
     ptx::fence_acquire_sys();
     return __reduce_min_sync(kWholeWarp, least);
+  }
+
+  // Waits until every block of the `awaited` has released everything. Here lanes take blocks.
+  __device__ __forceinline__ bool acquire_every_block(PeerBits awaited) const {
+    bool arrived = true;
+#pragma unroll 1
+    for (int base = 0; base < step_.ranks(); base += kWarpSize) {
+      uint32_t peers = __ballot_sync(kWholeWarp, awaited >> base / kWarpSize & 1);
+      for (; peers != 0; peers &= peers - 1) {
+        const int peer = base + __ffs(peers) - 1;
+#pragma unroll 1
+        for (int slot = lane(); slot < gridDim.x; slot += kWarpSize) {
+          arrived &= await_flag(slot, peer, round_with(args_, peer), kAllDone) != kFailed;
+        }
+      }
+    }
+    ptx::fence_acquire_sys();
+    return __all_sync(kWholeWarp, arrived);
   }
 
   __device__ __forceinline__ static void count(uint64_t* counter, uint64_t amount) {
@@ -165,6 +205,10 @@ class Handshake {
   }
 
  private:
+  __device__ __forceinline__ uint64_t own_header(uint64_t round) const {
+    return round << 56 | uint64_t{detail_of(args_)} << 32 | step_.signature;
+  }
+
   // A bounded wait. It may charge the time to the peer, to show up a straggler.
   template <class Ready>
   __device__ __forceinline__ bool timed_wait(bool keeps_time, int peer, uint64_t round,
@@ -182,8 +226,13 @@ class Handshake {
     });
   }
 
-  __device__ __forceinline__ int flag_offset(int slot, int source) const {
-    return step_.flags_offset + ((kPhase * kMaxBlocks + slot) * step_.ranks() + source) * 8;
+  __device__ __forceinline__ int await_flag(int slot, int peer, uint64_t round, int wanted) const {
+    const uint64_t* flag = step_.local<uint64_t>(step_.flag_offset(kPhase, slot, peer));
+    int progress;
+    const bool arrived = step_.watchdog.wait({peer, kPhase, round}, [&] {
+      return (progress = progress_in(ptx::ld_flag_relaxed_sys(flag), round)) >= wanted;
+    });
+    return arrived ? progress : kFailed;
   }
 
   const Args& args_;
@@ -191,15 +240,5 @@ class Handshake {
   const uint32_t tripped_;
   const RoundWords first_words_;
 };
-
-// Where rows announce their own arrival, one flag for the grid suffices. The last block's gate
-// warp exchanges it, since a release takes longer than a small step's rows.
-template <class Args>
-__device__ __forceinline__ void keep_gate(const Args& args) {
-  if (!is_last_block()) return;
-  const Handshake<Args> handshake(args);
-  if (args.step.sends) handshake.release(0);
-  if (args.step.waits) handshake.acquire(0);
-}
 
 }  // namespace moe_a2a

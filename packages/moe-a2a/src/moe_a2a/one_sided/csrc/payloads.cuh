@@ -22,8 +22,14 @@ class RecordVector {
 
   __device__ __forceinline__ uint4 load(int token) const {
     const char* source = payload_.source + int64_t{token} * payload_.row_bytes + start_;
-    if (payload_.unit == kVectorBytes) return *reinterpret_cast<const uint4*>(source);
     const int bytes = payload_.row_bytes - start_;
+    if (args_.narrows(payload_)) {
+      const auto id = [&](int word) -> uint32_t {
+        return args_.id(token, min(start_ / 4 + word, args_.step.top_k() - 1));
+      };
+      return {id(0), id(1), id(2), id(3)};
+    }
+    if (payload_.unit == kVectorBytes) return *reinterpret_cast<const uint4*>(source);
     uint32_t words[4] = {};
 #pragma unroll
     for (int word = 0; word < 4; ++word) {

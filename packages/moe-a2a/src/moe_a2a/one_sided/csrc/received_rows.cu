@@ -2,6 +2,8 @@
 //
 // group_rows is a stable counting sort of the picks of local experts. Every block counts all picks
 // for itself, which costs less than a second launch, and then places and copies its own rows.
+#include <math_constants.h>
+
 #include <mnnvl/registry.cuh>
 #include "payloads.cuh"
 #include "routing.cuh"
@@ -10,6 +12,7 @@ namespace moe_a2a {
 namespace {
 
 constexpr int kUnitsInFlight = 4;
+constexpr int kNoRoom = -2;  // In place of a slot.
 
 __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
 __device__ __forceinline__ int warps() { return blockDim.x / kWarpSize; }
@@ -21,6 +24,7 @@ __device__ __forceinline__ int local_expert(const GroupArgs& args, int id) {
 }
 
 __device__ __forceinline__ float weight_of(const GroupArgs& args, int pick) {
+  if (args.weights == nullptr) return 1.0f;
   switch (args.weight_type) {
     case WeightType::kBfloat16:
       return reinterpret_cast<const __nv_bfloat16*>(args.weights)[pick];
@@ -53,41 +57,57 @@ __device__ __forceinline__ void count_picks(const GroupArgs& args, int first_pic
   if (last < picks) count(last, args.ids[last]);
 }
 
-// One warp turns counts into the groups' ends, and moves each cursor into its group.
-__device__ __forceinline__ void lay_out_groups(const GroupArgs& args, const int* counts,
-                                               int* cursors, int* ends) {
+// The first row that an expert's group may not take.
+__device__ __forceinline__ int limit_of(const GroupArgs& args, int expert) {
+  return args.rows_per_expert > 0 ? (expert + 1) * args.rows_per_expert : args.capacity;
+}
+
+// One warp moves each cursor into its group, and turns each count into the end of the used rows.
+__device__ __forceinline__ void lay_out_groups(const GroupArgs& args, int* counts, int* cursors,
+                                               int* ends) {
   int total = 0;
   for (int base = 0; base < args.experts; base += kWarpSize) {
     const int expert = base + lane();
     const int count = expert < args.experts ? counts[expert] : 0;
     const int padded = ceil_div(count, args.alignment) * args.alignment;
-    int end = padded;
+    int packed_end = padded;
     for (int distance = 1; distance < kWarpSize; distance *= 2) {
-      const int before = __shfl_up_sync(kWholeWarp, end, distance);
-      if (lane() >= distance) end += before;
+      const int before = __shfl_up_sync(kWholeWarp, packed_end, distance);
+      if (lane() >= distance) packed_end += before;
     }
-    end += total;
-    total = __shfl_sync(kWholeWarp, end, kWarpSize - 1);
+    packed_end += total;
+    total = __shfl_sync(kWholeWarp, packed_end, kWarpSize - 1);
     if (expert >= args.experts) continue;
-    cursors[expert] += end - padded;
-    ends[expert] = end;
-    if (is_first_block()) args.offsets[expert] = end, args.counts[expert] = count;
+    const int limit = limit_of(args, expert);
+    const int start =
+        args.rows_per_expert > 0 ? limit - args.rows_per_expert : min(packed_end - padded, limit);
+    cursors[expert] += start;
+    counts[expert] = min(start + count, limit);
+    ends[expert] = min(start + padded, limit);
+    if (!is_first_block()) continue;
+    args.offsets[expert] = ends[expert], args.counts[expert] = counts[expert] - start;
   }
   __syncwarp();
 }
 
 // One warp replaces the experts in `tile` by slots, in order.
-__device__ __forceinline__ void assign_slots(int* tile, int picks, int* cursors) {
+__device__ __forceinline__ void assign_slots(const GroupArgs& args, int* tile, int picks,
+                                             int* cursors) {
   for (int base = 0; base < picks; base += kWarpSize) {
     const int expert = base + lane() < picks ? tile[base + lane()] : -1;
     const uint32_t same = __match_any_sync(kWholeWarp, expert);
     const int earlier = __popc(same & ((1u << lane()) - 1));
-    const int cursor = expert >= 0 ? cursors[expert] : 0;
+    const int cursor = expert >= 0 ? cursors[expert] : 0, slot = cursor + earlier;
     __syncwarp();
-    if (expert >= 0) tile[base + lane()] = cursor + earlier;
+    if (expert >= 0) tile[base + lane()] = slot < limit_of(args, expert) ? slot : kNoRoom;
     if (expert >= 0 && earlier == 0) cursors[expert] = cursor + __popc(same);
     __syncwarp();
   }
+}
+
+// A pick for which there is no room makes its token NaN, so that it cannot go unnoticed.
+__device__ __forceinline__ Pick pick_at(int slot, float weight) {
+  return slot == kNoRoom ? Pick{0, CUDART_NAN_F} : Pick{slot, weight};
 }
 
 // Copies units [first, end) of a row to each lane's slot. A null source gives zeros.
@@ -129,7 +149,9 @@ __device__ __forceinline__ void scatter_piece(const GroupArgs& args, int64_t row
       first - ceil_div(units, kUnitsInFlight * kWarpSize) * kUnitsInFlight * kWarpSize;
   const char* source = row < 0 ? nullptr : args.source_scales + row * bytes;
   const auto address_of = [&](int target, int byte) {
-    return args.output_scales + args.scales.offset(target, byte);
+    const Divided place = args.scale_rows.divide(target);
+    return args.output_scales + place.quotient * args.scale_bytes +
+           args.scales.offset(place.remainder, byte);
   };
   if (bytes % 4 == 0) return scatter<uint32_t>(source, start, bytes / 4, slot, address_of);
   scatter<uint8_t>(source, start, bytes, slot, address_of);
@@ -145,7 +167,7 @@ __global__ void __launch_bounds__(kMaxThreads) group_rows(const __grid_constant_
   const int end_row = min(first_row + block_rows, args.rows);
   const int tile_rows = blockDim.x / args.top_k;
   __syncthreads();
-  enter_grid(args);
+  enter_grid(args, false);
 
   count_picks(args, first_row * args.top_k, counts, cursors);
   __syncthreads();
@@ -157,9 +179,9 @@ __global__ void __launch_bounds__(kMaxThreads) group_rows(const __grid_constant_
     const float weight = threadIdx.x < picks ? weight_of(args, pick) : 0.0f;
     if (threadIdx.x < picks) tile[threadIdx.x] = local_expert(args, args.ids[pick]);
     __syncthreads();
-    if (warp() == 0) assign_slots(tile, picks, cursors);
+    if (warp() == 0) assign_slots(args, tile, picks, cursors);
     __syncthreads();
-    if (threadIdx.x < picks) args.picks[pick] = {tile[threadIdx.x], weight};
+    if (threadIdx.x < picks) args.picks[pick] = pick_at(tile[threadIdx.x], weight);
     for (int task = warp(); task < rows * args.pieces.value; task += warps()) {
       const auto [row, piece] = args.pieces.divide(task);
       const int slot = lane() < args.top_k ? tile[row * args.top_k + lane()] : -1;
@@ -173,8 +195,7 @@ __global__ void __launch_bounds__(kMaxThreads) group_rows(const __grid_constant_
   for (int task = warp() * gridDim.x + blockIdx.x; task < args.experts * args.pieces.value;
        task += warps() * gridDim.x) {
     const auto [expert, piece] = args.pieces.divide(task);
-    const int used_end = (expert > 0 ? ends[expert - 1] : 0) + counts[expert];
-    for (int base = used_end; base < ends[expert]; base += kWarpSize) {
+    for (int base = counts[expert]; base < ends[expert]; base += kWarpSize) {
       scatter_piece(args, -1, piece, base + lane() < ends[expert] ? base + lane() : -1);
     }
   }

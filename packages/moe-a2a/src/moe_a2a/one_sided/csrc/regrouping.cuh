@@ -3,13 +3,10 @@
 //
 //   joining  A rank cannot tell whether a peer is still in a round without it. So in the first
 //            round after set_active_ranks, and in every round where masks may be passed, it sends
-//            nothing but its header until it has each peer's. A peer sends that after its earlier
-//            kernels have ended. This assumes that what a finished kernel wrote to its own GPU's
-//            memory is ordered before a peer's later system-scope access.
-//   leaving  A rank that is dropped may still be pulling its last partials. So each block of a
-//            fence combine tells the peers when it has pulled, and the first dispatch without a
-//            rank does not end before all its blocks have. The other protocols push, and need
-//            nothing.
+//            nothing but its header until it has each peer's.
+//   leaving  A rank that is dropped may still be pulling its last partials. So a fence combine
+//            tells the peers when it has pulled, and the first dispatch without a rank does not end
+//            before that rank has. The other protocols push, and need nothing.
 //
 // Nothing here reads or writes the memory of a rank that takes no part.
 #pragma once
@@ -29,11 +26,10 @@ __device__ __forceinline__ void enter_dispatch(const DispatchArgs& args) {
   const bool speaks = is_first_block() && is_control_warp();
   if (speaks) handshake.send_headers();
   handshake.await_headers(speaks);
-  ptx::fence_acquire_sys();
 }
 
 __device__ __forceinline__ int pulled_offset(const Step& step, int block, int source) {
-  return step.flags_offset + ((kPhases * kMaxBlocks + block) * step.ranks() + source) * 8;
+  return step.flag_offset(kPhases, block, source);
 }
 
 // Each worker of a fence combine calls this last.
@@ -47,9 +43,10 @@ __device__ __forceinline__ void announce_pulled(const Step& step,
                                                 const Handshake<CombineArgs>& handshake) {
   if (!step.waits) return;
   ptx::barrier_sync<2>((step.workers + 1) * kWarpSize);
+  if (step.relays && !is_last_to_arrive(step)) return;
+  const int offset = pulled_offset(step, step.relays ? 0 : blockIdx.x, step.rank);
   handshake.for_each_peer([&](int peer, uint64_t round) {
-    ptx::st_relaxed_sys(step.peers.at<uint64_t>(peer, pulled_offset(step, blockIdx.x, step.rank)),
-                        round);
+    ptx::st_relaxed_sys(step.peers.at<uint64_t>(peer, offset), round);
   });
 }
 

@@ -26,9 +26,11 @@ class Route {
  public:
   __device__ Route(const DispatchArgs& args, int token)
       : args_(args),
-        pick_(args.ids[int64_t{token} * args.step.top_k() + min(lane(), args.step.top_k() - 1)]),
+        pick_(args.id(token, min(lane(), args.step.top_k() - 1))),
         active_(args.step.control->active[lane() % (kMaxRanks / 32)]),
         tripped_(*args.step.watchdog.tripped) {}
+
+  __device__ __forceinline__ int pick() const { return pick_; }
 
   // Calls action(rank), with the whole warp, once for each active rank that the picks name.
   template <class Action>
@@ -80,7 +82,7 @@ __device__ __forceinline__ void announce_routes(const DispatchArgs& args,
       if (has_token) {
 #pragma unroll 4
         for (int k = 0; k < step.top_k(); ++k) {
-          const uint32_t bit = owner_of(args, args.ids[int64_t{token} * step.top_k() + k]) - base;
+          const uint32_t bit = owner_of(args, args.id(token, k)) - base;
           owners |= bit < 32 ? 1u << bit : 0;
         }
       }
@@ -159,23 +161,23 @@ __device__ __forceinline__ void send_statistics(const DispatchArgs& args) {
   }
 }
 
-// The part of the control and gate warps in a dispatch whose rows announce their own arrival.
+// The part of the control warps in a dispatch whose rows announce their own arrival. Statistics do
+// not, so they alone need a flag.
 __device__ __forceinline__ void shake_hands_beside_rows(const DispatchArgs& args,
                                                         Protocol protocol) {
-  if (!is_control_warp()) {
-    if (args.step.sends && is_last_block()) send_statistics(args);
-    return keep_gate(args);
-  }
   const DispatchHandshake handshake(args);
   const Share share = control_share();
+  const bool has_statistics = args.stats_count > 0 && is_last_block();
   if (args.step.sends) {
     if (is_first_block()) handshake.open(protocol);
     announce_routes(args, handshake, reversed(share));
+    if (has_statistics) send_statistics(args), handshake.release(kGridSlot);
   }
   if (args.step.waits) {
     if (is_first_block()) handshake.await_headers(), await_leavers(args.step, handshake);
     // The first block has enough to do, so it comes last.
     receive_routes(args, {is_first_block() ? share.stride - 1 : share.first - 1, share.stride});
+    if (has_statistics) handshake.acquire(kGridSlot);
   }
 }
 

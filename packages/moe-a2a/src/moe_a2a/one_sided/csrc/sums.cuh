@@ -39,18 +39,36 @@ struct Lanes {
   }
 };
 
-// The part of a token's row that one warp handles.
+// The part of a token's row that one warp handles at once. A task may span several.
 template <class Bits>
 struct Piece {
+  static constexpr int kBytes = kWarpSize * sizeof(Bits);
+
   int token;
   int start;  // In bytes.
   int lanes;
 
-  __device__ Piece(const CombineArgs& args, int task) {
+  __device__ Piece(const CombineArgs& args, int task, int span = 1) {
     const auto [row, piece] = args.step.pieces.divide(task);
     token = row;
-    start = piece * kWarpSize * sizeof(Bits);
+    move_to(args, piece * span * kBytes);
+  }
+
+  __device__ __forceinline__ void move_to(const CombineArgs& args, int byte) {
+    start = byte;
     lanes = min(static_cast<int>((args.row_bytes() - start) / sizeof(Bits)), kWarpSize);
+  }
+
+  // Calls action(index, piece) for this and the following pieces, as far as the row goes.
+  template <int kSpan, class Action>
+  __device__ __forceinline__ void for_span(const CombineArgs& args, Action action) const {
+    Piece piece = *this;
+#pragma unroll
+    for (int index = 0; index < kSpan; ++index) {
+      if (index > 0 && piece.start >= args.row_bytes()) break;
+      action(index, piece);
+      piece.move_to(args, piece.start + kBytes);
+    }
   }
 
   __device__ __forceinline__ bool live() const { return lane() < lanes; }
@@ -139,13 +157,28 @@ __device__ __forceinline__ int target_of(const Step& step, int token) {
   return token < step.tokens && lane() < step.max_targets() ? step.targets(token)[lane()] : -1;
 }
 
+__device__ __forceinline__ int count_targets(int target) {
+  return __clz(__brev(__ballot_sync(kWholeWarp, target < 0)));
+}
+
+// For protocols that push: calls action(task) for each chunk of a row that answers a peer's token.
+template <class Action>
+__device__ __forceinline__ void for_each_answer(const CombineArgs& args, Share share, int count,
+                                                Action action) {
+  const auto answers_token = [&](int task) {
+    const RemoteTask place(args.step, args.chunks, task);
+    return args.step.is_present(place.peer, place.token);
+  };
+  sift_tasks(share, count, answers_token, [&](Share tasks, uint32_t answers) {
+    for (; answers != 0; answers &= answers - 1) action(tasks[__ffs(answers) - 1]), __syncwarp();
+  });
+}
+
 // Where the partials of a piece lie. Each lane works out one address, and all share them.
 class Partials {
  public:
   __device__ Partials(int target, const char* address)
-      : address_(reinterpret_cast<uintptr_t>(address)) {
-    count_ = __clz(__brev(__ballot_sync(kWholeWarp, target < 0)));
-  }
+      : address_(reinterpret_cast<uintptr_t>(address)), count_(count_targets(target)) {}
 
   __device__ __forceinline__ int count() const { return count_; }
   __device__ __forceinline__ char* operator[](int index) const {

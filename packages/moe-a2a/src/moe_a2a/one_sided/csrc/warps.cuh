@@ -1,5 +1,5 @@
 // The roles of a block's warps. Warp 0, the control warp, talks to the peers, and the workers after
-// it move rows. Protocols whose rows announce themselves add one more warp, the gate.
+// it move rows. A combine that stages adds one more warp, the gate, which releases them.
 #pragma once
 
 #include <mnnvl/copy.cuh>
@@ -15,6 +15,8 @@ __device__ __forceinline__ bool is_last_block() { return blockIdx.x == gridDim.x
 struct Share {
   int first;
   int stride;
+
+  __device__ __forceinline__ int operator[](int turn) const { return first + turn * stride; }
 };
 
 __device__ __forceinline__ int worker() { return threadIdx.x / kWarpSize - 1; }
@@ -23,6 +25,15 @@ __device__ __forceinline__ bool is_gate_warp(const Step& step) { return worker()
 // The control warp and the workers meet.
 __device__ __forceinline__ void sync_workers(const Step& step) {
   ptx::sync_warps(step.workers + 1);
+}
+
+// One warp of each block calls this once. The last of them sees what the others did before.
+__device__ __forceinline__ bool is_last_to_arrive(const Step& step) {
+  __syncwarp();
+  const bool last =
+      lane() == 0 && ptx::arrive_acq_rel_gpu(&step.control->counted_blocks, gridDim.x - 1);
+  __syncwarp();
+  return __any_sync(kWholeWarp, last);
 }
 
 // Neighbouring tasks go to different blocks, so that even a few use many SMs.
@@ -43,10 +54,28 @@ __device__ __forceinline__ Share control_share() {
 // No memory may be touched before this. Whatever needs only the arguments is best done first,
 // while the kernel before is still running.
 template <class Args>
-__device__ __forceinline__ void enter_grid(const Args& args) {
+__device__ __forceinline__ void enter_grid(const Args& args, bool triggers_late) {
   ptx::prefetch_kernel_arguments(args);
   ptx::wait_for_prior_grids();
-  ptx::launch_dependent_grids();
+  if (!triggers_late) ptx::launch_dependent_grids();
+}
+
+// A next kernel that starts while this one waits for a peer could take the SMs that another
+// stream's round needs, and the peer may be waiting for that round.
+template <class Args>
+__device__ __forceinline__ void enter_grid(const Args& args) {
+  enter_grid(args, args.step.triggers_late);
+}
+
+// Most tasks of a large group concern tokens that went elsewhere. So each lane asks about one task,
+// and run(tasks, bits) gets those that are wanted: tasks[i] for each bit i.
+template <class Wanted, class Run>
+__device__ __forceinline__ void sift_tasks(Share share, int count, Wanted is_wanted, Run run) {
+#pragma unroll 1
+  for (int first = share.first; first < count; first += kWarpSize * share.stride) {
+    const Share tasks = {first, share.stride};
+    run(tasks, __ballot_sync(kWholeWarp, tasks[lane()] < count && is_wanted(tasks[lane()])));
+  }
 }
 
 // Calls use(i, load(i)) for each set bit i, ascending, with kDepth loads in flight.

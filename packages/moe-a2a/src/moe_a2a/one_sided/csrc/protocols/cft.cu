@@ -7,7 +7,7 @@
 // Dispatch puts rows of whole vectors straight into the receive region. Other payloads, such as
 // the ids of top-3, travel padded in one record and are copied out of an inbox. Combine puts into
 // an inbox on the token's owner. A rank reaches itself by pointer. Counters give no back-pressure;
-// the handshake's flag, sent beside the data, makes reuse safe.
+// the handshake's header, sent beside the data, makes reuse safe.
 #include <mnnvl/registry.cuh>
 #include "../payloads.cuh"
 #include "../routing.cuh"
@@ -155,7 +155,8 @@ __global__ void __launch_bounds__(kCftThreads)
     cft_dispatch(const __grid_constant__ DispatchArgs args) {
   enter_dispatch(args);
   const Step& step = args.step;
-  if (is_control_warp() || is_gate_warp(step)) {
+  if (is_control_warp()) {
+    if (step.sends && is_first_block()) fabric::fence_before_header();
     shake_hands_beside_rows(args, kCft);
   } else if (step.sends) {
     put_rows(args);
@@ -171,19 +172,18 @@ __device__ __forceinline__ void put_partials(const CombineArgs& args) {
   const Step& step = args.step;
   if (__any_sync(kWholeWarp, failed_earlier(step))) return;
   Outbox outbox(step, kCombine, round_with(args, step.rank));
-  const Share share = worker_share(step);
-  const int tasks = step.ranks() * step.rows.value * args.chunks.value;
-  for (int task = share.first; task < tasks; task += share.stride) {
-    const auto [row, chunk] = args.chunks.divide(task);
-    const auto [owner, token] = step.rows.divide(row);
-    if (owner == step.rank || !step.is_present(owner, token)) continue;
+  const int count = (step.ranks() - 1) * step.rows.value * args.chunks.value;
+  bool delivered = true;
+  for_each_answer(args, worker_share(step), count, [&](int task) {
+    if (!delivered) return;
+    const auto [owner, token, chunk] = RemoteTask(step, args.chunks, task);
     const int start = chunk * args.chunk_bytes;
     const int bytes = min(args.chunk_bytes, args.row_bytes() - start);
-    outbox.fill(args.source + int64_t{row} * args.row_bytes() + start, bytes);
+    outbox.fill(args.source + step.row(owner, token) * args.row_bytes() + start, bytes);
     outbox.put(owner, step.inbox_offset + step.row(step.rank, token) * args.row_bytes() + start,
                bytes);
-    if (!outbox.flush()) return;
-  }
+    delivered = outbox.flush();
+  });
 }
 
 // Every block's control warp awaits every source. The last one to finish keeps the new totals.
@@ -203,7 +203,7 @@ __device__ __forceinline__ bool await_partials(const CombineArgs& args,
   const auto total_of = [&](int peer) {
     return counted[peer] + static_cast<uint64_t>(rows_owed[peer]) * args.row_bytes();
   };
-  bool arrived = handshake.await_headers();
+  bool arrived = handshake.await_headers().agreed;
   handshake.for_each_peer([&](int peer, uint64_t round) {
     const uint64_t total = total_of(peer);
     arrived = arrived && step.watchdog.wait({peer, kCombine, round}, [&] {
@@ -211,10 +211,7 @@ __device__ __forceinline__ bool await_partials(const CombineArgs& args,
     });
   });
   fabric::fence_after_counter();
-  const bool last =
-      lane() == 0 && ptx::arrive_acq_rel_gpu(&step.control->counted_blocks, gridDim.x - 1);
-  if (__any_sync(kWholeWarp, last)) {
-    __syncwarp();
+  if (is_last_to_arrive(step)) {
     handshake.for_each_peer([&](int peer, uint64_t) { counted[peer] = total_of(peer); });
   }
   return __all_sync(kWholeWarp, arrived);
@@ -227,10 +224,9 @@ __global__ void __launch_bounds__(kCftThreads)
   __shared__ bool arrived;
   enter_grid(args);
   const Step& step = args.step;
-  if (is_gate_warp(step)) return keep_gate(args);
   if (is_control_warp()) {
     const CombineHandshake handshake(args);
-    if (step.sends && is_first_block()) handshake.open(kCft);
+    if (step.sends && is_first_block()) fabric::fence_before_header(), handshake.open(kCft);
     if (!step.waits) return;
     const bool all_arrived = await_partials(args, handshake);
     if (lane() == 0) arrived = all_arrived;

@@ -9,12 +9,13 @@ namespace moe_a2a::fabric {
 
 enum class Status { kPending, kDelivered, kFailed };
 
-// Orders accesses by pointer, here and at the peers, before this thread's later puts.
+// These two order a rank's accesses by pointer before the puts of a peer that has its header.
+__device__ __forceinline__ void fence_before_header() {
+  asm volatile("fence.proxy.fabric::generic.alias.release.sys;" ::: "memory");
+}
+
 __device__ __forceinline__ void fence_before_puts() {
-  asm volatile(
-      "fence.proxy.fabric::generic.alias.release.sys;"
-      "fence.proxy.fabric::generic.alias.acquire.sys;" ::
-          : "memory");
+  asm volatile("fence.proxy.fabric::generic.alias.acquire.sys;" ::: "memory");
 }
 
 // After a counter has shown its total: makes the bytes it counted visible to ordinary loads.

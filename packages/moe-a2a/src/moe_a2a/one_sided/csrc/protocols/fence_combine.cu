@@ -1,16 +1,21 @@
-// Combine, fence protocol. Three link crossings: a flag, then a remote load.
+// Combine, fence protocol. Three link crossings: a header or a flag, then a remote load.
 //
-//   1. Each rank stages its experts' rows in its own combine region, unless they lie there.
-//   2. Each block releases its progress to the matching block of every peer.
+//   1. A rank whose experts' rows lie in its combine region says so in its header, and that is all.
+//      Earlier kernels wrote them, so this rests on the assumption in handshake.cuh.
+//   2. Any other rank stages them there, and each block releases its progress (relay.cuh).
 //   3. The tokens' owners pull the rows and sum them.
 //
-// A block stages exactly the pieces that its matching blocks pull. It works in waves of one piece
+// A block stages exactly the pieces that its matching blocks pull. It works in waves of one task
 // a worker, so that a wave is pulled while it is still in L2 and the next is being staged.
-// The region is free again once the next dispatch has acquired the peers' flags, or has heard
+// The region is free again once the next dispatch has acquired the peers' headers, or has heard
 // from a peer that has left (see regrouping.cuh). No grid ends before every peer has staged
 // everything, so the rows may come from the receive region if a rank then stages its own rows too.
+//
+// Where a token has at most two partials, a task spans four pieces to keep as many loads in flight.
 #include <mnnvl/registry.cuh>
+#include "../late_weights.cuh"
 #include "../regrouping.cuh"
+#include "../relay.cuh"
 #include "../sums.cuh"
 
 namespace moe_a2a {
@@ -18,6 +23,7 @@ namespace {
 
 constexpr int kPicksInFlight = 4;
 constexpr int kWavesAhead = 2;  // Enough to hide a release; more would not stay in L2.
+constexpr int kWideSpan = 4;
 
 // For lane i, the presence bits of source `base + i` for the group that holds `token`.
 __device__ __forceinline__ uint32_t presence_word(const Step& step, int base, int token) {
@@ -32,19 +38,19 @@ __device__ __forceinline__ bool is_present(uint32_t word, const Piece<Bits>& pie
 
 // On few SMs a worker's time is its wait for memory, so it asks for the next rows early: those of
 // the 32 sources in `first_word`. Where memory bandwidth is the limit, this only crowds L2.
-template <class Bits>
+template <int kSpan, class Bits>
 __device__ __forceinline__ void prefetch_rows(const CombineArgs& args, const Piece<Bits>& piece,
                                               uint32_t first_word) {
   if (!is_present(first_word, piece)) return;
   const char* source = args.source + piece.offset(args, lane());
 #pragma unroll
-  for (int start = 0; start < kWarpSize * sizeof(Bits); start += ptx::kCacheLineBytes) {
-    if (start < piece.lanes * sizeof(Bits)) ptx::prefetch_line_to_l2(source + start);
+  for (int start = 0; start < kSpan * piece.kBytes; start += ptx::kCacheLineBytes) {
+    if (piece.start + start < args.row_bytes()) ptx::prefetch_line_to_l2(source + start);
   }
 }
 
 // `first_word` is presence_word(step, 0, piece.token), loaded ahead.
-template <class Wire>
+template <class Wire, int kSpan>
 __device__ __forceinline__ void stage_rows(const CombineArgs& args,
                                            const Piece<typename Wire::Bits>& piece,
                                            uint32_t first_word) {
@@ -58,11 +64,23 @@ __device__ __forceinline__ void stage_rows(const CombineArgs& args,
     const auto offset = [&](uint32_t bit) {
       return first + uint64_t{bit * source_stride} * static_cast<uint32_t>(args.row_bytes());
     };
-    load_then_use<kRowsInFlight>(
+    struct Span {
+      typename Wire::Bits pieces[kSpan];
+    };
+    load_then_use<kRowsInFlight / kSpan>(
         __ballot_sync(kWholeWarp, wanted),
-        [&](int bit) { return piece.load(args.source + offset(bit)); },
-        [&](int bit, auto bits) {
-          Wire::store(args, piece, step.local(args.region_offset) + offset(bit), bits);
+        [&](int bit) {
+          Span span = {};
+          piece.template for_span<kSpan>(args, [&](int index, const auto& part) {
+            span.pieces[index] = part.load(args.source + offset(bit) + index * part.kBytes);
+          });
+          return span;
+        },
+        [&](int bit, const Span& span) {
+          char* target = step.local(args.region_offset) + offset(bit);
+          piece.template for_span<kSpan>(args, [&](int index, const auto& part) {
+            Wire::store(args, part, target + index * part.kBytes, span.pieces[index]);
+          });
         });
   }
 }
@@ -88,6 +106,10 @@ __device__ __forceinline__ void stage_weighted_sums(const CombineArgs& args,
     Pick pick = {-1};
     if (place.quotient < step.ranks()) {
       pick = args.picks[step.row(place.quotient, piece.token) * step.top_k() + place.remainder];
+      if (args.weights_offset != 0) {
+        LateWeight weight(args, place.quotient, piece.token, place.remainder);
+        if (pick.slot >= 0) pick.weight *= weight.await(step);
+      }
     }
     load_then_use<kPicksInFlight>(
         __ballot_sync(kWholeWarp, pick.slot >= 0),
@@ -110,19 +132,40 @@ __device__ __forceinline__ void stage_weighted_sums(const CombineArgs& args,
   begin_source(-1);
 }
 
-// A piece of this rank's tokens, with everything worked out that needs no peer.
-template <class Wire>
+// A task among this rank's tokens, with everything worked out that needs no peer.
+template <class Wire, int kSpan>
 struct Pull {
   Piece<typename Wire::Bits> piece;
   Partials partials;
 
   __device__ Pull(const CombineArgs& args, int task, int target, bool staged)
-      : piece(args, task), partials(target, address(args, target, staged)) {}
+      : piece(args, task, kSpan), partials(target, address(args, target, staged)) {}
 
   __device__ __forceinline__ void run(const CombineArgs& args, bool failed) const {
+    if constexpr (kSpan > 1) return run_span(args, failed);
     typename Wire::Values sum = {};
     if (!failed) sum_partials<Wire>(args, piece, partials, sum);
     store_sum<Wire>(args, piece, sum, failed);
+  }
+
+  // A packet beyond the count is +0, which changes no sum.
+  __device__ __forceinline__ void run_span(const CombineArgs& args, bool failed) const {
+    constexpr int kMostPartials = kRowsInFlight / kSpan;
+    typename Wire::Packet packets[kSpan][kMostPartials] = {};
+#pragma unroll
+    for (int i = 0; i < kMostPartials; ++i) {
+      const char* row = partials[i];
+      if (failed || i >= partials.count()) break;
+      piece.template for_span<kSpan>(args, [&](int index, const auto& part) {
+        packets[index][i] = Wire::load(args, part, row + index * part.kBytes);
+      });
+    }
+    piece.template for_span<kSpan>(args, [&](int index, const auto& part) {
+      typename Wire::Values sum = {};
+#pragma unroll
+      for (const auto& packet : packets[index]) add<Wire>(packet, sum);
+      store_sum<Wire>(args, part, sum, failed);
+    });
   }
 
   __device__ __forceinline__ const char* address(const CombineArgs& args, int target,
@@ -145,9 +188,9 @@ class PullQueue {
     return step_.waits && task_ < step_.tokens * step_.pieces.value;
   }
 
-  template <class Wire>
-  __device__ __forceinline__ Pull<Wire> pop(const CombineArgs& args, bool staged) {
-    const Pull<Wire> pull(args, task_, target_, staged);
+  template <class Wire, int kSpan>
+  __device__ __forceinline__ Pull<Wire, kSpan> pop(const CombineArgs& args, bool staged) {
+    const Pull<Wire, kSpan> pull(args, task_, target_, staged);
     move_to(task_ + worker_share(step_).stride);
     return pull;
   }
@@ -163,44 +206,37 @@ class PullQueue {
   int target_;
 };
 
-// Waits until every row can be pulled. This kernel may cut the rows differently from a peer that
-// stages, so for such a peer the matching block is not enough.
-__device__ __forceinline__ bool await_all_rows(const CombineHandshake& handshake) {
-  int least = handshake.acquire(blockIdx.x);
-#pragma unroll 1
-  for (int slot = 0; least == kAllDone && slot < gridDim.x; ++slot) {
-    least = min(least, handshake.acquire(slot));
-  }
-  return least != kFailed;
+// Waits until every row can be pulled. This kernel may share the rows out differently from a peer
+// that stages, so for such a peer the matching block is not enough.
+__device__ __forceinline__ bool await_all_rows(const Step& step,
+                                               const CombineHandshake& handshake) {
+  const auto [agreed, staging] = handshake.await_headers();
+  if (!agreed || !__any_sync(kWholeWarp, staging != 0)) return agreed;
+  return step.relays ? handshake.acquire(kGridSlot, kAllDone, staging) != kFailed
+                     : handshake.acquire_every_block(staging);
 }
 
 // The rows lie in the region already, so there is one wave.
-template <class T>
+template <class T, int kSpan = 1>
 __global__ void __maxnreg__(72) fence_combine_in_place(const __grid_constant__ CombineArgs args) {
   using Wire = ExactWire<T, true, Eviction::kNormal>;
-  __shared__ bool acquired, agreed;
+  __shared__ bool arrived;
   enter_grid(args);
   const Step& step = args.step;
   if (is_control_warp()) {
     const CombineHandshake handshake(args);
-    if (step.sends) handshake.release(blockIdx.x, kNeverStaged);
-    const bool arrived = step.waits && await_all_rows(handshake);
-    if (lane() == 0) acquired = arrived;
+    if (step.sends && is_first_block()) handshake.open(kFence);
+    const bool all_arrived = step.waits && await_all_rows(step, handshake);
+    if (lane() == 0) arrived = all_arrived;
     sync_workers(step);
     return announce_pulled(step, handshake);
-  }
-  if (worker() == 0) {  // It has time for the headers while the release is under way.
-    const CombineHandshake handshake(args);
-    if (step.sends && is_first_block()) handshake.open(kFence);
-    const bool headers_agree = step.waits && handshake.await_headers();
-    if (lane() == 0) agreed = headers_agree;
   }
   PullQueue queue(step);
   for (bool first = true;; first = false) {
     const bool has_pull = queue.has_more();
-    const Pull<Wire> pull = queue.pop<Wire>(args, false);
+    const auto pull = queue.pop<Wire, kSpan>(args, false);
     if (first) sync_workers(step);
-    if (has_pull) pull.run(args, !(acquired & agreed));
+    if (has_pull) pull.run(args, !arrived);
     if (!queue.has_more()) return finish_pulling(step);
   }
 }
@@ -214,11 +250,11 @@ struct Progress {
 // The gate warp releases the waves that every worker has staged.
 __device__ __forceinline__ void release_waves(const CombineArgs& args, const Progress& progress) {
   const CombineHandshake handshake(args);
-  for (int released = 0; released != kAllDone;) {
-    const int staged = __reduce_min_sync(kWholeWarp, ptx::ld_acquire_cta(&progress.staged[lane()]));
-    if (staged == kFailed) return;
-    if (staged > released) handshake.release(blockIdx.x, released = staged);
-  }
+  Publisher<CombineArgs> publisher(args, handshake);
+  int staged;
+  do {
+    staged = __reduce_min_sync(kWholeWarp, ptx::ld_acquire_cta(&progress.staged[lane()]));
+  } while (staged != kFailed && publisher.publish(staged));
 }
 
 // The control warp acquires them from the peers.
@@ -226,22 +262,25 @@ __device__ __forceinline__ void acquire_waves(const CombineArgs& args, Progress&
   const CombineHandshake handshake(args);
   if (args.step.sends && is_first_block()) handshake.open(kFence);
   if (!args.step.waits) return;
-  for (int ready = handshake.await_headers() ? 0 : kFailed;;) {
-    if (ready != kFailed) ready = handshake.acquire(blockIdx.x, ready + 1);
+  const auto [agreed, staging] = handshake.await_headers();
+  for (int ready = agreed ? 0 : kFailed;;) {
+    if (ready != kFailed) ready = handshake.acquire(matching_slot(args.step), ready + 1, staging);
     __syncwarp();
     if (lane() == 0) ptx::st_release_cta(&progress.ready, ready);
     if (ready == kFailed || ready >= kAllDone) return announce_pulled(args.step, handshake);
   }
 }
 
-// A worker stages a piece of each wave, and pulls a piece of the wave a few before.
-template <class Wire>
+// A worker stages a task of each wave, and pulls a task of the wave a few before.
+template <class Wire, int kSpan>
 __device__ __forceinline__ void stage_and_pull(const CombineArgs& args, Progress& progress) {
   const Step& step = args.step;
   const Share share = worker_share(step);
+  if (kSpan == 1 && args.weights != nullptr) LateWeight::send_all(args, reversed(share));
   PullQueue queue(step);
   uint32_t presence = presence_word(step, 0, step.pieces.divide(share.first).quotient);
   const int tasks = step.control->most_tokens * step.pieces.value;
+  const int waves_ahead = step.relays ? 2 * kWavesAhead : kWavesAhead;
   int staged = step.sends && args.stages ? 0 : kAllDone;
   // After a failure the region stays as it is: a late peer may still be pulling an earlier round.
   if (__any_sync(kWholeWarp, failed_earlier(step))) staged = kFailed;
@@ -251,12 +290,13 @@ __device__ __forceinline__ void stage_and_pull(const CombineArgs& args, Progress
       const uint32_t upcoming =
           presence_word(step, 0, step.pieces.divide(task + share.stride).quotient);
       if (task < tasks) {
-        const Piece<typename Wire::Bits> piece(args, task);
-        args.picks == nullptr ? stage_rows<Wire>(args, piece, presence)
-                              : stage_weighted_sums<Wire>(args, piece);
+        const Piece<typename Wire::Bits> piece(args, task, kSpan);
+        kSpan > 1 || args.picks == nullptr ? stage_rows<Wire, kSpan>(args, piece, presence)
+                                           : stage_weighted_sums<Wire>(args, piece);
       }
       if (args.prefetches && task + share.stride < tasks) {
-        prefetch_rows(args, Piece<typename Wire::Bits>(args, task + share.stride), upcoming);
+        const Piece<typename Wire::Bits> next(args, task + share.stride, kSpan);
+        prefetch_rows<kSpan>(args, next, upcoming);
       }
       presence = upcoming;
       staged = task + share.stride < tasks ? staged + 1 : kAllDone;
@@ -265,8 +305,8 @@ __device__ __forceinline__ void stage_and_pull(const CombineArgs& args, Progress
     if (lane() == 0) ptx::st_release_cta(&progress.staged[worker()], staged);
     const bool is_staging = staged != kAllDone && staged != kFailed;
     if (!is_staging && !queue.has_more()) return finish_pulling(step);
-    if (is_staging && (!queue.has_more() || staged - pulled <= kWavesAhead)) continue;
-    const Pull<Wire> pull = queue.pop<Wire>(args, true);
+    if (is_staging && (!queue.has_more() || staged - pulled <= waves_ahead)) continue;
+    const auto pull = queue.pop<Wire, kSpan>(args, true);
     int ready;
     do {
       ready = ptx::ld_acquire_cta(&progress.ready);
@@ -276,7 +316,7 @@ __device__ __forceinline__ void stage_and_pull(const CombineArgs& args, Progress
   }
 }
 
-template <class Wire>
+template <class Wire, int kSpan = 1>
 __global__ void __maxnreg__(80) fence_combine(const __grid_constant__ CombineArgs args) {
   __shared__ Progress progress;
   const Step& step = args.step;
@@ -287,8 +327,8 @@ __global__ void __maxnreg__(80) fence_combine(const __grid_constant__ CombineArg
   __syncthreads();
   enter_grid(args);
   if (is_control_warp()) return acquire_waves(args, progress);
-  if (!is_gate_warp(step)) return stage_and_pull<Wire>(args, progress);
-  if (step.sends) release_waves(args, progress);
+  if (!is_gate_warp(step)) return stage_and_pull<Wire, kSpan>(args, progress);
+  if (step.sends && args.stages) release_waves(args, progress);
 }
 
 const Registered registered[] = {
@@ -298,6 +338,12 @@ const Registered registered[] = {
     {"fence_combine_bfloat16", fence_combine<ExactWire<__nv_bfloat16>>},
     {"fence_combine_float16", fence_combine<ExactWire<__half>>},
     {"fence_combine_float32", fence_combine<ExactWire<float>>},
+#if MOE_A2A_RANKS <= 2 || MOE_A2A_TOP_K <= 2
+    {"fence_combine_in_place_spanning_bfloat16", fence_combine_in_place<__nv_bfloat16, kWideSpan>},
+    {"fence_combine_in_place_spanning_float16", fence_combine_in_place<__half, kWideSpan>},
+    {"fence_combine_spanning_bfloat16", fence_combine<ExactWire<__nv_bfloat16>, kWideSpan>},
+    {"fence_combine_spanning_float16", fence_combine<ExactWire<__half>, kWideSpan>},
+#endif
 #if MOE_A2A_COMBINE_ROW_BYTES % 16 != 0 || MOE_A2A_COMBINE_ROW_BYTES == 0
     {"fence_combine_narrow_bfloat16", fence_combine<ExactWire<__nv_bfloat16, false>>},
     {"fence_combine_narrow_float16", fence_combine<ExactWire<__half, false>>},

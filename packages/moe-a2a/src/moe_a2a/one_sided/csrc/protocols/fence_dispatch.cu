@@ -1,13 +1,14 @@
 // Dispatch, fence protocol. Three link crossings: rows, the release's acknowledgement, a flag.
 //
 //   1. Workers store pieces of rows straight into the peers' receive regions.
-//   2. Each block releases its own flag to every peer, and acquires the matching block's.
+//   2. Each block releases its flag, and acquires the matching block's of every peer (relay.cuh).
 //   3. Meanwhile the workers exchange presence words and mark the empty rows.
 //
 // The grid is the same on every rank, so when it ends all rows have arrived. A peer's experts are
-// done with the previous rows, because this rank's last combine acquired that peer's flag.
+// done with the previous rows, because this rank's last combine acquired that peer's header.
 #include <mnnvl/registry.cuh>
 #include "../payloads.cuh"
+#include "../relay.cuh"
 #include "../routing.cuh"
 #include "../stage.cuh"
 #include "../unused_scales.cuh"
@@ -16,6 +17,7 @@ namespace moe_a2a {
 namespace {
 
 constexpr int kUnitsInFlight = 4;
+constexpr int kNarrowedIds = 0;  // In place of a unit.
 
 // A warp's part of one payload of one token.
 struct Piece {
@@ -31,10 +33,10 @@ struct Piece {
     token = place.quotient, index = place.remainder;
     if (is_of_widest_payload(args)) {
       const Payload& payload = args.payloads[0];
-      locate(args.step, payload, fixed_or(MOE_A2A_DISPATCH_ROW_BYTES, payload.row_bytes));
+      locate(args, payload, fixed_or(MOE_A2A_DISPATCH_ROW_BYTES, payload.row_bytes));
     } else {
       const Payload& payload = payload_holding(args, index, 1, args.payload_count);
-      locate(args.step, payload, payload.row_bytes);
+      locate(args, payload, payload.row_bytes);
     }
   }
 
@@ -43,10 +45,12 @@ struct Piece {
     return index < args.payloads[1].first;
   }
 
-  __device__ __forceinline__ void locate(const Step& step, const Payload& payload, int row_bytes) {
+  __device__ __forceinline__ void locate(const DispatchArgs& args, const Payload& payload,
+                                         int row_bytes) {
+    const Step& step = args.step;
     const int start = (index - payload.first) * payload.piece_bytes;
     bytes = min(payload.piece_bytes, row_bytes - start);
-    unit = payload.unit;
+    unit = args.narrows(payload) ? kNarrowedIds : payload.unit;
     source = payload.source + int64_t{token} * row_bytes + start;
     offset = payload.offset + step.row(step.rank, token) * row_bytes + start;
   }
@@ -72,8 +76,18 @@ __device__ __forceinline__ void copy_units(const DispatchArgs& args, const Piece
   });
 }
 
+// A token's ids are always one piece, and its route has read them already.
+__device__ __forceinline__ void copy_narrowed_ids(const DispatchArgs& args, const Piece& piece) {
+  const Route route(args, piece.token);
+  route.for_each_destination([&](int rank) {
+    int32_t* ids = args.step.peers.at<int32_t>(rank, piece.offset);
+    if (lane() < args.step.top_k()) ids[lane()] = route.pick();
+  });
+}
+
 __device__ __forceinline__ void copy(const DispatchArgs& args, const Piece& piece) {
   if (piece.unit == kVectorBytes) return copy_units<uint4>(args, piece);
+  if (piece.unit == kNarrowedIds) return copy_narrowed_ids(args, piece);
   piece.unit == 4 ? copy_units<uint32_t>(args, piece) : copy_units<uint8_t>(args, piece);
 }
 
@@ -149,14 +163,23 @@ struct Quantizing {
                 static_cast<uint16_t>(low.scale | high.scale << 8), 1);
       return;
     }
-    unpack_run(source[2 * index], source[2 * index + 1], run);
+    // A row may end within a block, whose scale the idle lanes must not change.
+    unpack_run(live ? source[2 * index] : uint4{}, live ? source[2 * index + 1] : uint4{}, run);
     if (quantizer.format == Format::kMxfp8) {
       const auto block = formats::quantize_mxfp8(run);
-      send_with(block.values, block.scale, formats::kMxBlockSize / kRun);
-    } else {
-      const auto block = formats::quantize_block_fp8(run);
-      send_with(block.values, block.scale, formats::kBlockFp8Size / kRun);
+      return send_with(block.values, block.scale, formats::kMxBlockSize / kRun);
     }
+    constexpr int kBlockLanes = formats::kBlockFp8Size / kRun;
+    if (quantizer.format == Format::kBlockFp8) {
+      const auto block = formats::quantize_block_fp8(run);
+      return send_with(block.values, block.scale, kBlockLanes);
+    }
+    const auto block = formats::quantize_mxfp8<kRun, formats::kBlockFp8Size>(run);
+    const uint32_t exponent = block.scale;
+    const bool packs = quantizer.format == Format::kUe8m0;  // A warp's four blocks share a word.
+    const uint32_t word = packs ? __reduce_or_sync(kWholeWarp, exponent << lane() / kBlockLanes * 8)
+                                : __float_as_uint(formats::from_e8m0(exponent));
+    send_with(block.values, word, packs ? kWarpSize : kBlockLanes);
   }
 
   __device__ void finish() {}
@@ -212,9 +235,10 @@ __global__ void __maxnreg__(Sender::kRegisters)
   const DispatchHandshake handshake(args);
   if (step.sends && is_first_block()) handshake.open(kFence);
   if (step.sends && is_last_block()) send_statistics(args);
+  Publisher<DispatchArgs> publisher(args, handshake);
   sync_workers(step);  // The release then covers the workers' stores.
-  if (step.sends) handshake.release(blockIdx.x);
-  if (step.waits) handshake.acquire(blockIdx.x);
+  while (step.sends && publisher.publish(kAllDone)) continue;
+  if (step.waits && (!step.relays || is_last_block())) handshake.acquire(matching_slot(step));
 }
 
 const Registered registered[] = {

@@ -2,8 +2,8 @@
 //
 // An inbox rests filled with the sentinel word. A sender stores words that are never the sentinel;
 // the receiver polls until it sees no sentinel in any word, uses the data and restores the inbox.
-// The handshake's flag, sent beside the data, tells the peers that the other phase's inbox is
-// restored, so one inbox a phase suffices.
+// The handshake's header, sent beside the data, tells the peers that the other phase's inbox is
+// restored, so one inbox a phase suffices. That rests on the assumption in handshake.cuh.
 //
 // Dispatch is lossless: in a line of 32 vectors, the first says which words of the others were the
 // sentinel. It copies rows out of the inbox, so they lie where the other protocols put them.
@@ -19,6 +19,7 @@ namespace {
 constexpr uint32_t kSentinelWord = 0xffffffffu;
 constexpr uint32_t kOtherNan = 0x7fff7fffu;
 constexpr int kLineVectors = kWarpSize - 1;
+constexpr int kLinesInFlight = 2;
 constexpr int kPushesInFlight = 8;
 constexpr int kEagerPolls = 32;  // Of all partials at once, before waiting for them one by one.
 
@@ -35,9 +36,11 @@ __device__ __forceinline__ bool has_arrived(uint4 vector) {
   return largest_word(vector) != kSentinelWord;
 }
 
-__device__ __forceinline__ void restore(uint4* slot) {
-  ptx::st_relaxed_sys(slot, uint4{kSentinelWord, kSentinelWord, kSentinelWord, kSentinelWord});
+__device__ __forceinline__ uint4 sentinel() {
+  return {kSentinelWord, kSentinelWord, kSentinelWord, kSentinelWord};
 }
+
+__device__ __forceinline__ void restore(uint4* slot) { ptx::st_relaxed_sys(slot, sentinel()); }
 
 // Lane 0 comes with zero and leaves with the bitmap, in which its own bit is therefore clear.
 __device__ __forceinline__ uint32_t escape(uint32_t word) {
@@ -90,38 +93,70 @@ __device__ __forceinline__ void send_lines(const DispatchArgs& args) {
   }
 }
 
+// A line of the inbox, which its source may or may not fill.
+class IncomingLine {
+ public:
+  __device__ IncomingLine(const DispatchArgs& args, int task)
+      : args_(args),
+        place_(args.step, args.step.pieces, task),
+        slot_(args, args.step.row(place_.peer, place_.token), place_.part) {}
+
+  __device__ __forceinline__ uint4 poll() const {
+    return slot_.travels ? ptx::ld_relaxed_sys(inbox()) : uint4{};
+  }
+
+  // Waits until it is here, or known to stay empty. `escaped` is the result of an earlier poll.
+  __device__ __forceinline__ void receive(uint4 escaped) const {
+    const Step& step = args_.step;
+    const int source = place_.peer, token = place_.token;
+    const RecordVector part(args_, slot_.index);
+    if (!__all_sync(kWholeWarp, has_arrived(escaped))) {
+      const uint64_t round = round_with(args_, source);
+      if (__any_sync(kWholeWarp, (round == 0) | failed_earlier(step))) return;
+      step.watchdog.wait({source, kDispatch, round}, [&] {
+        escaped = poll();
+        const PresenceWord word = PresenceWord::poll(args_, source, token / kGroupTokens, round);
+        const bool stays_empty = word.is_of(round) && !(word.tokens() >> token % kGroupTokens & 1);
+        return stays_empty || has_arrived(escaped);
+      });
+      if (!__all_sync(kWholeWarp, has_arrived(escaped))) return;
+    }
+    const uint4 data = map_words(escaped, unescape);
+    if (slot_.holds_data) part.deliver(step.row(source, token), data);
+    if (slot_.travels) restore(inbox());
+  }
+
+ private:
+  __device__ __forceinline__ uint4* inbox() const { return args_.step.local<uint4>(slot_.offset); }
+
+  const DispatchArgs& args_;
+  const RemoteTask place_;
+  const LineSlot slot_;
+};
+
+// A warp's first line decides the latency, so it polls that at once. Of the others, it polls only
+// those that the presence words promise.
 __device__ __forceinline__ void receive_lines(const DispatchArgs& args) {
   const Step& step = args.step;
   const Share share = reversed(worker_share(step));
-  const int tasks = (step.ranks() - 1) * step.rows.value * step.pieces.value;
-  for (int task = share.first; task < tasks; task += share.stride) {
-    const auto [remote_row, line] = step.pieces.divide(task);
-    const Divided place = step.rows.divide(remote_row);
-    const int source = place.quotient + (place.quotient >= step.rank), token = place.remainder;
-    const int64_t row = step.row(source, token);
-    const LineSlot slot(args, row, line);
-    const RecordVector part(args, slot.index);
-    const uint64_t round = round_with(args, source);
-    if (__any_sync(kWholeWarp, (round == 0) | failed_earlier(step))) continue;
-    uint4* inbox = step.local<uint4>(slot.offset);
-    uint4 escaped = {};
-    step.watchdog.wait({source, kDispatch, round}, [&] {
-      if (slot.travels) escaped = ptx::ld_relaxed_sys(inbox);
-      const PresenceWord word = PresenceWord::poll(args, source, token / kGroupTokens, round);
-      const bool stays_empty = word.is_of(round) && !(word.tokens() >> token % kGroupTokens & 1);
-      return stays_empty || has_arrived(escaped);
-    });
-    if (!__all_sync(kWholeWarp, has_arrived(escaped))) continue;
-    const uint4 data = map_words(escaped, unescape);
-    if (slot.holds_data) part.deliver(row, data);
-    if (slot.travels) restore(inbox);
-  }
+  const int count = (step.ranks() - 1) * step.rows.value * step.pieces.value;
+  if (share.first < count) IncomingLine(args, share.first).receive(sentinel());
+  const auto is_promised = [&](int task) {
+    const RemoteTask place(step, step.pieces, task);
+    const uint32_t tokens = await_presence(args, place.peer, place.token / kGroupTokens);
+    return tokens >> place.token % kGroupTokens & 1;
+  };
+  sift_tasks({share[1], share.stride}, count, is_promised, [&](Share tasks, uint32_t promised) {
+    load_then_use<kLinesInFlight>(
+        promised, [&](int turn) { return IncomingLine(args, tasks[turn]).poll(); },
+        [&](int turn, uint4 escaped) { IncomingLine(args, tasks[turn]).receive(escaped); });
+  });
 }
 
-__global__ void __launch_bounds__(kMaxThreads)
-    sentinel_dispatch(const __grid_constant__ DispatchArgs args) {
+// Few enough registers that a combine can move in beside it.
+__global__ void __maxnreg__(48) sentinel_dispatch(const __grid_constant__ DispatchArgs args) {
   enter_dispatch(args);
-  if (is_control_warp() || is_gate_warp(args.step)) return shake_hands_beside_rows(args, kSentinel);
+  if (is_control_warp()) return shake_hands_beside_rows(args, kSentinel);
   if (args.step.sends) send_lines(args);
   if (args.step.waits) receive_lines(args);
 }
@@ -131,9 +166,7 @@ class Push {
  public:
   __device__ Push(const CombineArgs& args, int task) {
     const Step& step = args.step;
-    const auto [remote_row, chunk] = args.chunks.divide(task);
-    const Divided place = step.rows.divide(remote_row);
-    const int owner = place.quotient + (place.quotient >= step.rank), token = place.remainder;
+    const auto [owner, token, chunk] = RemoteTask(step, args.chunks, task);
     const int start = chunk * args.chunk_bytes + lane() * kVectorBytes;
     bytes_from_lane_ = min((chunk + 1) * args.chunk_bytes, args.row_bytes()) - start;
     source_ = args.source + step.row(owner, token) * args.row_bytes() + start;
@@ -143,10 +176,9 @@ class Push {
     presence_bit_ = 1u << token % kGroupTokens;
   }
 
-  // An eager push loads the row before it knows whether a token came for it.
-  __device__ __forceinline__ void run(const Step& step, bool eager) const {
+  // It loads the row before it knows whether a token came for it.
+  __device__ __forceinline__ void run(const Step& step) const {
     const uint32_t presence = *presence_, tripped = *step.watchdog.tripped;
-    if (!eager && !(presence & presence_bit_)) return;
     uint4 data[kPushesInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kPushesInFlight; ++i) {
@@ -234,25 +266,23 @@ __global__ void __maxnreg__(80) sentinel_combine(const __grid_constant__ Combine
   __shared__ bool agreed;
   const Step& step = args.step;
   const Share pushes = reversed(worker_share(step));
-  Push push(args, pushes.first);
+  const Push first_push(args, pushes.first);
   enter_grid(args);
-  if (is_gate_warp(step)) return keep_gate(args);
   if (is_control_warp()) {
     const CombineHandshake handshake(args);
     if (step.sends && is_first_block()) handshake.open(kSentinel);
     if (!step.waits) return;
-    const bool headers_agree = handshake.await_headers();
+    const bool headers_agree = handshake.await_headers().agreed;
     if (lane() == 0) agreed = headers_agree;
     return sync_workers(step);
   }
   const Share share = worker_share(step);
   int target = target_of(step, step.pieces.divide(share.first).quotient);
   const int push_count = step.sends ? (step.ranks() - 1) * step.rows.value * args.chunks.value : 0;
-  for (int task = pushes.first; task < push_count; push = Push(args, task)) {
-    push.run(step, task == pushes.first);  // The first decides the latency.
-    if ((task += pushes.stride) >= push_count) break;
-  }
+  if (pushes.first < push_count) first_push.run(step);  // It decides the latency.
   __syncwarp();
+  for_each_answer(args, {pushes[1], pushes.stride}, push_count,
+                  [&](int task) { Push(args, task).run(step); });
   if (!step.waits) return;
   for (int task = share.first;; task += share.stride) {
     const Piece<uint4> piece(args, task);
