@@ -9,9 +9,10 @@ from conformance import conform, params_for
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from reference import FORMATS, Round
-from variants import DEFAULT, ONE_SIDED, PEER_MEMORY, PROTOCOLS, every, on
+from variants import DEFAULT, ONE_SIDED, PEER_MEMORY, PROTOCOLS, create, every, on
 
 from ep_backends import MoEEpCommParams, QuantFormat, SfLayout
+from mnnvl_memory.local import run_ranks
 from moe_a2a.one_sided._protocols import _grid
 
 F16, F32 = torch.float16, torch.float32
@@ -315,3 +316,17 @@ def test_drawn_shapes_and_sequences(variant, device, scenario):
     ranks, experts, rounds = scenario
     params = params_for(rounds, ranks, experts)
     conform(variant, device, ranks, rounds, params=params, extra_payload_bytes_per_token=4)
+
+
+@every(DEFAULT)
+@pytest.mark.parametrize("room", [{"rows_per_expert": 2}, {"max_rows": 3}], ids=str)
+def test_a_pick_without_room_makes_its_token_nan(variant, device, room):
+    def on_rank(context):
+        with create(context, variant, MoEEpCommParams(2, 1, 4, 8)) as backend:
+            x = torch.arange(1.0, 5, device=context.device).to(torch.bfloat16)[:, None].repeat(1, 8)
+            ids = torch.tensor([[1], [0], [1], [1]], device=context.device)
+            grouped = backend.dispatch_grouped(x, ids, **room)
+            sums = backend.combine_grouped(grouped.hidden_states)[:, 0]
+            return grouped.expert_counts.tolist(), sums.nan_to_num(-1).tolist()
+
+    assert run_ranks(on_rank, 1, device=device) == [([1, 2], [1, 2, 3, -1])]

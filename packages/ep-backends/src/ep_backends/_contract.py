@@ -30,7 +30,7 @@ class GroupedRound(NamedTuple):
     #: Of the grouped rows, less their last dimension.
     shape: torch.Size
     ids: torch.Tensor
-    rows: int | None
+    rows: int
     has_weights: bool
 
 
@@ -150,20 +150,9 @@ class MoEEpCommunication(abc.ABC):
         received = self._dispatch_to_group(
             x, topk_ids, topk_weights, scale, quantize, global_scale, wait, options
         )
-        try:
-            payloads = received.hidden_states, received.hidden_states_scale, received.topk_ids
-            groups = Groups(layout, *payloads, received.topk_weights)
-            self._once_received(partial(self._fill_groups, groups))
-            grouped, stats = groups.result, received.eplb_gathered_stats
-            ids = topk_ids if topk_weights is not None else self._keep_for_late_weights(topk_ids)
-            self._grouped = GroupedRound(
-                grouped.picks, grouped.rows.shape[:-1], ids, rows, topk_weights is not None
-            )
-        except BaseException:
-            self._fail("the rows of a dispatch could not be grouped")
-            raise
+        grouped = self._group(received, layout, topk_ids, topk_weights is not None)
         scales = None if grouped.scales is None else inference_only(grouped.scales, x, scale)
-        values = inference_only(grouped.rows, x, scale)
+        values, stats = inference_only(grouped.rows, x, scale), received.eplb_gathered_stats
         return MoEEpGroupedResult(values, grouped.offsets, grouped.counts, scales, stats)
 
     @nvtx.annotate
@@ -201,6 +190,25 @@ class MoEEpCommunication(abc.ABC):
         combined = self._combine_picks(y.flatten(0, -2), round, weights, output, wait)
         self._grouped = None
         return combined
+
+    def _group(
+        self,
+        received: MoEEpDispatchResult,
+        layout: GroupLayout,
+        ids: torch.Tensor,
+        has_weights: bool,
+    ) -> grouping.GroupedRows:
+        try:
+            payloads = received.hidden_states, received.hidden_states_scale, received.topk_ids
+            groups = Groups(layout, *payloads, received.topk_weights)
+            self._once_received(partial(self._fill_groups, groups))
+            grouped, rows = groups.result, received.tokens_per_rank
+            ids = ids if has_weights else self._keep_for_late_weights(ids)
+        except BaseException:
+            self._fail("the rows of a dispatch could not be grouped")
+            raise
+        self._grouped = GroupedRound(grouped.picks, grouped.rows.shape[:-1], ids, rows, has_weights)
+        return grouped
 
     def _fail(self, cause: str) -> None:  # noqa: B027
         """Refuse all rounds until a recovery, because a call has half happened."""

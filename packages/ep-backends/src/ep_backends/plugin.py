@@ -1,7 +1,7 @@
 """Makes `flashinfer.moe_ep` create our backends, so that vLLM and SGLang use them unedited.
 
 FlashInfer keeps its bootstrap, params and config classes, which its other layers need. They are
-converted when a backend is created.
+converted when a backend is created. Where DeepEP is absent, `import deep_ep` gives our module.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 from mnnvl_memory.engines import adopt_defaults, start_plugin
 from mnnvl_memory.overlay import Overlay, misfits
 
-from . import _create
+from . import _create, _deep_ep_plugin
 from . import _registry as registry
 from ._backends import two_sided
 from ._backends.one_sided import backend as one_sided
@@ -33,12 +33,14 @@ def install() -> None:
     Raises `IncompatibleFlashInferError`, and replaces nothing, if its signatures do not fit.
     """
     adopt_defaults()
+    _deep_ep_plugin.supply()
     _OVERLAY.apply()
 
 
 def register() -> None:
     """The engines' entry point. With `MNNVL_ENGINE_PLUGIN=1`, install once FlashInfer is loaded."""
     if start_plugin():
+        _deep_ep_plugin.supply()
         _OVERLAY.apply_on_import()
 
 

@@ -23,6 +23,7 @@ __all__ = [
     "NUM_SMS",
     "NVTX",
     "ON_FAULT",
+    "REPLACE_DEEP_EP",
     "SETUP_TIMEOUT_SEC",
     "SYNC_PROTOCOL",
     "TIMEOUT_SEC",
@@ -128,6 +129,7 @@ NO_COMPILE = Setting("MNNVL_NO_COMPILE", flag, False)
 NUM_SMS = Setting[int | None]("MNNVL_NUM_SMS", _parse_count, None)
 NVTX = Setting("MNNVL_NVTX", flag, False)
 ON_FAULT = Setting("MNNVL_ON_FAULT", partial(choice, options=("log", "exit")), "log")
+REPLACE_DEEP_EP = Setting("MNNVL_REPLACE_DEEP_EP", flag, False)
 SETUP_TIMEOUT_SEC = Setting("MNNVL_SETUP_TIMEOUT_SEC", _parse_seconds, 600.0)
 SYNC_PROTOCOL = Setting(
     "MNNVL_SYNC_PROTOCOL", partial(choice, options=("auto", "fence", "sentinel")), "auto"

@@ -112,6 +112,14 @@ class Workspace(Generic[R]):
             vote(self.comm, release.FINISHING, lambda: release.finish_work(memory.device))
         self._start(self.connected_ranks)
 
+    def restart_alone(self, restart: Callable[[], None]) -> None:
+        """Start afresh on this rank, by a `restart` that needs no other. It ends a failure too."""
+        if self._memory is None or not self._memory.mapped or self.unusable is _HALF_RECOVERED:
+            raise RuntimeError(self.unusable)
+        release.finish_work(self._memory.device)
+        restart()
+        self.unusable = ""
+
     def suspend(self) -> None:
         """Free the physical memory and keep the addresses. Collective and repeatable."""
         if self.unusable is _SUSPENDED:

@@ -199,10 +199,10 @@ class Front(MoEEpCommunication, Generic[R]):
         round = rounds.open_round("wait", rounds.open and rounds.open.owner, waits=True)
         try:
             self._wait()
-            if round.after_wait is not None:
-                round.after_wait()
+            for action in round.after_wait:
+                action()
             rounds.open = round if round.unfinished == "dispatch" else None
-            round.unfinished, round.after_wait = "", None
+            round.unfinished, round.after_wait = "", ()
         except BaseException:
             self._fail(_INTERRUPTED)
             raise
@@ -351,7 +351,7 @@ class Front(MoEEpCommunication, Generic[R]):
     def _once_received(self, action: Callable[[], None]) -> None:
         round = self._workspace.rounds.open
         if round is not None and round.unfinished:
-            round.after_wait = action
+            round.after_wait += (action,)
         else:
             action()
 

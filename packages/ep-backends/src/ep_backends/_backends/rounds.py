@@ -46,7 +46,7 @@ class OpenRound:
     plan: DispatchPlan
     #: The call that was made with `wait=False` and has not been waited for.
     unfinished: str = ""
-    after_wait: Callable[[], object] | None = None
+    after_wait: tuple[Callable[[], object], ...] = ()
     #: The dispatched tensors that a backward pass would have to reach.
     tracked: Sequence[torch.Tensor] = ()
 

@@ -23,7 +23,7 @@ namespace {
 
 constexpr int kPicksInFlight = 4;
 constexpr int kWavesAhead = 2;  // Enough to hide a release; more would not stay in L2.
-constexpr int kWideSpan = 4;
+[[maybe_unused]] constexpr int kWideSpan = 4;
 
 // For lane i, the presence bits of source `base + i` for the group that holds `token`.
 __device__ __forceinline__ uint32_t presence_word(const Step& step, int base, int token) {
