@@ -1,4 +1,5 @@
 import json
+from importlib import metadata
 from unittest import mock
 
 import pytest
@@ -89,3 +90,24 @@ def test_bad_options_take_one_line(command, option, complaint):
     status, _, errors = command("bench", "--ranks=2", "--device=cpu", option)
     assert (status, errors.count("\n")) == (1, 1)
     assert complaint in errors
+
+
+def test_the_version(command):
+    line = f"allreduce-fusion {metadata.version('allreduce-fusion')}\n"
+    assert command("--version") == (0, line, "")
+
+
+@pytest.mark.parametrize("spelling", ["float16", "Float16", "fp16"])
+def test_choices_take_any_case_and_either_name_of_a_dtype(command, spelling):
+    options = ["--dtype", spelling, "--strategy=TwoShot", "--device=CPU", "--json"]
+    status, output, errors = command("bench", *SMALL, *options)
+    assert status == 0, errors
+    workload = json.loads(output)["workload"]
+    assert (workload["dtype"], workload["strategy"]) == ("float16", "twoshot")
+
+
+@pytest.mark.parametrize("option", ["--timeout-sec", "--timeout"])
+def test_both_spellings_of_the_timeout_are_checked(command, option):
+    status, _, errors = command("selftest", option, 0)
+    assert (status, errors.count("\n")) == (1, 1)
+    assert "--timeout-sec" in errors

@@ -1,5 +1,6 @@
 import json
 import re
+from importlib import metadata
 
 import pytest
 import torch
@@ -192,3 +193,21 @@ def test_selftest_reports_a_wrong_value_and_goes_on(command, monkeypatch):
     assert status == 1
     assert "one-sided: the eager stage failed on rank 1: RuntimeError: 1 of 1024 values" in output
     assert re.search(r"two-sided .* passed", output)
+
+
+def test_the_version(command):
+    assert command("--version") == (0, f"ep-backends {metadata.version('ep-backends')}\n", "")
+
+
+@pytest.mark.parametrize("spelling", ["fp16", "FP16", "float16"])
+def test_choices_take_any_case_and_either_name_of_a_dtype(command, spelling):
+    options = ["--format", spelling, "--backend=Cake", "--cft=OFF", "--device=CPU", "--json"]
+    workload = json_of(command("bench", *SMALL, *options))["workload"]
+    assert (workload["format"], workload["backend"]) == ("fp16", "cake")
+
+
+@pytest.mark.parametrize("option", ["--timeout-sec", "--timeout"])
+def test_both_spellings_of_the_timeout_are_checked(command, option):
+    status, _, errors = command("selftest", option, 0)
+    assert (status, errors.count("\n")) == (1, 1)
+    assert "--timeout-sec" in errors

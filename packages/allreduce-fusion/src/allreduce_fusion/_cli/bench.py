@@ -15,11 +15,13 @@ from torch import Tensor
 from mnnvl_memory.commands import (
     DeviceOption,
     Hardware,
+    HiddenSizeOption,
     JsonOption,
     PlotOption,
     ProcessesOption,
     RanksOption,
     TokensOption,
+    ValidateOption,
     console,
     print_json,
     progress,
@@ -181,16 +183,14 @@ def bench(
         int, typer.Option(min=0, max=max(PATTERN_NAMES), help="An AllReduceFusionPattern.")
     ] = 1,
     tokens: TokensOption = None,
-    hidden_size: Annotated[int, typer.Option(min=1)] = 7168,
+    hidden_size: HiddenSizeOption = 7168,
     dtype: Dtype = Dtype.BFLOAT16,
     backend: Backend = Backend.AUTO,
     strategy: Strategy = Strategy.AUTO,
     in_switch: Annotated[
         bool, typer.Option("--in-switch", help="Let the switch add, where there is multicast.")
     ] = False,
-    validate: Annotated[
-        bool, typer.Option("--validate", help="Check the answer at every size.")
-    ] = False,
+    validate: ValidateOption = False,
     ranks: RanksOption = None,
     device: DeviceOption = None,
     processes: ProcessesOption = False,

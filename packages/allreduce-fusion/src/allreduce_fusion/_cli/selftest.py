@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple
-
-import typer
+from typing import Any, NamedTuple
 
 from mnnvl_memory import MulticastMemory, NoSharedMemoryError, PeerGroup, SetupError
 from mnnvl_memory.commands import (
@@ -14,11 +12,11 @@ from mnnvl_memory.commands import (
     JsonOption,
     ProcessesOption,
     RanksOption,
+    TimeoutOption,
     progress,
     report_selftest,
     run_on_ranks,
 )
-from mnnvl_memory.faults import check_timeout
 from mnnvl_memory.local import RankContext
 
 from .cases import every_operation
@@ -101,19 +99,13 @@ def _test_all(context: RankContext, timeout_sec: float) -> _Report:
 
 
 def selftest(
-    timeout_sec: Annotated[
-        float,
-        typer.Option(
-            "--timeout-sec", "--timeout", help="Seconds that a rank waits for a peer in a round."
-        ),
-    ] = 30,
+    timeout_sec: TimeoutOption = 30,
     ranks: RanksOption = None,
     device: DeviceOption = None,
     processes: ProcessesOption = False,
     json: JsonOption = False,
 ) -> None:
     """Check every operation against float64. Exits with 1 if a path fails or none passes."""
-    check_timeout(timeout_sec)
     options: dict[str, Any] = {"ranks": ranks, "device": device, "processes": processes}
     report = run_on_ranks(_test_all, timeout_sec, **options)[0]
     report_selftest(

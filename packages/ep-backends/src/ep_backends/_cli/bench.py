@@ -13,11 +13,13 @@ from rich.table import Table
 from mnnvl_memory.commands import (
     DeviceOption,
     Hardware,
+    HiddenSizeOption,
     JsonOption,
     PlotOption,
     ProcessesOption,
     RanksOption,
     TokensOption,
+    ValidateOption,
     console,
     print_json,
     progress,
@@ -91,7 +93,7 @@ def _plot(report: _Report, path: Path) -> None:
 def bench(
     backend: Annotated[Backend, typer.Option(help="What to time.")] = Backend.ONE_SIDED,
     tokens: TokensOption = None,
-    hidden_size: Annotated[int, typer.Option(min=1)] = 7168,
+    hidden_size: HiddenSizeOption = 7168,
     num_experts: Annotated[int, typer.Option(min=1)] = 256,
     top_k: Annotated[int, typer.Option(min=1)] = 8,
     row_format: Annotated[
@@ -107,9 +109,7 @@ def bench(
         bool, typer.Option("--copied", help="Combine from outside the workspace.")
     ] = False,
     cft: Annotated[Cft, typer.Option(help="Counted fabric writes.")] = Cft.AUTO,
-    validate: Annotated[
-        bool, typer.Option("--validate", help="Check the answer at every size.")
-    ] = False,
+    validate: ValidateOption = False,
     tune: Annotated[
         bool, typer.Option("--tune", help="Time each protocol and store the best thresholds.")
     ] = False,

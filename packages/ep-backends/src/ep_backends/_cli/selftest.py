@@ -5,10 +5,9 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Any
 
 import torch
-import typer
 
 from mnnvl_memory import NoSharedMemoryError, PeerGroup, PeerMismatchError, SetupError
 from mnnvl_memory.commands import (
@@ -16,6 +15,7 @@ from mnnvl_memory.commands import (
     Hardware,
     JsonOption,
     RanksOption,
+    TimeoutOption,
     progress,
     report_selftest,
     run_on_ranks,
@@ -150,19 +150,11 @@ def _test_all(context: RankContext, timeout_sec: float) -> _Report:
 def selftest(
     ranks: RanksOption = None,
     device: DeviceOption = None,
-    timeout: Annotated[
-        float,
-        typer.Option(
-            "--timeout-sec",
-            "--timeout",
-            min=1,
-            help="Seconds that a rank waits for a peer in a round.",
-        ),
-    ] = 20,
+    timeout_sec: TimeoutOption = 20,
     json: JsonOption = False,
 ) -> None:
     """Run known-answer rounds over every path that this hardware offers."""
-    report = run_on_ranks(_test_all, timeout, ranks=ranks, device=device, processes=True)[0]
+    report = run_on_ranks(_test_all, timeout_sec, ranks=ranks, device=device, processes=True)[0]
     columns: dict[str, Callable[[_Outcome], str]] = {
         "protocols that ran": lambda it: ", ".join(it.protocols),
         "stages passed": lambda it: ", ".join(it.passed),

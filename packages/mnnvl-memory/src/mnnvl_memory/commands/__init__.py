@@ -15,11 +15,14 @@ from __future__ import annotations
 from ._app import CommandLine
 from ._options import (
     DeviceOption,
+    HiddenSizeOption,
     JsonOption,
     PlotOption,
     ProcessesOption,
     RanksOption,
+    TimeoutOption,
     TokensOption,
+    ValidateOption,
     token_counts,
 )
 from ._output import console, print_json, progress, report_selftest, save_plot
@@ -29,12 +32,15 @@ __all__ = [
     "CommandLine",
     "DeviceOption",
     "Hardware",
+    "HiddenSizeOption",
     "JsonOption",
     "PlotOption",
     "ProcessesOption",
     "RanksOption",
     "T",
+    "TimeoutOption",
     "TokensOption",
+    "ValidateOption",
     "console",
     "print_json",
     "progress",

@@ -23,6 +23,12 @@ from ._ranks import is_first_process
 
 # Before another rank fails the job, rank 0 has this long to print its report or the same error.
 _RANK_0_GRACE_SEC = 3.0
+_SHORT_NAMES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+
+
+def _usual_spelling(word: str) -> str:
+    """Applied to both the typed and the declared names of commands, options and choices."""
+    return _SHORT_NAMES.get(word.lower(), word.lower())
 
 
 def _one_line(error: Exception) -> str:
@@ -64,7 +70,11 @@ class CommandLine(typer.Typer):
 
     def __init__(self, *, help: str, package: str = "mnnvl-memory") -> None:
         super().__init__(
-            help=help, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+            help=help,
+            no_args_is_help=True,
+            add_completion=False,
+            pretty_exceptions_enable=False,
+            context_settings={"token_normalize_func": _usual_spelling},
         )
 
         def show_version(wanted: bool) -> None:

@@ -10,6 +10,8 @@ from typing import Annotated
 import torch
 import typer
 
+from .. import settings
+
 _CPU_TOKENS = "1,8,32,128"
 _GPU_TOKENS = "1,8,32,128,512,2048"
 
@@ -26,6 +28,10 @@ def _check_plot_path(path: Path | None) -> Path | None:
     if not path.parent.is_dir():
         raise typer.BadParameter(f"there is no folder {path.parent}")
     return path
+
+
+def _check_seconds(option: typer.CallbackParam, value: float) -> float:
+    return settings.seconds(option.opts[0], value)
 
 
 RanksOption = Annotated[
@@ -47,6 +53,17 @@ TokensOption = Annotated[
     str | None,
     typer.Option(
         "--tokens", help=f"Tokens a rank. Default: {_CPU_TOKENS}, and on a GPU {_GPU_TOKENS}."
+    ),
+]
+HiddenSizeOption = Annotated[int, typer.Option("--hidden-size", min=1, help="Values in a row.")]
+ValidateOption = Annotated[bool, typer.Option("--validate", help="Check the answer at every size.")]
+TimeoutOption = Annotated[
+    float,
+    typer.Option(
+        "--timeout-sec",
+        "--timeout",
+        callback=_check_seconds,
+        help="Seconds that a rank waits for a peer in a round.",
     ),
 ]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")]
