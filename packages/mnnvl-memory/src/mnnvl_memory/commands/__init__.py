@@ -13,30 +13,40 @@ A command runs the same code on local ranks and under torchrun or mpiexec:
 from __future__ import annotations
 
 from ._app import CommandLine
+from ._bench import BenchReport
 from ._options import (
+    AgainstOption,
+    AgainstTimeoutOption,
     DeviceOption,
     HiddenSizeOption,
     JsonOption,
     PlotOption,
     ProcessesOption,
     RanksOption,
+    SaveOption,
     TimeoutOption,
     TokensOption,
     ValidateOption,
     token_counts,
 )
 from ._output import console, print_json, progress, report_selftest, save_plot
+from ._peers import FlashInfer, time_peers
 from ._ranks import Hardware, T, ranks_take_turns, run_on_ranks
 
 __all__ = [
+    "AgainstOption",
+    "AgainstTimeoutOption",
+    "BenchReport",
     "CommandLine",
     "DeviceOption",
+    "FlashInfer",
     "Hardware",
     "HiddenSizeOption",
     "JsonOption",
     "PlotOption",
     "ProcessesOption",
     "RanksOption",
+    "SaveOption",
     "T",
     "TimeoutOption",
     "TokensOption",
@@ -48,5 +58,6 @@ __all__ = [
     "report_selftest",
     "run_on_ranks",
     "save_plot",
+    "time_peers",
     "token_counts",
 ]

@@ -16,18 +16,20 @@ _CPU_TOKENS = "1,8,32,128"
 _GPU_TOKENS = "1,8,32,128,512,2048"
 
 
-def _check_plot_path(path: Path | None) -> Path | None:
+def _check_output_path(path: Path, suffixes: tuple[str, ...]) -> Path:
     """Refuse now what would otherwise fail after the measurement."""
-    if path is None:
-        return None
     path = path.expanduser()
-    if importlib.util.find_spec("matplotlib") is None:
-        raise typer.BadParameter("plots need matplotlib: run `pip install matplotlib`")
-    if path.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise typer.BadParameter("the name must end in .png, .svg or .pdf")
+    if path.suffix.lower() not in suffixes:
+        raise typer.BadParameter(f"the name must end in {' or '.join(suffixes)}")
     if not path.parent.is_dir():
         raise typer.BadParameter(f"there is no folder {path.parent}")
     return path
+
+
+def _check_plot_path(path: Path | None) -> Path | None:
+    if path is not None and importlib.util.find_spec("matplotlib") is None:
+        raise typer.BadParameter("plots need matplotlib: run `pip install matplotlib`")
+    return path and _check_output_path(path, (".png", ".svg", ".pdf"))
 
 
 def _check_seconds(option: typer.CallbackParam, value: float) -> float:
@@ -71,6 +73,27 @@ PlotOption = Annotated[
     Path | None,
     typer.Option(
         "--plot", dir_okay=False, callback=_check_plot_path, help="Draw the result in this file."
+    ),
+]
+SaveOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--save",
+        dir_okay=False,
+        callback=lambda it: it and _check_output_path(it, (".json",)),
+        help="Write the result to this JSON file too.",
+    ),
+]
+AgainstOption = Annotated[
+    bool,
+    typer.Option("--against", help="Time FlashInfer and torch.distributed too, and validate all."),
+]
+AgainstTimeoutOption = Annotated[
+    float,
+    typer.Option(
+        "--against-timeout-sec",
+        callback=_check_seconds,
+        help="Seconds that either may take for one size, compiling included.",
     ),
 ]
 

@@ -53,11 +53,14 @@ def _plain(value: Any) -> Any:
     return value
 
 
+def json_text(report: Any, version: int) -> str:
+    return json.dumps({"version": version, **_plain(report)}, indent=2, default=str) + "\n"
+
+
 def print_json(report: Any, *, version: int) -> None:
     """On rank 0, print `report`, a mapping or a dataclass, with the version of its format."""
     if is_first_process():
-        document = {"version": version, **_plain(report)}
-        sys.stdout.write(json.dumps(document, indent=2, default=str) + "\n")
+        sys.stdout.write(json_text(report, version))
 
 
 def save_plot(
