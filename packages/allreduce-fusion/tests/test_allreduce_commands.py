@@ -1,12 +1,19 @@
 import json
+import re
 from importlib import metadata
+from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 
+from allreduce_fusion import allreduce_fusion, create_allreduce_fusion_workspace
 from allreduce_fusion._cli import app
+from allreduce_fusion._cli.cases import Case
+from allreduce_fusion._cli.reference import WrongResultError, verify_peer
 from allreduce_fusion._round import epilogues
 
+HERE = Path(__file__).parent
 SMALL = ["--hidden-size=256", "--tokens=1,9", "--ranks=2"]
 
 
@@ -111,3 +118,65 @@ def test_both_spellings_of_the_timeout_are_checked(command, option):
     status, _, errors = command("selftest", option, 0)
     assert (status, errors.count("\n")) == (1, 1)
     assert "--timeout-sec" in errors
+
+
+@pytest.fixture
+def against(command, monkeypatch):
+    """The peers' results of `bench --against`, with a mock of FlashInfer that may have a fault."""
+    monkeypatch.syspath_prepend(HERE / "mock_peer")
+
+    def run(*options, fault=""):
+        monkeypatch.setenv("MOCK_FLASHINFER", fault)
+        arguments = [*SMALL, "--device=cpu", "--against", "--json", *options]
+        status, output, errors = command("bench", *arguments)
+        assert status == 0, errors
+        report = json.loads(output)
+        assert report["workload"]["validate"]
+        return report["against"]
+
+    return run
+
+
+def test_against_times_both_peers(against, command, tmp_path):
+    flashinfer, distributed = against("--save", tmp_path / "result.json")
+    assert flashinfer["path"] == "0.7.8+mock, backend trtllm"
+    assert distributed["path"] == f"{torch.__version__}, all_reduce over gloo"
+    _, table, _ = command("show", tmp_path / "result.json")
+    for peer in (flashinfer, distributed):
+        assert (len(peer["microseconds"]), peer["reason"]) == (2, "")
+        assert f"{peer['microseconds'][1]:.1f} (" in table
+
+
+@pytest.mark.parametrize(
+    ("pattern", "fault", "sizes_timed", "reason"),
+    [
+        (1, "wrong", [1, 2], "norm_out is off"),
+        (0, "overlay", [0, 2], "not FlashInfer's own, but from allreduce_fusion"),
+        (3, "", [2, 0], "only for patterns 0 and 1"),
+        (7, "", [0, 0], "the MoE patterns are not compared"),
+    ],
+)
+def test_against_says_why_a_time_is_missing(against, pattern, fault, sizes_timed, reason):
+    peers = against(f"--pattern={pattern}", fault=fault)
+    assert [len(it["microseconds"]) for it in peers] == sizes_timed
+    assert reason in "".join(it["reason"] for it in peers)
+
+
+@pytest.mark.parametrize("pattern", [2, 3, 8, 10, 13])
+def test_a_peers_quantised_rows_are_checked(pattern):
+    case, cpu = Case(pattern, ranks=1, tokens=9, hidden=512, varied=False), torch.device("cpu")
+    outputs = case.outputs(cpu, every=False)
+    sizes = {"max_token_num": case.tokens, "hidden_dim": case.hidden, "dtype": case.dtype}
+    with create_allreduce_fusion_workspace(world_size=1, rank=0, **sizes, device=cpu) as workspace:
+        allreduce_fusion(workspace=workspace, pattern=pattern, **case.arguments(0), **outputs)
+    verify_peer(case, outputs)
+    outputs["quant_out"].view(torch.uint8)[-1, -64:] = 0
+    with pytest.raises(WrongResultError, match="a row of quant_out is off"):
+        verify_peer(case, outputs)
+
+
+def test_json_of_0_1_0_loads(command):
+    status, output, _ = command("show", HERE / "data/bench_0.1.0.json")
+    assert status == 0
+    assert "kARResidualRMSNorm, hidden 256, bfloat16, backend trtllm" in output
+    assert re.search(r"│ +9 │ +958.2 │ +0.005 │ +oneshot │", output)

@@ -1,6 +1,7 @@
 import json
 import re
 from importlib import metadata
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from ep_backends import NVLinkOneSidedAlltoAll
 from ep_backends._cli import app
 from mnnvl_memory.local import run_ranks
 
+HERE = Path(__file__).parent
 SMALL = ["--hidden-size=256", "--num-experts=10", "--top-k=3", "--tokens=1,9", "--ranks=3"]
 
 
@@ -144,6 +146,8 @@ def test_validation_finds_one_wrong_value(command):
         ("--cft=on", "there is no CFT here"),
         ("--cft=on --backend=cake", "need --backend nvlink_one_sided"),
         ("--tune", "--tune needs GPUs"),
+        ("--tune --against", "leave out --against and --save"),
+        ("--against --against-timeout-sec=0", "--against-timeout-sec must be in"),
         ("--expert-size=12", "divide by 8"),
         ("--expert-size=8 --num-experts=2 --top-k=1", "one expert for each rank"),
         ("--backend=nvlink_two_sided --extra-payload-bytes=4", "takes no --extra-payload-bytes"),
@@ -211,3 +215,98 @@ def test_both_spellings_of_the_timeout_are_checked(command, option):
     status, _, errors = command("selftest", option, 0)
     assert (status, errors.count("\n")) == (1, 1)
     assert "--timeout-sec" in errors
+
+
+@pytest.fixture
+def against(command, monkeypatch):
+    """Runs `bench --against` beside a mock of FlashInfer, which may have a fault."""
+    monkeypatch.syspath_prepend(HERE / "stand_ins/mock_peer")
+
+    def run(*options, fault=""):
+        monkeypatch.setenv("MOCK_FLASHINFER", fault)
+        return command("bench", *SMALL, "--ranks=2", "--device=cpu", "--against", *options)
+
+    return run
+
+
+def test_against_writes_one_table_plot_and_json(against, command, tmp_path):
+    pytest.importorskip("matplotlib")
+    saved, plot = tmp_path / "result.json", tmp_path / "result.svg"
+    options = ["--format=nvfp4", "--extra-payload-bytes=5", "--save", saved, "--plot", plot]
+    status, output, errors = against(*options)
+    assert status == 0, errors
+    report = json.loads(saved.read_text())
+    assert (report["version"], report["release"]) == (1, metadata.version("ep-backends"))
+    assert report["workload"]["validate"]
+    assert "FlashInfer: 0.7.8+mock, backend nvlink_one_sided" in output
+    assert [it["name"] for it in report["against"]] == ["FlashInfer", "torch.distributed"]
+    for peer in report["against"]:
+        assert peer["reason"] == ""
+        assert peer["name"] in plot.read_text()
+        for ours, theirs in zip(report["results"], peer["microseconds"], strict=True):
+            assert f"{theirs:.1f} ({theirs / ours['microseconds']:.2f}×)" in output
+    assert command("show", saved) == (0, output, "")
+
+
+def test_against_gives_no_time_to_a_wrong_answer(against):
+    status, output, _ = against("--backend=nvlink_two_sided", fault="wrong")
+    assert status == 0
+    assert "FlashInfer: 0.7.8+mock, backend nvlink_two_sided" in output
+    assert re.search("FlashInfer stopped after 1 token: .*1 of 2304 values are wrong", output)
+    assert re.search(r"│ +9 │.*│ +- │.*×\) │", output)
+
+
+@pytest.mark.parametrize(
+    ("option", "fault", "reason"),
+    [
+        ("--backend=cake", "overlay", "not FlashInfer's own, but from ep_backends.plugin"),
+        ("--backend=torch_distributed", "registry", "not FlashInfer's own, but from ep_backends"),
+        ("--expert-size=32", "", "no grouped dispatch"),
+    ],
+)
+def test_against_never_times_our_code_as_flashinfer(against, option, fault, reason):
+    flashinfer, distributed = json_of(against(option, "--json", fault=fault))["against"]
+    assert (flashinfer["microseconds"], len(distributed["microseconds"])) == ([], 2)
+    assert reason in flashinfer["reason"]
+
+
+def test_json_of_0_1_0_loads_and_todays_has_all_its_keys(command):
+    path = HERE / "data/bench_0.1.0.json"
+    status, output, _ = command("show", path)
+    assert status == 0
+    assert "nvlink_one_sided, bf16, hidden 256, top-2 of 8\n2 ranks on the CPU" in output
+    assert re.search(r"│ +9 │ +4345.8 │ +0.009 │ +0.002 │ +host │", output)
+    old, new = (
+        json.loads(path.read_text()),
+        json_of(command("bench", *SMALL, "--device=cpu", "--json")),
+    )
+    assert old.keys() <= new.keys()
+    assert old["workload"].keys() <= new["workload"].keys()
+    assert old["results"][0].keys() <= new["results"][0].keys()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"version": 1', '"version": 2', "it has version 2, and this release reads 1"),
+        ('"results"', '"paths"', "it lacks 'results'"),
+        ('"bytes_sent": 1040', '"bytes_sent": null', "NoneType"),
+        ("{", "", "Extra data"),
+    ],
+)
+def test_show_refuses_a_damaged_or_newer_file(command, tmp_path, old, new, message):
+    path = tmp_path / "result.json"
+    path.write_text((HERE / "data/bench_0.1.0.json").read_text().replace(old, new))
+    status, output, errors = command("show", path)
+    assert (status, output, errors.count("\n")) == (1, "", 1)
+    assert f"{path} is no result of `ep-backends bench`" in errors
+    assert message in errors
+
+
+@pytest.mark.parametrize(
+    ("name", "message"), [("missing/result.json", "no folder"), ("result.png", "end in .json")]
+)
+def test_a_result_that_cannot_be_saved_is_refused_before_the_run(command, tmp_path, name, message):
+    status, output, errors = command("bench", *SMALL, "--save", tmp_path / name)
+    assert (status, output) == (2, "")
+    assert message in errors

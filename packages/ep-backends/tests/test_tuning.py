@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from pathlib import Path
 
 import pytest
 import torch
@@ -38,6 +39,11 @@ def test_every_rank_gets_rank_0s_table_for_that_geometry_at_any_capacity(cache):
     assert load_on(3, dataclasses.replace(PARAMS, max_tokens_per_rank=99)) == [TUNED] * 3
     assert load_on(2) == [Thresholds()] * 2
     assert load_on(3, dataclasses.replace(PARAMS, hidden_size=128)) == [Thresholds()] * 3
+
+
+def test_a_table_that_0_1_0_stored_is_found_and_followed(monkeypatch):
+    monkeypatch.setenv("MNNVL_CACHE_DIR", str(Path(__file__).parent / "data/cache_0.1.0"))
+    assert load_on(1) == [TUNED]
 
 
 @pytest.mark.parametrize(

@@ -9,5 +9,5 @@ app = CommandLine(
     "torchrun and mpiexec with one rank a GPU.",
     package="allreduce-fusion",
 )
-for command in (demo.demo, bench.bench, selftest.selftest):
+for command in (demo.demo, bench.bench, bench.show, selftest.selftest):
     app.command()(command)

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
 import typer
-from rich.table import Table
-from torch import Tensor
 
 from mnnvl_memory.commands import (
+    AgainstOption,
+    AgainstTimeoutOption,
+    BenchReport,
     DeviceOption,
     Hardware,
     HiddenSizeOption,
@@ -20,26 +24,24 @@ from mnnvl_memory.commands import (
     PlotOption,
     ProcessesOption,
     RanksOption,
+    SaveOption,
     TokensOption,
     ValidateOption,
-    console,
-    print_json,
     progress,
     ranks_take_turns,
     run_on_ranks,
-    save_plot,
+    time_peers,
     token_counts,
 )
 from mnnvl_memory.local import RankContext
-from mnnvl_memory.timing import time_step
 from mnnvl_memory.votes import vote
 
 from .. import AllReduceFusionWorkspace, allreduce_fusion, create_allreduce_fusion_workspace
 from .._ops.patterns import PATTERN_NAMES
+from . import peers
 from .cases import Case
+from .measure import time_case
 from .reference import verify
-
-_JSON_VERSION = 1
 
 
 class Backend(enum.StrEnum):
@@ -82,14 +84,34 @@ class _Measurement:
     gigabytes_per_second: float
 
 
-@dataclass(frozen=True)
-class _Report:
-    hardware: Hardware
-    ranks_take_turns: bool
+@dataclass(frozen=True, kw_only=True)
+class _Report(BenchReport):
+    _package = "allreduce-fusion"
+    _tokens_heading = "tokens"
+    _bandwidth_heading = "GB/s of rows"
+    _path_heading = "strategy"
+
     backend: str
     batch_invariant: bool
-    workload: _Workload
-    results: list[_Measurement]
+
+    @classmethod
+    def _read_own_fields(cls, document: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "workload": _Workload(**document["workload"]),
+            "results": [_Measurement(**it) for it in document["results"]],
+            "backend": document["backend"],
+            "batch_invariant": document["batch_invariant"],
+        }
+
+    def _title(self) -> str:
+        in_switch = "" if self.batch_invariant else ", in-switch reduction"
+        return f"{self.workload}, backend {self.backend}{in_switch}"
+
+    def _details(self, result: _Measurement) -> dict[str, str]:
+        return {
+            self._bandwidth_heading: f"{result.gigabytes_per_second:.3f}",
+            self._path_heading: result.strategy,
+        }
 
 
 def _time(
@@ -97,12 +119,8 @@ def _time(
     workspace: AllReduceFusionWorkspace,
     work: _Workload,
     case: Case,
-    few: bool,
 ) -> _Measurement:
-    arguments: dict[str, Any] = {
-        name: value.to(context.device) if isinstance(value, Tensor) else value
-        for name, value in case.arguments(context.rank).items()
-    }
+    arguments = case.arguments_on(context.device, context.rank)
     use_oneshot = None if work.strategy == Strategy.AUTO else work.strategy == Strategy.ONESHOT
 
     def step(outputs: dict[str, Any]) -> None:
@@ -115,8 +133,7 @@ def _time(
         )
 
     outputs = case.outputs(context.device, every=False)
-    repeats = 2 if few else max(12, 2400 // (1 + case.tokens // 6))
-    microseconds = time_step(context, lambda: step(outputs), repeats)
+    microseconds = time_case(context, case, lambda: step(outputs))
     if work.validate:
         outputs = case.outputs(context.device, every=True)
         context.synchronize()
@@ -132,9 +149,19 @@ def _time(
     return _Measurement(case.tokens, strategy, microseconds, size / microseconds / 1e3)
 
 
-def _measure(context: RankContext, work: _Workload, backend: Backend, in_switch: bool) -> _Report:
-    hardware, dtype = Hardware.of(context), getattr(torch, work.dtype)
-    take_turns = ranks_take_turns(context)
+def _measure(
+    context: RankContext,
+    work: _Workload,
+    backend: Backend,
+    in_switch: bool,
+    against: bool,
+    against_timeout_sec: float,
+) -> _Report:
+    dtype = getattr(torch, work.dtype)
+    cases = [
+        Case(work.pattern, context.world_size, tokens, work.hidden_size, dtype, varied=False)
+        for tokens in work.tokens
+    ]
     with create_allreduce_fusion_workspace(
         str(backend),
         max_token_num=max(work.tokens),
@@ -145,37 +172,26 @@ def _measure(context: RankContext, work: _Workload, backend: Backend, in_switch:
         device=context.device,
         in_switch_reduction=in_switch,
     ) as workspace:
-        results = []
-        for tokens in progress(context, work.tokens, "Timing"):
-            case = Case(work.pattern, hardware.ranks, tokens, work.hidden_size, dtype, varied=False)
-            results.append(_time(context, workspace, work, case, take_turns or not hardware.gpus))
-        path = workspace.backend, workspace.batch_invariant
-    return _Report(hardware, take_turns, *path, work, results)
-
-
-def _print(report: _Report) -> None:
-    table = Table()
-    for heading in ("tokens", "µs a round", "GB/s of rows", "strategy"):
-        table.add_column(heading, justify="right")
-    for it in report.results:
-        figures = (f"{it.microseconds:.1f}", f"{it.gigabytes_per_second:.3f}")
-        table.add_row(str(it.tokens), *figures, it.strategy)
-    path = f"backend {report.backend}{'' if report.batch_invariant else ', in-switch reduction'}"
-    out = console()
-    out.print(f"{report.workload}, {path}\n{report.hardware}", table)
-    if report.ranks_take_turns:
-        out.print("These processes take turns on a GPU, so the times are mostly time slices.")
-    if report.workload.validate:
-        out.print("Every size gave the expected answer.")
-
-
-def _plot(report: _Report, path: Path) -> None:
-    panels = {
-        "µs a round": {report.backend: [it.microseconds for it in report.results]},
-        "GB/s of rows": {report.backend: [it.gigabytes_per_second for it in report.results]},
-    }
-    title = f"{report.workload}\n{report.hardware}"
-    save_plot(path, title, "tokens", report.workload.tokens, panels)
+        results = [_time(context, workspace, work, it) for it in progress(context, cases, "Timing")]
+        chosen, batch_invariant = workspace.backend, workspace.batch_invariant
+    theirs = []
+    if against:
+        theirs = time_peers(
+            context,
+            flashinfer=partial(peers.time_flashinfer, cases=cases, backend=str(backend)),
+            torch_distributed=partial(peers.time_torch_distributed, cases=cases),
+            timeout_sec=against_timeout_sec,
+        )
+    return _Report(
+        release=metadata.version(_Report._package),
+        hardware=Hardware.of(context),
+        ranks_take_turns=ranks_take_turns(context),
+        backend=chosen,
+        batch_invariant=batch_invariant,
+        workload=work,
+        results=results,
+        against=theirs,
+    )
 
 
 def bench(
@@ -191,19 +207,25 @@ def bench(
         bool, typer.Option("--in-switch", help="Let the switch add, where there is multicast.")
     ] = False,
     validate: ValidateOption = False,
+    against: AgainstOption = False,
+    against_timeout_sec: AgainstTimeoutOption = 900,
     ranks: RanksOption = None,
     device: DeviceOption = None,
     processes: ProcessesOption = False,
     json: JsonOption = False,
+    save: SaveOption = None,
     plot: PlotOption = None,
 ) -> None:
     """Time a fused all-reduce by token count."""
+    validate, processes = validate or against, processes or against
     work = _Workload(pattern, token_counts(tokens, device), hidden_size, dtype, strategy, validate)
-    job = (work, backend, in_switch)
+    job = (work, backend, in_switch, against, against_timeout_sec)
     report = run_on_ranks(_measure, *job, ranks=ranks, device=device, processes=processes)[0]
-    if json:
-        print_json(report, version=_JSON_VERSION)
-    else:
-        _print(report)
-    if plot:
-        _plot(report, plot)
+    report.publish(json=json, save=save, plot=plot)
+
+
+def show(
+    file: Annotated[Path, typer.Argument(help="JSON that bench wrote.")], plot: PlotOption = None
+) -> None:
+    """Print the table of a saved benchmark, and draw it."""
+    _Report.load(file).publish(plot=plot)

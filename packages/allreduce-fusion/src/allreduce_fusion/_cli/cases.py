@@ -70,6 +70,12 @@ class Case:
             return _all_gather_arguments(self, common, own)
         return _all_reduce_arguments(self, common, own)
 
+    def arguments_on(self, device: torch.device, rank: int) -> dict[str, Any]:
+        return {
+            name: value.to(device) if isinstance(value, Tensor) else value
+            for name, value in self.arguments(rank).items()
+        }
+
     def outputs(self, device: torch.device, *, every: bool) -> dict[str, Tensor]:
         """Poisoned outputs to pass in: those of the pattern, or `every` one it can write."""
 

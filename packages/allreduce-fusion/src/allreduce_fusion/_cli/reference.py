@@ -14,6 +14,9 @@ from .cases import DUAL_NORM, MOE_FINALIZE, NORM_QUANT, POISON, Case
 # The magnitudes of each format, by code.
 _E2M1 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 _E4M3 = [(code % 8 + 8 * (code > 7)) * 2.0 ** (max(code // 8, 1) - 10) for code in range(127)]
+# What rounding to each format can cost a row, relative to its norm.
+_FP8_ERROR = 0.0625
+_FP4_ERROR = 0.2
 
 
 class WrongResultError(RuntimeError):
@@ -37,9 +40,25 @@ def verify(case: Case, outputs: Mapping[str, Tensor]) -> None:
         _verify_quantized(case, outputs["norm_out"].float(), ranks[0].get("scale_factor"), outputs)
 
 
-def require_close(name: str, actual: Tensor, exact: Tensor) -> None:
+def verify_peer(case: Case, outputs: Mapping[str, Tensor]) -> None:
+    """As `verify`, for another library's all-reduce, which need not round as we do."""
+    ranks = [case.arguments(rank) for rank in range(case.ranks)]
+    expected = _in_float64(case, ranks)
+    for name in expected.keys() & outputs.keys():
+        # It may round after each rank, and such errors add up as a random walk.
+        require_close(name, outputs[name], expected[name], slack=case.ranks**0.5)
+    if case.quantizer is not None:
+        values, limit = _dequantized(case, ranks[0].get("scale_factor"), outputs)
+        exact = expected["norm_out"].clamp(-limit, limit)
+        error = float(((values - exact).norm(dim=1) / exact.norm(dim=1)).max())
+        if not error <= (_FP4_ERROR if case.quantizer == Quantizer.NVFP4 else _FP8_ERROR):
+            raise WrongResultError(f"a row of quant_out is off by {error:.0%} of its norm")
+
+
+def require_close(name: str, actual: Tensor, exact: Tensor, slack: float = 1) -> None:
     """Allows a few roundings to the dtype: 0.6% in all for BF16, so a 1% scale error fails."""
-    rounding = max(torch.finfo(actual.dtype).eps / 2, 2**-21)  # FP32 also rounds as it sums.
+    # FP32 also rounds as it sums.
+    rounding = slack * max(torch.finfo(actual.dtype).eps / 2, 2**-21)
     typical = exact.square().mean(-1, keepdim=True).sqrt().clamp(min=1e-30)
     error = (actual.double() - exact).abs()
     overall = float((error / typical).square().mean().sqrt())
@@ -125,6 +144,32 @@ def _untiled(buffer: Tensor, rows: int, columns: int, layout: int) -> Tensor:
     if layout == 1:
         return buffer.view(-1, tiles, 8, 4).transpose(1, 2).reshape(-1, 4 * tiles)
     return buffer.view(rows, columns)
+
+
+def _dequantized(case: Case, scale: Any, outputs: Mapping[str, Tensor]) -> tuple[Tensor, float]:
+    """The rows that the codes and scales stand for, and the magnitude at which they saturate."""
+    tokens, codes, limit = case.tokens, outputs["quant_out"], torch.inf
+
+    def scale_bytes(block: int) -> Tensor:
+        columns = case.hidden // block
+        if case.quantizer == Quantizer.GROUP_FP8:
+            words = outputs["scale_out"].clone(memory_format=torch.contiguous_format)
+            return words.view(torch.uint8)[:, :columns]
+        return _untiled(outputs["scale_out"], tokens, columns, case.layout)[:tokens, :columns]
+
+    if case.quantizer == Quantizer.STATIC_FP8:
+        steps, limit = torch.full((tokens, 1), scale), _E4M3[-1] * scale
+    elif case.quantizer == Quantizer.ROW_FP8:
+        steps = outputs["scale_out"]
+    elif case.quantizer == Quantizer.NVFP4:
+        nibbles = torch.stack([codes % 16, codes // 16], dim=-1).long()
+        codes = torch.tensor([*_E2M1, *(-it for it in _E2M1)])[nibbles]
+        steps = scale_bytes(16).view(torch.float8_e4m3fn).double() / scale
+        limit = _E2M1[-1] * _E4M3[-1] / scale
+    else:
+        block = case.group_size if case.quantizer == Quantizer.GROUP_FP8 else 32
+        steps = 2 ** (scale_bytes(block).double() - 127)
+    return (codes.double().view(*steps.shape, -1) * steps[..., None]).flatten(1), limit
 
 
 def _verify_quantized(

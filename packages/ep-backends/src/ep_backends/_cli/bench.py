@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
+from importlib import metadata
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
-from rich.table import Table
 
 from mnnvl_memory.commands import (
+    AgainstOption,
+    AgainstTimeoutOption,
+    BenchReport,
     DeviceOption,
     Hardware,
     HiddenSizeOption,
@@ -18,24 +23,23 @@ from mnnvl_memory.commands import (
     PlotOption,
     ProcessesOption,
     RanksOption,
+    SaveOption,
     TokensOption,
     ValidateOption,
-    console,
-    print_json,
     progress,
     ranks_take_turns,
     run_on_ranks,
-    save_plot,
+    time_peers,
     token_counts,
 )
 from mnnvl_memory.local import RankContext
 
+from . import peers
 from . import tune as tuner
 from .backends import Backend
 from .measure import Measurement, Timer, Workload
 from .workload import Format
 
-_JSON_VERSION = 1
 _TUNE_TOKENS = "1,2,4,8,16,32,64,128"  # Backends follow a table no further than this.
 
 
@@ -45,49 +49,63 @@ class Cft(enum.StrEnum):
     OFF = "off"
 
 
-@dataclass(frozen=True)
-class _Report:
-    hardware: Hardware
-    ranks_take_turns: bool
-    workload: Workload
+@dataclass(frozen=True, kw_only=True)
+class _Report(BenchReport):
+    _package = "ep-backends"
+    _tokens_heading = "tokens a rank"
+    _bandwidth_heading = "GB/s a rank"
+    _path_heading = "protocol"
+
     cft: Cft
-    results: list[Measurement]
+
+    @classmethod
+    def _read_own_fields(cls, document: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "workload": Workload(**document["workload"]),
+            "results": [Measurement(**it) for it in document["results"]],
+            "cft": Cft(document["cft"]),
+        }
+
+    def _title(self) -> str:
+        return str(self.workload)
+
+    def _details(self, result: Measurement) -> dict[str, str]:
+        return {
+            "MB sent": f"{result.bytes_sent / 1e6:.3f}",
+            self._bandwidth_heading: f"{result.gigabytes_per_second:.3f}",
+            self._path_heading: result.protocols,
+        }
 
 
-def _measure(context: RankContext, work: Workload, cft: Cft) -> _Report:
+def _time_ours(context: RankContext, work: Workload, cft: Cft) -> list[Measurement]:
     with work.create_backend(context, cft=None if cft == Cft.AUTO else cft == Cft.ON) as backend:
         if cft == Cft.ON and not getattr(backend, "cft_enabled", False):
             raise RuntimeError("--cft on, but there is no CFT here: `mnnvl-memory doctor` says why")
         timer = Timer(context, backend, work)
-        results = [timer.measure(count) for count in progress(context, work.tokens, "Timing")]
-    return _Report(Hardware.of(context), ranks_take_turns(context), work, cft, results)
+        return [timer.measure(count) for count in progress(context, work.tokens, "Timing")]
 
 
-def _print(report: _Report) -> None:
-    table = Table()
-    for heading in ("tokens a rank", "µs a round", "MB sent", "GB/s a rank", "protocol"):
-        table.add_column(heading, justify="right")
-    for it in report.results:
-        figures = (f"{it.microseconds:.1f}", f"{it.bytes_sent / 1e6:.3f}")
-        table.add_row(str(it.tokens), *figures, f"{it.gigabytes_per_second:.3f}", it.protocols)
-    out = console()
-    out.print(f"{report.workload}\n{report.hardware}", table)
-    if report.ranks_take_turns:
-        out.print("These processes take turns on a GPU, so the times are mostly time slices.")
-    if report.workload.validate:
-        out.print("Every size gave the expected answer.")
-
-
-def _plot(report: _Report, path: Path) -> None:
-    name = str(report.workload.backend)
-    panels = {
-        "µs a round": {name: [it.microseconds for it in report.results]},
-        "GB/s a rank": {name: [it.gigabytes_per_second for it in report.results]},
-    }
-    if report.hardware.ranks == 1:
-        del panels["GB/s a rank"]
-    title = f"{report.workload}\n{report.hardware}"
-    save_plot(path, title, "tokens a rank", report.workload.tokens, panels)
+def _measure(
+    context: RankContext, work: Workload, cft: Cft, against: bool, against_timeout_sec: float
+) -> _Report:
+    results = _time_ours(context, work, cft)
+    theirs = []
+    if against:
+        theirs = time_peers(
+            context,
+            flashinfer=partial(peers.time_flashinfer, work=work),
+            torch_distributed=partial(peers.time_torch_distributed, work=work),
+            timeout_sec=against_timeout_sec,
+        )
+    return _Report(
+        release=metadata.version(_Report._package),
+        hardware=Hardware.of(context),
+        ranks_take_turns=ranks_take_turns(context),
+        workload=work,
+        cft=cft,
+        results=results,
+        against=theirs,
+    )
 
 
 def bench(
@@ -113,31 +131,40 @@ def bench(
     tune: Annotated[
         bool, typer.Option("--tune", help="Time each protocol and store the best thresholds.")
     ] = False,
+    against: AgainstOption = False,
+    against_timeout_sec: AgainstTimeoutOption = 900,
     ranks: RanksOption = None,
     device: DeviceOption = None,
     processes: ProcessesOption = False,
     json: JsonOption = False,
+    save: SaveOption = None,
     plot: PlotOption = None,
 ) -> None:
     """Time a round of dispatch and combine by token count."""
     if tokens is None and tune:
         tokens = _TUNE_TOKENS
+    validate = validate or against
     shape = (token_counts(tokens, device), hidden_size, num_experts, top_k)
     work = Workload(backend, *shape, row_format, extra_payload_bytes, expert_size, copied, validate)
     if backend != Backend.ONE_SIDED and (tune or cft == Cft.ON):
         raise ValueError(f"--tune and --cft on need --backend {Backend.ONE_SIDED}")
     if tune and expert_size:
         raise ValueError("--tune times the exchange alone: leave out --expert-size")
+    if tune and (against or save):
+        raise ValueError("--tune stores a table of its own: leave out --against and --save")
     if tune:
         job = (work, cft != Cft.OFF)
         tuned = run_on_ranks(tuner.tune, *job, ranks=ranks, device=device, processes=processes)[0]
         tuner.show(tuned, json, plot)
         return
-    processes = processes or backend == Backend.TORCH_DISTRIBUTED
-    report = run_on_ranks(_measure, work, cft, ranks=ranks, device=device, processes=processes)[0]
-    if json:
-        print_json(report, version=_JSON_VERSION)
-    else:
-        _print(report)
-    if plot:
-        _plot(report, plot)
+    processes = processes or against or backend == Backend.TORCH_DISTRIBUTED
+    options = (work, cft, against, against_timeout_sec)
+    report = run_on_ranks(_measure, *options, ranks=ranks, device=device, processes=processes)[0]
+    report.publish(json=json, save=save, plot=plot)
+
+
+def show(
+    file: Annotated[Path, typer.Argument(help="JSON that bench wrote.")], plot: PlotOption = None
+) -> None:
+    """Print the table of a saved benchmark, and draw it."""
+    _Report.load(file).publish(plot=plot)

@@ -1,0 +1,3 @@
+class TorchDistBackend:
+    def __init__(self, group=None):
+        self._group = group
