@@ -175,6 +175,15 @@ def test_a_peers_quantised_rows_are_checked(pattern):
         verify_peer(case, outputs)
 
 
+@pytest.mark.parametrize("ranks", [8, 72])
+def test_a_peer_may_round_after_each_rank_but_not_drop_one(ranks):
+    case = Case(0, ranks, tokens=9, hidden=512, varied=False)
+    inputs = [case.arguments(rank)["input"] for rank in range(ranks)]
+    verify_peer(case, {"output": sum(inputs)})
+    with pytest.raises(WrongResultError, match="output is off"):
+        verify_peer(case, {"output": sum(inputs[1:])})
+
+
 def test_json_of_0_1_0_loads(command):
     status, output, _ = command("show", HERE / "data/bench_0.1.0.json")
     assert status == 0

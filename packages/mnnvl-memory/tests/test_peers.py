@@ -1,5 +1,6 @@
 """How `bench --against` contains a peer, whatever that does."""
 
+import fcntl
 import itertools
 import os
 import signal
@@ -85,8 +86,36 @@ def test_a_peer_that_hangs_is_ended(tmp_path, monkeypatch):
     class LateClock:
         monotonic = itertools.count(step=50).__next__
 
-    assert run_ranks(rank_main, 2, device="cpu") == ["no progress within 200 s (ranks 0, 1)"] * 2
+    assert run_ranks(rank_main, 2, device="cpu") == ["no progress within 200 s"] * 2
     assert children_left(tmp_path) == []
+
+
+@pytest.mark.usefixtures("installed")
+def test_a_child_that_cannot_start_is_a_reason_too():
+    unstarted, working = compare(lambda context: iter(()))  # A lambda cannot be pickled.
+    assert "starting a process failed on ranks 0, 1" in unstarted.reason
+    assert working == WORKING
+
+
+def kill_the_parent(context, folder):
+    with open(folder / "alive", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(60)
+        lock.write("it outlived its rank")
+    yield
+
+
+def watch(context, folder):
+    list(_isolation.run_isolated(context, partial(kill_the_parent, folder=folder), 200))
+
+
+def test_a_child_dies_with_its_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    run_ranks(watch, 1, tmp_path, mode="processes", device="cpu", may_die=[0])
+    with open(tmp_path / "alive") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # Free once the child is gone.
+        assert lock.read() == ""
 
 
 def test_a_peer_that_one_rank_lacks_is_not_started_and_chatter_stays_off_stdout(monkeypatch, capfd):

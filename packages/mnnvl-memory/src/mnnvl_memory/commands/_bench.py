@@ -118,7 +118,8 @@ class BenchReport(abc.ABC):
         if self.ranks_take_turns:
             yield "These processes take turns on a GPU, so the times are mostly time slices."
         if self.workload.validate:
-            yield "Every size that has a time gave the expected answer."
+            which = " that has a time" if self.against else ""
+            yield f"Every size{which} gave the expected answer."
 
     def _lines(self) -> list[Text | Table]:
         table = Table()

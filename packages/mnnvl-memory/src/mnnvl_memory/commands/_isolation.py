@@ -13,7 +13,7 @@ import signal
 import socket
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from functools import partial
 from multiprocessing.connection import Connection
@@ -106,6 +106,13 @@ def _listen(child: BaseProcess, pipe: Connection) -> _News | None:
         return _News("failure", f"its process died with status {child.exitcode}")
 
 
+def _describe(failures: Mapping[int, str], world_size: int) -> str:
+    causes = _ranks_by_value(failures)
+    if len(causes) == 1 and len(failures) == world_size:
+        return failures[0]
+    return "; ".join(f"{cause} ({ranks})" for cause, ranks in causes.items())
+
+
 def _next_news(
     context: RankContext, child: BaseProcess, pipe: Connection, timeout_sec: float
 ) -> _News:
@@ -124,8 +131,7 @@ def _next_news(
             silence = f"no progress within {timeout_sec:g} s"
             failures = {rank: silence for rank, it in enumerate(news) if it is None}
         if has_failed or (failures and any(late)):
-            causes = _ranks_by_value(failures).items()
-            raise ChildFailedError("; ".join(f"{cause} ({ranks})" for cause, ranks in causes))
+            raise ChildFailedError(_describe(failures, context.world_size))
         has_failed = bool(failures)  # One more nap, in which others may report the same.
 
 
@@ -142,9 +148,13 @@ def run_isolated(
         place = (context.rank, context.world_size, context.device, torch.get_num_threads())
         arguments = (steps, _meeting_place(context, cleanup), *place, theirs)
         child = starter.Process(target=_child_main, args=arguments)
-        vote(context.comm, "starting a process", child.start)
-        theirs.close()
-        cleanup.callback(child.join, timeout_sec)
-        cleanup.callback(child.kill)
+
+        def start() -> None:
+            child.start()
+            theirs.close()
+            cleanup.callback(child.join, timeout_sec)
+            cleanup.callback(child.kill)
+
+        vote(context.comm, "starting a process", start)
         while (news := _next_news(context, child, ours, timeout_sec)).kind == "item":
             yield news.value

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from .._errors import SetupError
 from ..local import RankContext
 from ..votes import allgather
 from ._isolation import ChildFailedError, run_isolated
@@ -68,7 +69,7 @@ def _time_peer(
         for microseconds, path in run_isolated(context, timings, timeout_sec):
             times.append(microseconds)
             paths.append(path)
-    except ChildFailedError as failure:
+    except (ChildFailedError, SetupError) as failure:
         reason = str(failure)
     return PeerResult(name, "; ".join(dict.fromkeys(paths)), tuple(times), reason)
 
