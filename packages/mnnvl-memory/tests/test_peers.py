@@ -9,6 +9,7 @@ import sys
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -135,6 +136,7 @@ def test_children_on_several_hosts_meet_over_tcp(monkeypatch):
     assert compare(None) == [absent, WORKING]
 
 
-def test_flashinfer_is_not_given_cpu_tensors():
+def test_flashinfer_is_not_given_cpu_tensors(monkeypatch):
+    monkeypatch.setitem(sys.modules, "flashinfer", SimpleNamespace(__version__="0.7.8"))
     with pytest.raises(RuntimeError, match="FlashInfer needs GPUs"):
         FlashInfer(torch.device("cpu"))
