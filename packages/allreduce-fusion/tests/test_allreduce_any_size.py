@@ -68,3 +68,22 @@ def test_rows_of_experts_are_never_cut(monkeypatch):
         expanded_idx_to_permuted_idx=torch.tensor([[512]], dtype=torch.int32),
     )
     assert torch.equal(total[0], rows[512])
+
+
+@pytest.mark.parametrize("storage", [None, BF16], ids=["allocated", "given as storage"])
+def test_batches_are_cut_by_token_and_unused_tensors_are_not(monkeypatch, storage):
+    monkeypatch.setattr(_any_size, "_TOKENS", 150)
+    monkeypatch.setattr(_any_size, "_HIDDEN", HIDDEN)
+    common = {"world_size": 1, "rank": 0, "dtype": BF16, "device": "cpu"}
+    whole = ar.create_allreduce_fusion_workspace(max_token_num=TOKENS, hidden_dim=HIDDEN, **common)
+    results = []
+    for workspace in whole, _any_size.create_any_size(**common):
+        call = arguments_of(Pattern.kARResidualRMSNorm, 0, "cpu")
+        call["input"] = call["input"].view(2, -1, HIDDEN)
+        call["quant_out"] = storage and torch.zeros_like(call["input"], dtype=storage)
+        call["scale_out"] = call["expanded_idx_to_permuted_idx"] = torch.zeros(1)
+        pattern = Pattern.kARResidualRMSNormFP8Quant
+        result = _any_size.allreduce_any_size(workspace=workspace, pattern=pattern, **call)
+        assert result.shape == call["input"].shape
+        results.append(result.view(torch.uint8))
+    assert torch.equal(*results)

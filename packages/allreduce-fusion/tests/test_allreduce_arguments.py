@@ -45,8 +45,6 @@ REFUSED = [
     (0, {"input": zeros(9, HIDDEN)}, "too small"),
     (0, {"output": zeros(HIDDEN, TOKENS)}, "output must have shape"),
     (0, {"output": ROWS.half()}, "output must be torch.bfloat16"),
-    (0, {"residual_in": ROWS}, "takes no residual_in"),
-    (0, {"norm_out": ROWS}, "takes no output but"),
     (1, {"residual_in": None}, "needs residual_in"),
     (1, {"rms_gamma": None}, "needs rms_gamma"),
     (1, {"rms_gamma": zeros(HIDDEN).half()}, "rms_gamma must be"),
@@ -54,37 +52,41 @@ REFUSED = [
     (1, {"rms_eps": -1}, "rms_eps must be finite and at least 0"),
     (1, {"norm_out": ROWS, "residual_out": ROWS}, "norm_out must not overlap residual_out"),
     (1, {"rms_gamma": ROWS[1], "norm_out": ROWS}, "norm_out must not overlap rms_gamma"),
-    (1, {"scale_factor": 1.0}, "takes no quant_out, scale_out or scale_factor"),
-    (1, {"shared_expert_output": ROWS}, "takes no expanded_idx"),
     (1, {"routed_scaling_factor": 2.0}, "takes no routed_scaling_factor"),
-    (1, {"moe_reduction_token_input": ROWS}, "takes no moe_reduction"),
-    (2, {"scale_factor": None}, "needs scale_factor"),
     (2, {"scale_factor": 0.0}, "must be positive"),
     (2, {"scale_factor": torch.ones(2)}, "one value"),
-    (2, {"scale_out": torch.ones(1)}, "takes no scale_out"),
     (2, {"input": ROWS, "quant_out": ROWS.view(torch.uint8).flatten()[:1920]}, "overlap input"),
+    (
+        2,
+        {"quant_out": zeros(TOKENS, HIDDEN, dtype=torch.float8_e5m2)},
+        "must be torch.float8_e4m3fn",
+    ),
+    (2, {"quant_out": zeros(TOKENS, HIDDEN // 2 - 8)}, "quant_out must hold 1920 bytes"),
+    (2, {"quant_out": zeros(TOKENS, 2 * HIDDEN, dtype=torch.uint8)}, "quant_out must have shape"),
+    (3, {"scale_out": zeros(5120, dtype=torch.float8_e8m0fnu)}, "must be torch.float8_e4m3fn"),
     (3, {"scale_out": None}, "needs scale_out"),
     (3, {"scale_out": zeros(TOKENS, 40, dtype=torch.uint8)}, "must hold 5120 bytes"),
     (3, {"layout_code": 3}, "layout_code must be"),
     (6, {"moe_reduction_device_num_experts": None}, "needs moe_reduction_device_num_experts"),
     (6, {"moe_reduction_scale_input": torch.ones(TOKENS, TOP_K)}, r"shape \(5, 3\)"),
+    (6, {"moe_reduction_active_experts_token_input": zeros(3, TOP_K, HIDDEN)}, "expert-major"),
+    (6, {"input": ROWS.to("meta")}, "input is on meta"),
     (7, {"expanded_idx_to_permuted_idx": None}, "needs expanded_idx_to_permuted_idx"),
     (7, {"expanded_idx_to_permuted_idx": zeros(TOKENS, TOP_K).long()}, "torch.int32"),
     (7, {"input": ROWS, "norm_out": ROWS}, "must not overlap input"),
     (7, {"moe_finalize_backend": "other"}, "moe_finalize_backend"),
     (8, {"block_quant_group_size": None}, "needs block_quant_group_size"),
-    (8, {"block_quant_group_size": 40}, "power of two"),
     (8, {"block_quant_group_size": 256}, "divides 640"),
     (8, {"scale_out": zeros(TOKENS, 2).int()}, r"strides \(1, 4\)"),
-    (10, {"scale_factor": 1.0}, "takes no scale_factor"),
     (10, {"scale_out": zeros(TOKENS, 1)}, "torch.float32"),
-    (13, {"block_quant_group_size": 32}, "takes no block_quant_group_size"),
 ]
 
 
 @pytest.mark.parametrize(("pattern", "changes", "complaint"), REFUSED)
 def test_a_bad_call_is_refused_before_any_write(workspace, pattern, changes, complaint):
     arguments, outputs = call_of(pattern)
+    # What a good call leaves behind must not let a bad one pass.
+    allreduce_fusion(workspace=workspace, pattern=pattern, **arguments, **call_of(pattern)[1])
     with pytest.raises(ValueError, match=complaint):
         allreduce_fusion(
             **{"workspace": workspace, "pattern": pattern, **arguments, **outputs, **changes}

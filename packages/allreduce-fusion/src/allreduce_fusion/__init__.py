@@ -13,7 +13,13 @@ from ._ops.all_gather import (
     supports_all_gather_gated_residual_next_rmsnorm,
     supports_all_gather_rmsnorm_fp4_quantize,
 )
-from ._ops.all_reduce import allreduce_fusion, trtllm_mnnvl_fused_allreduce_add_rmsnorm
+from ._ops.all_reduce import allreduce_fusion
+from ._ops.mnnvl_fronts import (
+    mpi_barrier,
+    trtllm_mnnvl_allreduce,
+    trtllm_mnnvl_fused_allreduce_add_rmsnorm,
+    trtllm_mnnvl_fused_allreduce_add_rmsnorm_quant,
+)
 from ._ops.moe_finalize import (
     MoEFinalizeAllReduceWorkspace,
     moe_finalize_rmsnorm_allreduce,
@@ -22,9 +28,23 @@ from ._ops.moe_finalize import (
 from ._ops.patterns import (
     AllReduceFusionPattern,
     MNNVLAllreduceFusionStrategy,
+    MNNVLQuantType,
     QuantizationSFLayout,
 )
-from ._workspace import AllReduceFusionWorkspace, create_allreduce_fusion_workspace
+from ._ops.trtllm_fronts import (
+    compute_fp4_swizzled_layout_sf_size,
+    trtllm_allreduce_fusion,
+    trtllm_create_ipc_workspace_for_all_reduce_fusion,
+    trtllm_destroy_ipc_workspace_for_all_reduce_fusion,
+    trtllm_moe_allreduce_fusion,
+    trtllm_moe_finalize_allreduce_fusion,
+)
+from ._workspace import (
+    AllReduceFusionWorkspace,
+    MNNVLAllReduceFusionWorkspace,
+    TRTLLMAllReduceFusionWorkspace,
+    create_allreduce_fusion_workspace,
+)
 
 __all__ = [
     "AllGatherDualNormWorkspace",
@@ -32,16 +52,28 @@ __all__ = [
     "AllReduceFusionPattern",
     "AllReduceFusionWorkspace",
     "LLAllGatherDualNormTuning",
+    "MNNVLAllReduceFusionWorkspace",
     "MNNVLAllreduceFusionStrategy",
+    "MNNVLQuantType",
     "MoEFinalizeAllReduceWorkspace",
     "QuantizationSFLayout",
+    "TRTLLMAllReduceFusionWorkspace",
     "all_gather_gated_residual_next_rmsnorm",
     "all_gather_rmsnorm_fp4_quantize",
     "allreduce_fusion",
+    "compute_fp4_swizzled_layout_sf_size",
     "create_allreduce_fusion_workspace",
     "moe_finalize_rmsnorm_allreduce",
+    "mpi_barrier",
     "supports_all_gather_gated_residual_next_rmsnorm",
     "supports_all_gather_rmsnorm_fp4_quantize",
     "supports_moe_finalize_rmsnorm_allreduce",
+    "trtllm_allreduce_fusion",
+    "trtllm_create_ipc_workspace_for_all_reduce_fusion",
+    "trtllm_destroy_ipc_workspace_for_all_reduce_fusion",
+    "trtllm_mnnvl_allreduce",
     "trtllm_mnnvl_fused_allreduce_add_rmsnorm",
+    "trtllm_mnnvl_fused_allreduce_add_rmsnorm_quant",
+    "trtllm_moe_allreduce_fusion",
+    "trtllm_moe_finalize_allreduce_fusion",
 ]

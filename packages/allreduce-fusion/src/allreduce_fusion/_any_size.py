@@ -7,18 +7,24 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 from typing import Any, cast
 
 import torch
 
 from ._ops.all_reduce import allreduce_fusion
-from ._ops.patterns import MNNVLAllreduceFusionStrategy
+from ._ops.patterns import (
+    MNNVLAllreduceFusionStrategy,
+    last_output,
+    returns_norm_out,
+    without_unused,
+)
 from ._workspace import AllReduceFusionWorkspace, create_allreduce_fusion_workspace
 
 _TOKENS, _HIDDEN = 2048, 8192
 _TILE_ROWS = 128  # Swizzled scales can be cut only between tiles.
 _PARAMETERS = tuple(inspect.signature(allreduce_fusion).parameters)
-_WITH_A_ROW_A_TOKEN = ("input", "output", "residual_in", "residual_out", "norm_out", "quant_out")
+_WITH_A_ROW_A_TOKEN = ("input", "output", "residual_in", "residual_out", "norm_out")
 # With these, a row of the input is not a token. Such a round must fit as it is.
 _OF_EXPERTS = ("expanded_idx_to_permuted_idx", "moe_reduction_scale_input")
 
@@ -58,24 +64,33 @@ def allreduce_any_size(*args: Any, **kwargs: Any) -> torch.Tensor:
         return allreduce_fusion(*args, **kwargs)
     # Both transports give the same bits, and only one is sure to fit.
     call: dict[str, Any] = dict(zip(_PARAMETERS, args, strict=False), **kwargs)
-    call["use_oneshot"] = None
+    call = without_unused({**call, "use_oneshot": None})
     rows = call["input"]
-    tokens = step = len(rows)
+    tokens = step = math.prod(rows.shape[:-1])
     while step > _TILE_ROWS and not workspace.holds(step, rows):
         step = max(step // (2 * _TILE_ROWS), 1) * _TILE_ROWS
     if step == tokens or any(call.get(name) is not None for name in _OF_EXPERTS):
         return allreduce_fusion(**call)
 
+    last, shape, dtype = last_output(call)
+    if call.get(last) is None:
+        call[last] = rows.new_empty(shape, dtype=dtype)
     given = {name: call[name] for name in _WITH_A_ROW_A_TOKEN if call.get(name) is not None}
     matrices = {name: tensor.view(tokens, -1) for name, tensor in given.items()}
+    if (codes := call.get("quant_out")) is not None:  # It may be mere storage, and too long.
+        given["quant_out"] = codes
+        codes = codes.view(-1) if codes.itemsize == 1 else codes.view(-1).view(torch.uint8)
+        matrices["quant_out"] = codes[: tokens * shape[-1]].view(tokens, shape[-1])
     if (scales := call.get("scale_out")) is not None:
-        if scales.dim() != 2 or len(scales) < tokens:
+        if scales.dim() < 2 or math.prod(scales.shape[:-1]) < tokens:
             raise ValueError(f"scale_out needs a row for each token, and is {tuple(scales.shape)}")
-        given["scale_out"] = matrices["scale_out"] = scales
-    results, returned = [], None
+        matrices["scale_out"] = scales.view(-1, scales.shape[-1])
     for start in range(0, tokens, step):
         stop = start + step if start + step < tokens else None  # The last has the scales' padding.
         piece = {name: matrix[start:stop] for name, matrix in matrices.items()}
-        results.append(allreduce_fusion(**{**call, **piece}))
-        returned = next((given[name] for name in piece if piece[name] is results[-1]), None)
-    return torch.cat(results) if returned is None else returned
+        allreduce_fusion(**{**call, **piece})
+    prefers_norm = "norm_out" in given and returns_norm_out(
+        workspace._asked_backend, call["pattern"]
+    )
+    result: torch.Tensor = given["norm_out" if prefers_norm else last]
+    return result

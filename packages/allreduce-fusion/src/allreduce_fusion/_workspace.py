@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
+import mnnvl_memory
 from mnnvl_memory import CommBackend, all_ranks_agree
 from mnnvl_memory.comm import resolve_comm
 from mnnvl_memory.devices import DeviceLike, resolve_device
@@ -104,6 +105,8 @@ class Workspace:
         if isinstance(channel, KernelChannel):
             self._multicast_ptr = channel.args.workspace.multicast or 0
         self._handle = new_handle(self)
+        #: Calls that have been checked and planned, by signature.
+        self._calls: dict[Hashable, Any] = {}
         self.device = request.device
         self.timeout_sec = request.timeout_sec
 
@@ -166,8 +169,23 @@ def channel_of(workspace: W, kind: type[W]) -> Channel:
 class AllReduceFusionWorkspace(Workspace):
     """The workspace of `allreduce_fusion`. `create_allreduce_fusion_workspace` makes one."""
 
-    #: The settings it was created with.
-    metadata: dict[str, Any]
+    def __init__(
+        self,
+        settings: Settings,
+        shape: Mapping[str, object],
+        size_buffer: Callable[[int], int],
+        *,
+        sums_per_row: int = 2,
+    ) -> None:
+        super().__init__(settings, shape, size_buffer, sums_per_row=sums_per_row)
+        place = {"backend": self._asked_backend, "tp_size": self.world_size, "tp_rank": self.rank}
+        #: The settings it was created with.
+        self.metadata: dict[str, Any] = {**shape, **place}
+
+    @property
+    def tp_size(self) -> int:
+        """`world_size`."""
+        return self.world_size
 
     @property
     def batch_invariant(self) -> bool:
@@ -205,6 +223,118 @@ class AllReduceFusionWorkspace(Workspace):
         return MNNVLAllreduceFusionStrategy.TWOSHOT
 
 
+class TRTLLMAllReduceFusionWorkspace(AllReduceFusionWorkspace):
+    """The "trtllm" backend. Created like this, it has room for one-shot at every size."""
+
+    def __init__(
+        self,
+        tp_size: int,
+        tp_rank: int,
+        max_token_num: int,
+        hidden_dim: int,
+        dtype: torch.dtype = torch.float16,
+        comm_backend: CommBackend | None = None,
+        group: dist.ProcessGroup | None = None,
+        *,
+        device: DeviceLike = None,
+        timeout_sec: float = DEFAULT_TIMEOUT_SEC,
+        num_sms: int | None = None,
+    ) -> None:
+        ranks = (tp_size, tp_rank, group, comm_backend)
+        shape = _shape(max_token_num, hidden_dim, dtype, force_oneshot_support=True)
+        settings = Settings(*ranks, "trtllm", device, timeout_sec, num_sms)
+        super().__init__(settings, shape, lambda ranks: _buffer_bytes(ranks, shape))
+
+    @property
+    def workspace_tensor(self) -> torch.Tensor:
+        """The `workspace_ptrs` of the `trtllm_*` functions: a handle that keeps this alive."""
+        handle: Any = self._handle.clone()
+        handle.owner = self
+        return handle  # type: ignore[no-any-return]
+
+
+class MNNVLAllReduceFusionWorkspace(AllReduceFusionWorkspace):
+    """The "mnnvl" backend, over `mapping`'s tensor-parallel group, which `comm_backend` holds.
+
+    `buffer_size_in_bytes` takes the place of the shape and dtype.
+    """
+
+    def __init__(
+        self,
+        mapping: mnnvl_memory.Mapping,
+        max_num_tokens: int | None = None,
+        hidden_dim: int | None = None,
+        dtype: torch.dtype | None = None,
+        buffer_size_in_bytes: int | None = None,
+        comm_backend: CommBackend | None = None,
+        *,
+        device: DeviceLike = None,
+        timeout_sec: float = DEFAULT_TIMEOUT_SEC,
+        num_sms: int | None = None,
+    ) -> None:
+        def size_buffer(ranks: int) -> int:
+            if buffer_size_in_bytes is None:
+                return _buffer_bytes(ranks, shape)
+            return whole_number("buffer_size_in_bytes", buffer_size_in_bytes, 1, 1 << 48)
+
+        shape = _shape(max_num_tokens, hidden_dim, dtype)
+        shape["buffer_size_in_bytes"] = buffer_size_in_bytes
+        ranks = (mapping.tp_size, mapping.tp_rank, None, comm_backend)
+        settings = Settings(*ranks, "mnnvl", device, timeout_sec, num_sms)
+        super().__init__(settings, shape, size_buffer)
+
+    @property
+    def buffer_size_bytes(self) -> int:
+        """The room that one round has."""
+        return self._geometry.buffer_bytes
+
+    @staticmethod
+    def get_required_buffer_size_bytes(
+        tp_size: int,
+        num_tokens: int,
+        hidden_dim: int,
+        dtype: torch.dtype,
+        strategy: MNNVLAllreduceFusionStrategy = MNNVLAllreduceFusionStrategy.AUTO,
+    ) -> int:
+        """The `buffer_size_in_bytes` that a call of this shape needs."""
+        vectors = row_vectors(hidden_dim, dtype)
+        transport = plan.preferred_transport(tp_size, num_tokens, vectors)
+        if (one_shot := as_use_oneshot(strategy)) is not None:
+            transport = Transport.ONE_SHOT if one_shot else Transport.TWO_SHOT
+        return plan.bytes_needed(transport, tp_size, num_tokens, vectors)
+
+
+_CLASS_OF_BACKEND: dict[str, type[AllReduceFusionWorkspace]] = {
+    "trtllm": TRTLLMAllReduceFusionWorkspace,
+    "mnnvl": MNNVLAllReduceFusionWorkspace,
+}
+
+
+def _shape(
+    max_token_num: int | None,
+    hidden_dim: int | None,
+    dtype: torch.dtype | None,
+    force_oneshot_support: bool = False,
+    use_fp32_lamport: bool = False,
+) -> dict[str, Any]:
+    return {
+        "max_token_num": max_token_num,
+        "hidden_dim": hidden_dim,
+        "dtype": dtype,
+        "force_oneshot_support": bool(force_oneshot_support),
+        "use_fp32_lamport": bool(use_fp32_lamport) or dtype == torch.float32,
+    }
+
+
+def _buffer_bytes(ranks: int, shape: Mapping[str, Any]) -> int:
+    rows = whole_number("max_token_num", shape["max_token_num"], 1, MAX_ROWS)
+    hidden = whole_number("hidden_dim", shape["hidden_dim"], 1, 1 << 31)
+    vectors = row_vectors(hidden, shape["dtype"])
+    if shape["use_fp32_lamport"]:
+        vectors = row_vectors(hidden, torch.float32)
+    return plan.all_reduce_buffer_bytes(ranks, rows, vectors, shape["force_oneshot_support"])
+
+
 def create_allreduce_fusion_workspace(
     backend: str = "auto",
     world_size: int | None = None,
@@ -236,13 +366,7 @@ def create_allreduce_fusion_workspace(
     rows. `gpus_per_node` and `topology` are only checked: set-up finds out both by itself.
     `in_switch_reduction` lets the switch add two-shot rounds, and gives up batch invariance.
     """
-    metadata: dict[str, Any] = {
-        "max_token_num": max_token_num,
-        "hidden_dim": hidden_dim,
-        "dtype": dtype,
-        "force_oneshot_support": bool(force_oneshot_support),
-        "use_fp32_lamport": bool(use_fp32_lamport) or dtype == torch.float32,
-    }
+    shape = _shape(max_token_num, hidden_dim, dtype, force_oneshot_support, use_fp32_lamport)
 
     def size_buffer(ranks: int) -> int:
         if group is not None and process_group is not None and group is not process_group:
@@ -251,15 +375,12 @@ def create_allreduce_fusion_workspace(
             raise ValueError(f"topology must be 'single_node' or 'multi_node', not {topology!r}")
         if gpus_per_node is not None:
             whole_number("gpus_per_node", gpus_per_node, 1, 1 << 16)
-        rows = whole_number("max_token_num", max_token_num, 1, MAX_ROWS)
-        hidden = whole_number("hidden_dim", hidden_dim, 1, 1 << 31)
-        vectors = row_vectors(hidden, metadata["dtype"])
-        if use_fp32_lamport:
-            vectors = row_vectors(hidden, torch.float32)
-        return plan.all_reduce_buffer_bytes(ranks, rows, vectors, force_oneshot_support)
+        return _buffer_bytes(ranks, shape)
 
     ranks = (world_size, rank, process_group if group is None else group, comm_backend)
     settings = Settings(*ranks, backend, device, timeout_sec, num_sms, in_switch_reduction)
-    workspace = AllReduceFusionWorkspace(settings, metadata, size_buffer)
-    workspace.metadata = {**metadata, "backend": workspace._asked_backend}
+    workspace = AllReduceFusionWorkspace(settings, shape, size_buffer)
+    # FlashInfer's callers expect their backend's class, and which that is may be known only now.
+    name = workspace.backend if workspace._asked_backend == "auto" else workspace._asked_backend
+    workspace.__class__ = _CLASS_OF_BACKEND.get(name, AllReduceFusionWorkspace)
     return workspace

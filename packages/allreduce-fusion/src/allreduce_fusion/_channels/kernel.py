@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import ctypes
+import functools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -20,6 +23,15 @@ from .base import FIRST_ROUND, Channel
 
 _EMPTY_WORD = -(1 << 31)
 _CACHED_KERNELS = 4096
+
+
+class Recording(NamedTuple):
+    """A round that can be repeated on other tensors of the same shapes."""
+
+    launch: BoundKernel
+    args: bytes
+    #: A pointer's place in `args`, in words, and its index among a replay's addresses.
+    pointers: list[tuple[int, int]]
 
 
 class KernelChannel(Channel):
@@ -43,6 +55,9 @@ class KernelChannel(Channel):
                 **Layout.of(geometry)._asdict(),
             )
         )
+        self._arg_bytes = memoryview(self.args).cast("B")
+        self._arg_words = self._arg_bytes.cast("Q")
+        self._repeatable: BoundKernel | None = None
         self._last_stream = self._last_eager_stream = torch.cuda.current_stream(self._device)
         #: The stream on which a round needs no ordering, if there is one.
         self._ordered_handle: int | None = self._last_stream.cuda_stream
@@ -55,7 +70,7 @@ class KernelChannel(Channel):
         args = self.args
         source_name, args.source = source.operands()
         epilogue_name, operands, stashed_bytes = epilogue.operands()
-        vectors = plan.vectors
+        vectors, scratch = plan.vectors, None
         stash_bytes = vectors * stashed_bytes
         if stash_bytes > MAX_STASH_BYTES:  # The row then waits in residual_out.
             stash_bytes = 0
@@ -71,7 +86,31 @@ class KernelChannel(Channel):
                 self._bound.clear()
             name = abi.kernel_name(plan, source_name, epilogue_name)
             kernel = self._bound[key] = self._bind(name, plan, stash_bytes, pdl)
+        self._repeatable = kernel if scratch is None else None
         kernel()
+
+    def record(self, index_of: Mapping[str, int]) -> Recording | None:
+        """The round that has just run, unless it needed memory of its own.
+
+        `index_of` takes each of its pointers, such as "norm.gamma", to an index among the addresses
+        that `replay` will be given.
+        """
+        if self._repeatable is None:
+            return None
+        pointers = [(_word_of(pointer), index) for pointer, index in index_of.items()]
+        return Recording(self._repeatable, bytes(self._arg_bytes), pointers)
+
+    def replay(self, recording: Recording, addresses: Sequence[int], scale: float | None) -> None:
+        """`scale` replaces the number by which a norm is quantised."""
+        if current_stream_handle(self._device.index) != self._ordered_handle:
+            self._follow_current_stream()
+        launch, self._arg_bytes[:], pointers = recording
+        words = self._arg_words
+        for word, index in pointers:
+            words[word] = addresses[index]
+        if scale is not None:
+            self.args.norm.scale = scale
+        launch()
 
     def reset(self, active_ranks: Sequence[int]) -> None:
         layout = Layout.of(self.geometry)
@@ -103,6 +142,14 @@ class KernelChannel(Channel):
         self._last_stream, self._ordered_handle = stream, None
         if not is_captured:
             self._last_eager_stream, self._ordered_handle = stream, stream.cuda_stream
+
+
+@functools.cache
+def _word_of(pointer: str) -> int:
+    operands, field = pointer.split(".")
+    offset = getattr(abi.Args, operands).offset
+    offset += getattr(type(getattr(abi.Args(), operands)), field).offset
+    return int(offset) // ctypes.sizeof(ctypes.c_void_p)
 
 
 def _is_capturing(stream: torch.cuda.Stream) -> bool:

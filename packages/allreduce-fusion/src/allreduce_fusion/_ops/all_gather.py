@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import CommBackend, formats
 from mnnvl_memory.devices import DeviceLike
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC
+from mnnvl_memory.operators import split_scale
 from mnnvl_memory.settings import whole_number
 
 from .._round.abi import Quantizer, Transport
@@ -18,7 +21,8 @@ from .._round.epilogues import DualNorm, Epilogue, Norm, Quantization, Store
 from .._round.plan import MAX_ROWS, bytes_needed, make_plan, row_vectors
 from .._round.sources import Rows
 from .._workspace import Settings, Workspace, channel_of
-from .checks import TensorChecks, finite, matrix_shape, passes
+from .checks import TensorChecks, batch_and_width, finite, passes
+from .tracing import trace_outputs
 
 _BF16 = (torch.bfloat16,)
 _FLOAT = (torch.float32,)
@@ -63,25 +67,27 @@ class _AllGatherWorkspace(Workspace):
         self._pdl = bool(enable_pdl)
 
     def all_gather(self, shard: Tensor) -> Tensor:
-        """Every rank's `[tokens, hidden / ranks]` shard side by side, and no more. Collective."""
+        """Every rank's `[..., hidden / ranks]` shard side by side, and no more. Collective."""
+        if is_dynamo_compiling():
+            return trace_outputs("gather_columns", self, shard, self.hidden_dim)[0]
         channel_of(self, _AllGatherWorkspace)
         checks, shape = self._check_shard("shard", shard)
         output = shard.new_empty(shape)
         self._gather(shard, Store(output))
         return checks.for_inference(output)
 
-    def _check_shard(self, name: str, shard: Tensor) -> tuple[TensorChecks, tuple[int, int]]:
-        tokens = matrix_shape(name, shard)[0]
-        if tokens > self.max_token_num:
+    def _check_shard(self, name: str, shard: Tensor) -> tuple[TensorChecks, tuple[int, ...]]:
+        batch = batch_and_width(name, shard)[0]
+        if (tokens := math.prod(batch)) > self.max_token_num:
             raise ValueError(f"{name} has {tokens} tokens; max_token_num is {self.max_token_num}")
         checks = TensorChecks(self.device)
-        checks.input(name, shard, (tokens, self.hidden_dim // self.world_size), _BF16)
-        return checks, (tokens, self.hidden_dim)
+        checks.input(name, shard, (*batch, self.hidden_dim // self.world_size), _BF16)
+        return checks, (*batch, self.hidden_dim)
 
     def _gather(self, shard: Tensor, epilogue: Epilogue) -> None:
-        channel = self._life.rounds
+        channel, tokens = self._life.rounds, math.prod(shard.shape[:-1])
         plan = make_plan(
-            channel.geometry, Transport.ALL_GATHER, shard.shape[0], self.hidden_dim, shard.dtype
+            channel.geometry, Transport.ALL_GATHER, tokens, self.hidden_dim, shard.dtype
         )
         channel.run(plan, Rows(shard), epilogue, self._pdl, True)
 
@@ -179,14 +185,14 @@ def _check_dual_norm(
     beta: Tensor,
     next_weight: Tensor,
     post_weight: Tensor | None,
-) -> tuple[TensorChecks, tuple[int, int]]:
+) -> tuple[TensorChecks, tuple[int, ...]]:
     checks, shape = workspace._check_shard("branch_shard", branch_shard)
     checks.input("residual", residual, shape, _FLOAT)
-    checks.input("alpha", alpha, shape[1:], _FLOAT)
-    checks.input("beta", beta, shape[1:], _FLOAT)
-    checks.input("next_weight", next_weight, shape[1:], _BF16)
+    checks.input("alpha", alpha, shape[-1:], _FLOAT)
+    checks.input("beta", beta, shape[-1:], _FLOAT)
+    checks.input("next_weight", next_weight, shape[-1:], _BF16)
     if post_weight is not None:
-        checks.input("post_weight", post_weight, shape[1:], _BF16)
+        checks.input("post_weight", post_weight, shape[-1:], _BF16)
     return checks, shape
 
 
@@ -226,6 +232,11 @@ def all_gather_gated_residual_next_rmsnorm(
     u = alpha · residual + beta · b / sqrt(mean(b²) + post_eps)
     y = u / sqrt(mean(u²) + next_eps) · (next_weight + next_gain_center)
     """
+    if is_dynamo_compiling():
+        tensors = (branch_shard, residual, alpha, beta, next_weight, post_weight)
+        numbers = (post_eps, post_gain_center, next_eps, next_gain_center, workspace.hidden_dim)
+        updated, normed = trace_outputs("gather_dual_norm", workspace, *tensors, *numbers)
+        return updated, normed
     channel_of(workspace, AllGatherDualNormWorkspace)
     checks, shape = _check_dual_norm(
         workspace, branch_shard, residual, alpha, beta, next_weight, post_weight
@@ -243,13 +254,13 @@ def _check_norm_quant(
     weight: Tensor,
     global_scale: Tensor,
     num_tokens: int,
-) -> tuple[tuple[int, int], Tensor | float]:
+) -> tuple[tuple[int, ...], Tensor | float]:
     if shard is None:
         raise ValueError("shard is needed: a push_plane is not supported")
     checks, shape = workspace._check_shard("shard", shard)
-    if num_tokens not in (0, shape[0]):
-        raise ValueError(f"num_tokens is {num_tokens}, but shard has {shape[0]} tokens")
-    checks.input("weight", weight, shape[1:], _BF16)
+    if num_tokens not in (0, tokens := math.prod(shape[:-1])):
+        raise ValueError(f"num_tokens is {num_tokens}, but shard has {tokens} tokens")
+    checks.input("weight", weight, shape[-1:], _BF16)
     return shape, checks.scale("global_scale", global_scale)
 
 
@@ -281,11 +292,15 @@ def all_gather_rmsnorm_fp4_quantize(
 
     What is quantised is `bf16(x / sqrt(mean(x²) + eps) · (weight + gain_center))`.
     """
+    if is_dynamo_compiling():
+        operands = (shard, weight, *split_scale(global_scale), eps, gain_center, num_tokens)
+        values, scales = trace_outputs("gather_fp4", workspace, *operands, workspace.hidden_dim)
+        return values, scales
     channel_of(workspace, AllGatherNormQuantWorkspace)
-    (tokens, hidden), scale = _check_norm_quant(workspace, shard, weight, global_scale, num_tokens)
+    (*batch, hidden), scale = _check_norm_quant(workspace, shard, weight, global_scale, num_tokens)
     constants = finite("eps", eps, 0), finite("gain_center", gain_center)
-    values = shard.new_empty((tokens, hidden // 2), dtype=torch.uint8)
-    scales = values.new_empty((tokens, hidden // formats.NVFP4_BLOCK_SIZE))
+    values = shard.new_empty((*batch, hidden // 2), dtype=torch.uint8)
+    scales = values.new_empty((*batch, hidden // formats.NVFP4_BLOCK_SIZE))
     quantization = Quantization(Quantizer.NVFP4, values, scales, scale)
     workspace._gather(shard, Norm(weight, *constants, quantization=quantization))
     return values, scales

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -22,13 +22,13 @@ def required(name: str, value: T | None) -> T:
     return value
 
 
-def matrix_shape(name: str, tensor: Tensor) -> tuple[int, int]:
+def batch_and_width(name: str, tensor: Tensor) -> tuple[tuple[int, ...], int]:
+    """The dimensions over which a tensor's rows lie, and the length of a row."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.dim() != 2:
-        raise ValueError(f"{name} must have two dimensions, not shape {tuple(tensor.shape)}")
-    rows, columns = tensor.shape
-    return rows, columns
+    if tensor.dim() < 2:
+        raise ValueError(f"{name} needs at least two dimensions, not shape {tuple(tensor.shape)}")
+    return tuple(tensor.shape[:-1]), tensor.shape[-1]
 
 
 def finite(name: str, value: float, minimum: float = -math.inf) -> float:
@@ -48,9 +48,39 @@ def passes(check: Callable[[], object]) -> bool:
 
 
 def _has_same_rows(tensor: Tensor, shape: tuple[int, ...]) -> bool:
-    """Whether it is `shape` flattened, or with its rows in batches."""
-    has_batches = tensor.dim() > len(shape) == 2 and tensor.shape[-1] == shape[-1]
-    return tensor.numel() == math.prod(shape) and (tensor.dim() == 1 or has_batches)
+    """Whether it is `shape` flattened, or only one of the two has its rows in batches.
+
+    Two different sets of batch dimensions are most likely a transposition.
+    """
+    is_regrouped = min(tensor.dim(), len(shape)) == 2 and tensor.shape[-1] == shape[-1]
+    return tensor.numel() == math.prod(shape) and (tensor.dim() == 1 or is_regrouped)
+
+
+class _Span(NamedTuple):
+    name: str
+    start: int
+    size: int
+    alignment: int
+    in_place: bool
+
+
+class Placement(NamedTuple):
+    """What `TensorChecks` asks of addresses, for later calls that differ only in those."""
+
+    #: A tensor's index, and its alignment.
+    alignments: list[tuple[int, int]]
+    #: An output's index and size, another tensor's, and whether they may be the same.
+    pairs: list[tuple[int, int, int, int, bool]]
+
+    def allows(self, addresses: Sequence[int]) -> bool:
+        for index, alignment in self.alignments:
+            if addresses[index] % alignment:
+                return False
+        for index, size, other, other_size, may_be_same in self.pairs:
+            distance = addresses[index] - addresses[other]
+            if -size < distance < other_size and (distance or not may_be_same):
+                return False
+        return True
 
 
 class TensorChecks:
@@ -62,7 +92,8 @@ class TensorChecks:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self._spans: list[tuple[int, int, str, bool]] = []
+        self._spans: list[_Span] = []
+        self._pairs: list[tuple[_Span, _Span, bool]] = []
         self._tracked: list[Tensor] = []
 
     def input(
@@ -76,7 +107,7 @@ class TensorChecks:
         alignment: int = VECTOR_BYTES,
     ) -> None:
         start = self._start(name, tensor, shape, dtypes, alignment)
-        self._spans.append((start, start + tensor.nbytes, name, in_place))
+        self._spans.append(_Span(name, start, tensor.nbytes, alignment, in_place))
 
     def output(
         self,
@@ -89,13 +120,25 @@ class TensorChecks:
         alignment: int = VECTOR_BYTES,
     ) -> None:
         start = self._start(name, tensor, shape, dtypes, alignment)
-        end = start + tensor.nbytes
-        for other_start, other_end, other, other_in_place in self._spans:
-            if start < other_end and other_start < end:
-                same = start == other_start and end == other_end
-                if not (same and in_place and other_in_place):
-                    raise ValueError(f"{name} must not overlap {other}")
-        self._spans.append((start, end, name, False))
+        span = _Span(name, start, tensor.nbytes, alignment, False)
+        for other in self._spans:
+            may_be_same = in_place and other.in_place and span.size == other.size
+            distance = start - other.start
+            if -span.size < distance < other.size and (distance or not may_be_same):
+                raise ValueError(f"{name} must not overlap {other.name}")
+            self._pairs.append((span, other, may_be_same))
+        self._spans.append(span)
+
+    def placement(self, index_of: Mapping[str, int]) -> Placement:
+        """The rules for the addresses of the checked tensors that `index_of` names."""
+        return Placement(
+            [(index_of[it.name], it.alignment) for it in self._spans if it.name in index_of],
+            [
+                (index_of[one.name], one.size, index_of[other.name], other.size, may_be_same)
+                for one, other, may_be_same in self._pairs
+                if one.name in index_of and other.name in index_of
+            ],
+        )
 
     def scale(self, name: str, scale: Tensor | float) -> Tensor | float:
         """An input that is a positive number, or one FP32 value on the device."""
@@ -108,14 +151,9 @@ class TensorChecks:
             raise ValueError(f"{name} must hold one value, not {scale.numel()}")
         return scale
 
-    def for_inference(self, result: Tensor, *other_outputs: Tensor | None) -> Tensor:
-        """`result`. A backward pass that reaches it, or another output, raises."""
-        if not self._tracked:
-            return result
-        for output in other_outputs:
-            if output is not None and output is not result:
-                inference_only(output, *self._tracked)
-        return inference_only(result, *self._tracked)
+    def for_inference(self, result: Tensor) -> Tensor:
+        """`result`. A backward pass that reaches it raises."""
+        return inference_only(result, *self._tracked) if self._tracked else result
 
     def _start(
         self,

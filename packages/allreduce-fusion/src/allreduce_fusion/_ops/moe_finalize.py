@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import CommBackend
 from mnnvl_memory.devices import DeviceLike
@@ -16,7 +19,8 @@ from .._round.epilogues import Store
 from .._round.plan import MAX_ROWS, all_reduce_buffer_bytes, plan_all_reduce, row_vectors
 from .._round.sources import NormedExperts
 from .._workspace import Settings, Workspace, channel_of
-from .checks import TensorChecks, finite, matrix_shape, passes
+from .checks import TensorChecks, batch_and_width, finite, passes
+from .tracing import trace_finalize
 
 _BF16 = (torch.bfloat16,)
 _WEIGHT_DTYPES = (torch.bfloat16, torch.float32)
@@ -89,17 +93,17 @@ def _check(
     norm_weight: Tensor,
     output: Tensor,
 ) -> tuple[TensorChecks, int]:
-    workspace._check_width(matrix_shape("routed_rows", routed_rows)[1])
-    tokens = matrix_shape("permuted_idx", permuted_idx)[0]
-    if tokens > workspace.max_token_num:
+    workspace._check_width(batch_and_width("routed_rows", routed_rows)[1])
+    batch = batch_and_width("permuted_idx", permuted_idx)[0]
+    if (tokens := math.prod(batch)) > workspace.max_token_num:
         raise ValueError(f"there are {tokens} tokens; max_token_num is {workspace.max_token_num}")
-    routes = (tokens, workspace.top_k)
+    routes = (*batch, workspace.top_k)
     checks = TensorChecks(workspace.device)
     checks.input("routed_rows", routed_rows, None, _BF16)
     checks.input("route_weights", route_weights, routes, _WEIGHT_DTYPES, alignment=1)
     checks.input("permuted_idx", permuted_idx, routes, (torch.int32,), alignment=4)
     checks.input("norm_weight", norm_weight, (workspace.hidden_dim,), _BF16)
-    checks.output("output", output, (tokens, workspace.hidden_dim), _BF16)
+    checks.output("output", output, (*batch, workspace.hidden_dim), _BF16)
     return checks, tokens
 
 
@@ -135,12 +139,17 @@ def moe_finalize_rmsnorm_allreduce(
     `gain_center`, zₖ is rmsnorm(v · γ), or rmsnorm(v) · γ if not `weight_before_norm`. An index
     outside `routed_rows` is skipped.
     """
+    if is_dynamo_compiling():
+        inputs = (routed_rows, route_weights, permuted_idx, norm_weight)
+        trace_finalize(workspace, inputs, output, eps, gain_center, bool(weight_before_norm))
+        return
     channel = channel_of(workspace, MoEFinalizeAllReduceWorkspace)
     checks, tokens = _check(
         workspace, routed_rows, route_weights, permuted_idx, norm_weight, output
     )
     constants = finite("eps", eps, 0), finite("gain_center", gain_center), bool(weight_before_norm)
-    source = NormedExperts(routed_rows, permuted_idx, route_weights, norm_weight, *constants)
+    rows, indices = routed_rows.flatten(0, -2), permuted_idx.flatten(0, -2)
+    source = NormedExperts(rows, indices, route_weights, norm_weight, *constants)
     plan = plan_all_reduce(channel.geometry, tokens, workspace.hidden_dim, torch.bfloat16, None)
     channel.run(plan, source, Store(output), workspace._pdl, True)
     checks.for_inference(output)

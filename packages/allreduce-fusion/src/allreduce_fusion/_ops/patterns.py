@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import enum
+from typing import Any
+
+import torch
 
 from mnnvl_memory.formats import ScaleLayout
 from mnnvl_memory.settings import flag
 
-from .._round.abi import Quantizer
+from .._round.abi import Quantizer, Transport
+from .._round.plan import preferred_transport, row_vectors
 
 
 class AllReduceFusionPattern:
@@ -45,6 +49,15 @@ class MNNVLAllreduceFusionStrategy(enum.Enum):
     TWOSHOT = 1
     AUTO = 99
 
+    @staticmethod
+    def select_strategy(
+        tp_size: int, num_tokens: int, hidden_dim: int, dtype: torch.dtype
+    ) -> MNNVLAllreduceFusionStrategy:
+        """What `AUTO` means for this shape, in a workspace that has room for both."""
+        transport = preferred_transport(tp_size, num_tokens, row_vectors(hidden_dim, dtype))
+        kind = MNNVLAllreduceFusionStrategy
+        return kind.ONESHOT if transport == Transport.ONE_SHOT else kind.TWOSHOT
+
 
 def as_use_oneshot(strategy: MNNVLAllreduceFusionStrategy | int) -> bool | None:
     """`strategy`, which may be FlashInfer's enum, as a value for `use_oneshot`."""
@@ -80,6 +93,66 @@ QUANTIZER_OF_PATTERN = {
     _P.kARResidualRMSNormOutMXFP8Quant: Quantizer.MXFP8,
 }
 FINALIZE_PATTERNS = (_P.kMoEFinalizeARResidualRMSNorm, _P.kMoEFinalizeARResidualRMSNormFP8Quant)
+
+
+class MNNVLQuantType:
+    """The quantiser of `trtllm_mnnvl_fused_allreduce_add_rmsnorm_quant`."""
+
+    NONE = 0
+    FP8 = 1
+    NVFP4 = 2
+    DYNAMIC_FP8 = 3
+    MXFP8 = 4
+    PER_TOKEN_GROUP_FP8_PACKED = 5
+
+
+_OF_NORM = ("residual_in", "rms_gamma", "residual_out", "norm_out")
+_OF_REDUCTION = (
+    "moe_reduction_device_num_experts",
+    "moe_reduction_scale_input",
+    "moe_reduction_active_experts_token_input",
+    "moe_reduction_token_input",
+)
+_OF_FINALIZE = ("expanded_idx_to_permuted_idx", "expert_scale_factor", "shared_expert_output")
+_MOE_PATTERNS = (_P.kMoEReductionARResidualRMSNorm, *FINALIZE_PATTERNS)
+
+
+def quantizer_of(pattern: int, quant_out: object) -> Quantizer | None:
+    """An MoE pattern with no quantiser of its own makes NVFP4 if it is given a `quant_out`."""
+    is_nvfp4 = pattern in _MOE_PATTERNS and quant_out is not None
+    return QUANTIZER_OF_PATTERN.get(pattern, Quantizer.NVFP4 if is_nvfp4 else None)
+
+
+def without_unused(call: dict[str, Any]) -> dict[str, Any]:
+    """`allreduce_fusion`'s arguments, with None for those that their pattern has no use for.
+
+    FlashInfer ignores them, so its callers may pass one set of arguments for every pattern.
+    """
+    pattern = call["pattern"]
+    quantizer = quantizer_of(pattern, call.get("quant_out"))
+    uses = (
+        (_OF_NORM, pattern != _P.kAllReduce),
+        (_OF_REDUCTION, pattern == _P.kMoEReductionARResidualRMSNorm),
+        (_OF_FINALIZE, pattern in FINALIZE_PATTERNS),
+        (("quant_out",), quantizer is not None),
+        (("scale_out",), quantizer not in (None, Quantizer.STATIC_FP8)),
+        (("scale_factor",), quantizer in (Quantizer.STATIC_FP8, Quantizer.NVFP4)),
+        (("block_quant_group_size",), quantizer == Quantizer.GROUP_FP8),
+    )
+    return {**call, **{name: None for names, is_used in uses if not is_used for name in names}}
+
+
+def last_output(call: dict[str, Any]) -> tuple[str, tuple[int, ...], torch.dtype]:
+    """The name of the pattern's last output, and the shape and dtype that it is allocated with."""
+    pattern, rows = call["pattern"], call["input"]
+    indices = call.get("expanded_idx_to_permuted_idx")
+    batch, hidden = (rows if indices is None else indices).shape[:-1], rows.shape[-1]
+    quantizer = quantizer_of(pattern, call.get("quant_out"))
+    if quantizer is None:
+        return "output" if pattern == _P.kAllReduce else "norm_out", (*batch, hidden), rows.dtype
+    if quantizer == Quantizer.NVFP4:
+        return "quant_out", (*batch, hidden // 2), torch.uint8
+    return "quant_out", (*batch, hidden), torch.float8_e4m3fn
 
 
 def returns_norm_out(asked_backend: str, pattern: int) -> bool:

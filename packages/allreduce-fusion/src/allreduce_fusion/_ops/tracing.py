@@ -1,11 +1,12 @@
-"""What `allreduce_fusion` does while `torch.compile` traces it: it puts an operator in the graph.
+"""What a collective does while `torch.compile` traces it: it puts an operator in the graph.
 
-An operator may not return one of its arguments, so this allocates the result and the operator only
-writes.
+An operator may not return one of its arguments. So where an output can be given, it is allocated
+here, and the operator only writes.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,26 +14,17 @@ from torch import Tensor
 
 from mnnvl_memory.operators import TOKEN, inference_only, split_scale
 
-from .._round.abi import Quantizer
-from .._workspace import AllReduceFusionWorkspace
-from .patterns import (
-    FINALIZE_PATTERNS,
-    QUANTIZER_OF_PATTERN,
-    AllReduceFusionPattern,
-    returns_norm_out,
-)
-
-OUTPUTS = ("output", "residual_out", "norm_out", "quant_out", "scale_out")
+from .._workspace import AllReduceFusionWorkspace, Workspace
+from .call import OUTPUTS
+from .patterns import last_output, returns_norm_out, without_unused
 
 
-def trace(workspace: AllReduceFusionWorkspace, **call: Any) -> Tensor:
+def trace(workspace: AllReduceFusionWorkspace, call: dict[str, Any]) -> Tensor:
     """`call` has the function's arguments by name, and so has the operator."""
-    name, columns, dtype = _result(call)
+    call = without_unused(call)
+    name, shape, dtype = last_output(call)
     if call[name] is None:
-        indices = call["expanded_idx_to_permuted_idx"]
-        is_finalize = call["pattern"] in FINALIZE_PATTERNS and indices is not None
-        tokens = (indices if is_finalize else call["input"]).shape[0]
-        call[name] = call["input"].new_empty(tokens, columns, dtype=dtype)
+        call[name] = call["input"].new_empty(shape, dtype=dtype)
     if name == "quant_out" and call["norm_out"] is not None:
         name = "norm_out" if returns_norm_out(workspace._asked_backend, call["pattern"]) else name
 
@@ -41,22 +33,31 @@ def trace(workspace: AllReduceFusionWorkspace, **call: Any) -> Tensor:
     arguments = {**call, **{key: it.detach() for key, it in tensors.items() if it.requires_grad}}
     arguments["scale_tensor"], arguments["scale_factor"] = split_scale(call["scale_factor"])
     torch.ops.allreduce_fusion.allreduce_fusion(**arguments, handle=workspace._handle, token=TOKEN)
-    if tracked and torch.is_grad_enabled():
-        # By a copy: torch 2.11 traces an autograd function as if it changed nothing in place.
-        for output in (call[it] for it in OUTPUTS if call[it] is not None):
-            if output.is_floating_point():
-                output.copy_(inference_only(output.clone(), *tracked))
+    _refuse_gradients([call[it] for it in OUTPUTS if call[it] is not None], tracked)
     return call[name]  # type: ignore[no-any-return]
 
 
-def _result(call: dict[str, Any]) -> tuple[str, int, Any]:
-    """The pattern's last output, with its width and dtype."""
-    hidden, dtype = call["input"].shape[-1], call["input"].dtype
-    if call["pattern"] == AllReduceFusionPattern.kAllReduce:
-        return "output", hidden, dtype
-    quantizer = QUANTIZER_OF_PATTERN.get(call["pattern"])
-    if quantizer is None and call["quant_out"] is None:
-        return "norm_out", hidden, dtype
-    if quantizer in (None, Quantizer.NVFP4):  # An MoE pattern that is given quant_out makes NVFP4.
-        return "quant_out", hidden // 2, torch.uint8
-    return "quant_out", hidden, torch.float8_e4m3fn
+def trace_outputs(operator: str, workspace: Workspace, *operands: Any) -> list[Tensor]:
+    """The results of an operator that allocates them."""
+    tracked = [it for it in operands if isinstance(it, Tensor) and it.requires_grad]
+    plain = [it.detach() if isinstance(it, Tensor) else it for it in operands]
+    outputs = getattr(torch.ops.allreduce_fusion, operator)(*plain, workspace._handle, TOKEN)
+    outputs = [outputs] if isinstance(outputs, Tensor) else outputs
+    return [inference_only(output, *tracked) for output in outputs]
+
+
+def trace_finalize(
+    workspace: Workspace, inputs: Sequence[Tensor], output: Tensor, *constants: float
+) -> None:
+    tracked = [it for it in (*inputs, output) if it.requires_grad]
+    plain = [it.detach() if it.requires_grad else it for it in (*inputs, output)]
+    torch.ops.allreduce_fusion.moe_finalize(*plain, *constants, workspace._handle, TOKEN)
+    _refuse_gradients([output], tracked)
+
+
+def _refuse_gradients(written: Sequence[Tensor], tracked: Sequence[Tensor]) -> None:
+    if tracked and torch.is_grad_enabled():
+        # By a copy: torch 2.11 traces an autograd function as if it changed nothing in place.
+        for output in written:
+            if output.is_floating_point():
+                output.copy_(inference_only(output.clone(), *tracked))

@@ -31,7 +31,8 @@ _SMALLEST_GROUP_SCALE = 1e-10
 
 def _write(output: Tensor | None, values: Tensor) -> None:
     if output is not None:
-        output.view(-1).view(torch.uint8).copy_(values.reshape(-1).view(torch.uint8))
+        written = values.reshape(-1).view(torch.uint8)
+        output.view(-1).view(torch.uint8)[: len(written)].copy_(written)
 
 
 def _amax_over_448(blocks: Tensor) -> Tensor:
@@ -40,7 +41,7 @@ def _amax_over_448(blocks: Tensor) -> Tensor:
 
 
 def _write_packed_exponents(exponents: Tensor, scale_out: Tensor) -> None:
-    rows, words = scale_out.shape
+    rows, words = len(exponents), scale_out.shape[-1]
     padded_rows = round_up(rows, 4)
     padded = pad(exponents, (0, 4 * words - exponents.shape[1], 0, padded_rows - rows))
     span = (words - 1) * padded_rows + rows if rows else 0

@@ -119,6 +119,12 @@ def all_reduce_buffer_bytes(ranks: int, rows: int, vectors: int, force_one_shot:
     return max(two_shot, one_shot if force_one_shot else min(one_shot, _ONE_SHOT_RESERVE_BYTES))
 
 
+def preferred_transport(ranks: int, rows: int, vectors: int) -> Transport:
+    is_small = (ranks - 1) * rows * vectors * VECTOR_BYTES <= _ONE_SHOT_RECEIVED_BYTES
+    # Between two ranks, both send as much.
+    return Transport.ONE_SHOT if is_small or ranks <= 2 else Transport.TWO_SHOT
+
+
 def choose_transport(
     geometry: Geometry, rows: int, vectors: int, use_oneshot: bool | None
 ) -> Transport:
@@ -129,8 +135,8 @@ def choose_transport(
     two_shot = Transport.IN_SWITCH if geometry.in_switch else Transport.TWO_SHOT
     if use_oneshot is not None:
         choices = [Transport.ONE_SHOT if use_oneshot else two_shot]
-    elif ranks <= 2 or (ranks - 1) * rows * vectors * VECTOR_BYTES <= _ONE_SHOT_RECEIVED_BYTES:
-        choices = [Transport.ONE_SHOT, two_shot]  # Between two ranks, both send as much.
+    elif preferred_transport(ranks, rows, vectors) == Transport.ONE_SHOT:
+        choices = [Transport.ONE_SHOT, two_shot]
     else:
         choices = [two_shot, Transport.ONE_SHOT]
     needs = [bytes_needed(choice, ranks, rows, vectors) for choice in choices]

@@ -38,7 +38,7 @@ class Rows(NamedTuple):
     rows: Tensor
 
     def compute(self) -> Tensor:
-        return self.rows
+        return self.rows.flatten(0, -2)
 
     def operands(self) -> tuple[str, SourceOperands]:
         return "rows", SourceOperands(self.rows.data_ptr(), row_pitch=_row_pitch(self.rows))
