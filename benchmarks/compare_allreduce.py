@@ -2,6 +2,7 @@
 
     python benchmarks/compare_allreduce.py flashinfer PEER_FOLDER [--ranks 8 --ranks 4] [--json]
     python benchmarks/compare_allreduce.py unfused [--json]
+    python benchmarks/compare_allreduce.py host [--json]
 
 PEER_FOLDER holds FlashInfer's allreduce.so. All ranks share one GPU, each on a lane of SMs, so this
 measures launches, synchronisation and memory traffic. It does not measure NVLink.
@@ -12,6 +13,7 @@ from __future__ import annotations
 import os
 import statistics
 import threading
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -313,6 +315,53 @@ def unfused(
             times = {"unfused_us": apart, "fused_us": fused, "speedup": apart / fused}
             rows.append({"operation": name, "tokens": count, **times})
     report(f"{ranks} ranks, hidden {HIDDEN}, top-{TOP_K}", rows, json)
+
+
+def time_host(context: RankContext, tokens: int) -> list[dict[str, Any]]:
+    def median(step: Callable[[], object]) -> float:
+        samples = []
+        for _ in range(41):
+            context.synchronize()  # Fifty launches then fit the queue, so that none blocks.
+            start = time.perf_counter()
+            for _ in range(50):
+                step()
+            samples.append((time.perf_counter() - start) / 50 * 1e6)
+        return statistics.median(samples)
+
+    x, residual, added, normed = randn(4, tokens, HIDDEN)
+    gamma, (a, b, total) = randn(HIDDEN), randn(3, 64)
+    with fusion.create_allreduce_fusion_workspace("auto", 1, 0, tokens, HIDDEN, BF16) as workspace:
+
+        def fused(norm_out: Tensor | None) -> Tensor:
+            return fusion.allreduce_fusion(
+                x,
+                workspace,
+                PATTERN,
+                launch_with_pdl=True,
+                residual_in=residual,
+                residual_out=added,
+                norm_out=norm_out,
+                rms_gamma=gamma,
+            )
+
+        times = {
+            "given": (median(lambda: fused(normed)), median(lambda: torch.add(a, b, out=total))),
+            "allocated": (median(lambda: fused(None)), median(lambda: torch.add(a, b))),
+        }
+        expected = torch.rms_norm(x.float() + residual, [HIDDEN], gamma.float(), EPS)
+        for result in normed, fused(None):
+            require_close("the norm", result, expected)
+    return [
+        {"result": name, "call_us": call, "torch_add_us": add, "launches": call / add}
+        for name, (call, add) in times.items()
+    ]
+
+
+@app.command()
+def host(tokens: Annotated[int, typer.Option(min=1)] = 8, json: JsonOption = False) -> None:
+    """The host's time for an eager call on one rank, beside that for a small torch launch."""
+    rows = run_ranks(time_host, 1, tokens, device="cuda")[0]
+    report("Host time of all-reduce + residual + RMSNorm", rows, json)
 
 
 if __name__ == "__main__":
