@@ -3,15 +3,19 @@
 import ctypes
 import uuid
 from contextlib import closing
+from unittest import mock
 
 import pytest
 import torch
 
 from mnnvl_memory import (
+    SIGNAL_PAD_SIZE,
     Mapping,
     McastGPUBuffer,
     MnnvlConfig,
     MnnvlMemory,
+    MPIBackend,
+    MpiComm,
     SetupError,
     SymmDeviceMemory,
     ThreadBackend,
@@ -30,6 +34,30 @@ def test_ranks_are_numbered_by_tensor_then_context_then_pipeline():
         it = Mapping(24, rank, tp_size=4, cp_size=2, pp_size=3, moe_ep_size=2)
         assert (it.pp_rank, it.cp_rank, it.tp_rank) == place
         assert (it.moe_tp_size, it.moe_ep_rank, it.local_rank) == (2, rank % 2, rank % 8)
+
+
+def test_a_mapping_lists_its_groups_neighbours_layers_and_experts():
+    it = Mapping(12, 6, 4, tp_size=4, pp_size=3, moe_ep_size=2)
+    assert (it.tp_group, it.cp_group, it.pp_group) == ([4, 5, 6, 7], [6], [2, 6, 10])
+    assert (it.moe_tp_group, it.moe_ep_group, it.moe_tp_rank) == ([4, 6], [6, 7], 1)
+    assert it.moe_tp_groups == [[0, 2], [1, 3], [4, 6], [5, 7], [8, 10], [9, 11]]
+    assert (it.has_tp(), it.has_cp(), it.has_pp(), it.has_moe_ep()) == (True, False, True, True)
+    assert (it.node_rank, it.local_rank, it.is_multi_node()) == (1, 2, True)
+    assert (it.prev_pp_rank(), it.next_pp_rank(), it.is_second_last_pp_rank()) == (2, 10, True)
+    assert (it.pp_layers(8), it.ep_experts(6)) == ([3, 4, 5], [0, 1, 2])
+    assert {it: 1}[Mapping.from_dict(it.to_dict())] == 1
+    with pytest.raises(ValueError, match="7 experts do not divide among 2 ranks"):
+        it.ep_experts(7)
+
+
+def test_moe_groups_stay_within_a_context_ranks_tensor_parallel_group():
+    it = Mapping(8, 5, tp_size=4, cp_size=2, moe_cluster_size=2)
+    assert (it.cp_group, it.moe_tp_group, it.moe_cluster_group) == ([1, 5], [5, 7], [4, 5])
+
+
+def test_auto_parallel_leaves_the_sizes_open():
+    it = Mapping(4, 3, auto_parallel=True)
+    assert (it.tp_rank, it.cp_rank, it.pp_rank) == (0, 0, 0)
 
 
 @pytest.mark.parametrize(
@@ -61,13 +89,56 @@ def test_memory_follows_the_configured_granularity(device):
 
 
 def test_the_process_wide_communicator_is_the_default(monkeypatch):
-    monkeypatch.setattr(MnnvlMemory, "_process_comm", None)
+    monkeypatch.setattr(MnnvlMemory, "comm", None)
     (comm,) = ThreadBackend.create(1)
     MnnvlMemory.set_comm_from_config(Mapping(), MnnvlConfig(comm))
     assert MnnvlMemory.get_comm(Mapping()) is comm
     assert MnnvlMemory(Mapping(), 8, device="cpu").group.comm is comm
     with pytest.raises(ValueError, match="must hold the 2 ranks"):
         MnnvlMemory(Mapping(2, tp_size=2), 8, device="cpu")
+
+
+def test_comm_shows_the_launchers_communicator_and_binds_only_when_it_is_set(monkeypatch):
+    monkeypatch.setattr(MnnvlMemory, "comm", None)
+    memory = MnnvlMemory(Mapping(), 8, device="cpu")
+    assert MnnvlMemory.comm is memory.group.comm
+    assert MnnvlMemory.get_comm(Mapping()) is not memory.group.comm
+    (MnnvlMemory.comm,) = (chosen,) = ThreadBackend.create(1)
+    assert MnnvlMemory.get_comm(Mapping()) is chosen
+
+
+def test_the_mpi_communicator_that_is_set_is_the_default(monkeypatch):
+    monkeypatch.setattr(MpiComm, "_chosen", None)
+    proxy = MpiComm()
+    MpiComm.set_mpi_comm(mock.Mock(Get_rank=lambda: 5))
+    assert proxy.Get_rank() == MPIBackend().Get_rank() == 5
+
+
+def test_symmetric_memory_gives_its_sizes_and_views_of_its_buffer(device):
+    def rank_main(context):
+        it = SymmDeviceMemory(100, 2, context.rank, context.device, context.comm, False)
+        assert (it.get_rank(), it.get_world_size()) == (context.rank, 2)
+        assert it.get_allocation_size() >= it.get_usable_buffer_size() + SIGNAL_PAD_SIZE == 2148
+        pads = read(context.device, it.get_signal_pad_ptrs_dev(), 2, torch.int64)
+        assert pads.tolist() == it.get_signal_pad_ptrs_host()
+        it.get_unicast_buffer((2, 3), torch.int32, 19).fill_(context.rank)
+        context.synchronize()
+        for rank, address in enumerate(it.get_buffer_ptrs_host()):
+            assert read(context.device, address + 76, 6, torch.int32).tolist() == [rank] * 6
+        for offset in -1, 20:
+            with pytest.raises(ValueError, match="within the buffer's 100 bytes"):
+                it.get_unicast_buffer((2, 3), torch.int32, offset)
+        with pytest.raises(RuntimeError, match="enable_multicast=False"):
+            it.get_multicast_buffer((1,), torch.int32)
+        it.mc_ptr = it.uc_ptrs[1 - context.rank]  # Any mapped address can stand in.
+        assert it.get_multicast_buffer((1,), torch.int32, 2).data_ptr() == it.mc_ptr + 8
+        context.synchronize()
+        it.close()
+        assert not it.mapped
+        with pytest.raises(RuntimeError, match="closed"):
+            it.get_unicast_buffer((1,), torch.int32)
+
+    run_ranks(rank_main, 2, device=device)
 
 
 def read(device, address, count, dtype):
@@ -161,4 +232,5 @@ def test_mnnvl_needs_links_and_all_of_them_up(nvml, monkeypatch, links, supporte
 
     monkeypatch.setattr(nvml, "nvmlDeviceGetNvLinkCapability", capability)
     monkeypatch.setattr(nvml, "nvmlDeviceGetNvLinkState", lambda gpu, link: links[link])
-    assert MnnvlMemory.supports_mnnvl() is supported
+    assert MnnvlMemory.supports_mnnvl() is MnnvlMemory.support_nvlink() is supported
+    assert MnnvlMemory.support_nvlink(need_all_up=False) is bool(links)

@@ -14,7 +14,7 @@ from ._errors import (
 )
 from ._flashinfer.mapping import Mapping
 from ._flashinfer.mnnvl import MnnvlConfig, MnnvlMemory
-from ._flashinfer.symmetric import McastGPUBuffer, SymmDeviceMemory
+from ._flashinfer.symmetric import SIGNAL_PAD_SIZE, McastGPUBuffer, SymmDeviceMemory
 from ._memory.driver import checkCudaErrors
 from ._memory.group import NoSharedMemoryError, PeerGroup
 from ._memory.handles import HandleType
@@ -26,11 +26,12 @@ from ._memory.probes import (
     is_mnnvl_fabric_supported,
     is_multicast_supported,
 )
-from .comm import CommBackend, MPIBackend, ThreadBackend, TorchDistBackend
+from .comm import CommBackend, MPIBackend, MpiComm, ThreadBackend, TorchDistBackend
 from .devices import create_tensor_from_cuda_memory
 from .votes import all_ranks_agree, create_on_all_ranks
 
 __all__ = [
+    "SIGNAL_PAD_SIZE",
     "BuildError",
     "CommBackend",
     "HandleType",
@@ -40,6 +41,7 @@ __all__ = [
     "McastGPUBuffer",
     "MnnvlConfig",
     "MnnvlMemory",
+    "MpiComm",
     "MulticastMemory",
     "NoSharedMemoryError",
     "PeerGroup",

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import pickle
 import threading
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,7 @@ import torch.distributed as dist
 __all__ = [
     "CommBackend",
     "MPIBackend",
+    "MpiComm",
     "ThreadBackend",
     "TorchDistBackend",
     "as_comm",
@@ -95,19 +96,37 @@ class TorchDistBackend:
         return TorchDistBackend(group)
 
 
+class MpiComm:
+    """Has the attributes of the process's mpi4py communicator: `COMM_WORLD`, unless one is set."""
+
+    _chosen: ClassVar[Any] = None
+
+    @classmethod
+    def set_mpi_comm(cls, new_comm: Any) -> None:
+        """Make `new_comm` the default of every later `MPIBackend` too."""
+        MpiComm._chosen = new_comm
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(_process_mpi_comm(), name)
+
+
+def _process_mpi_comm() -> Any:
+    if MpiComm._chosen is not None:
+        return MpiComm._chosen
+    try:
+        from mpi4py import MPI
+    except ImportError as error:
+        raise ImportError(
+            "MPIBackend needs mpi4py: install mnnvl-memory[mpi], or pass a TorchDistBackend"
+        ) from error
+    return MPI.COMM_WORLD
+
+
 class MPIBackend:
-    """A communicator over an mpi4py communicator (default: `COMM_WORLD`)."""
+    """A communicator over an mpi4py communicator (default: `MpiComm`'s)."""
 
     def __init__(self, *, comm: Any = None) -> None:
-        if comm is None:
-            try:
-                from mpi4py import MPI
-            except ImportError as error:
-                raise ImportError(
-                    "MPIBackend needs mpi4py: install mnnvl-memory[mpi], or pass a TorchDistBackend"
-                ) from error
-            comm = MPI.COMM_WORLD
-        self._comm = comm
+        self._comm = _process_mpi_comm() if comm is None else comm
 
     def Get_rank(self) -> int:
         return int(self._comm.Get_rank())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from typing import ClassVar
+from weakref import WeakValueDictionary
 
 from .._memory.driver import call
 from .._memory.group import PeerGroup
@@ -45,7 +46,10 @@ class MnnvlMemory(PeerMemory):
     torch.distributed's if that is initialised, else MPI's.
     """
 
-    _process_comm: ClassVar[CommBackend | None] = None
+    #: The process's communicator: the one that was set, else the launcher's that was used last.
+    comm: ClassVar[CommBackend | None] = None
+    # Those were not chosen by anyone, so they do not bind memory for another mapping.
+    _found_comms: ClassVar[WeakValueDictionary[int, CommBackend]] = WeakValueDictionary()
 
     def __init__(
         self,
@@ -76,12 +80,22 @@ class MnnvlMemory(PeerMemory):
         return has_working_nvlinks()
 
     @staticmethod
+    def support_nvlink(need_all_up: bool = True) -> bool:
+        """`supports_mnnvl`; without `need_all_up`, links that are down count too."""
+        return has_working_nvlinks(need_all_up)
+
+    @staticmethod
     def set_comm_from_config(mapping: Mapping, config: MnnvlConfig | None = None) -> None:
         """Set the communicator for the whole process. Prefer the constructor's `config=`."""
         given = config.comm_backend if config else None
-        MnnvlMemory._process_comm = _tensor_parallel_comm(mapping, given)
+        MnnvlMemory.comm = _tensor_parallel_comm(mapping, given)
 
     @staticmethod
     def get_comm(mapping: Mapping) -> CommBackend:
         """The communicator that memory for `mapping` uses when it is given no config."""
-        return _tensor_parallel_comm(mapping, MnnvlMemory._process_comm)
+        chosen = MnnvlMemory.comm
+        if chosen is not None and id(chosen) not in MnnvlMemory._found_comms:
+            return _tensor_parallel_comm(mapping, chosen)
+        found = _tensor_parallel_comm(mapping, None)
+        MnnvlMemory._found_comms[id(found)] = MnnvlMemory.comm = found
+        return found

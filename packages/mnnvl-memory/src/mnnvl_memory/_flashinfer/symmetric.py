@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
+
 import torch
 
 from .._memory import driver
@@ -9,11 +12,11 @@ from .._memory.group import PeerGroup
 from .._memory.multicast import MulticastMemory
 from .._memory.peer_memory import PeerMemory
 from ..comm import CommBackend, resolve_comm
-from ..devices import DeviceLike
+from ..devices import DeviceLike, bytes_at
 from ..sizes import round_up
 from ..votes import require_equal, vote
 
-_SIGNAL_PAD_BYTES = 2048
+SIGNAL_PAD_SIZE = 2048
 _SIGNAL_PAD_ALIGNMENT = 16
 _LAMPORT_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -25,6 +28,8 @@ class SymmDeviceMemory:
     are the addresses of the same lists on the device. `mc_ptr` is 0 without `enable_multicast`.
     For a checkpoint, unmap and remap `memory`; that leaves the pads uninitialised too.
     """
+
+    SIGNAL_PAD_SIZE = SIGNAL_PAD_SIZE
 
     def __init__(
         self,
@@ -48,7 +53,7 @@ class SymmDeviceMemory:
         }
         require_equal(comm, "the memory", settings)
         pad_offset = round_up(buf_size, _SIGNAL_PAD_ALIGNMENT)
-        size = pad_offset + (_SIGNAL_PAD_BYTES if allocate_signal_pads else 0)
+        size = pad_offset + (SIGNAL_PAD_SIZE if allocate_signal_pads else 0)
         kind = MulticastMemory if enable_multicast else PeerMemory
         self.memory = memory = kind(PeerGroup(comm, device=device_idx), size)
         self.mc_ptr = memory.multicast_ptr if isinstance(memory, MulticastMemory) else 0
@@ -74,6 +79,45 @@ class SymmDeviceMemory:
     def get_buffer_ptrs_dev(self) -> int:
         """The address of a device array that holds every rank's unicast address."""
         return self.uc_ptrs_dev
+
+    def get_buffer_ptrs_host(self) -> list[int]:
+        return self.uc_ptrs
+
+    def get_signal_pad_ptrs_host(self) -> list[int]:
+        return self.signal_pads
+
+    def get_signal_pad_ptrs_dev(self) -> int:
+        return self.signal_pads_dev
+
+    def get_rank(self) -> int:
+        return self.group_rank
+
+    def get_world_size(self) -> int:
+        return self.group_size
+
+    def get_allocation_size(self) -> int:
+        """The bytes that each rank has allocated, with its signal pad and the rounding."""
+        return self.memory.rank_stride
+
+    def get_usable_buffer_size(self) -> int:
+        """`buf_size`: the signal pad follows it."""
+        return self.buf_size
+
+    @property
+    def mapped(self) -> bool:
+        return self.memory.mapped
+
+    def get_unicast_buffer(
+        self, sizes: Sequence[int], dtype: torch.dtype, storage_offset: int = 0
+    ) -> torch.Tensor:
+        """A view of this rank's buffer, from element `storage_offset` on."""
+        return self._view(self.uc_ptrs[self.group_rank], sizes, dtype, storage_offset)
+
+    def get_multicast_buffer(
+        self, sizes: Sequence[int], dtype: torch.dtype, storage_offset: int = 0
+    ) -> torch.Tensor:
+        """The same view at the multicast address, for kernels with `multimem` instructions."""
+        return self._view(self.get_multicast_ptr(), sizes, dtype, storage_offset)
 
     def lamport_initialize(self, rank: int, dtype: torch.dtype) -> None:
         """Fill `rank`'s buffer with -0.0 and wait until that is done. Local."""
@@ -101,6 +145,19 @@ class SymmDeviceMemory:
         if not 0 <= rank < self.group_size:
             raise ValueError(f"rank {rank} is outside a group of {self.group_size}")
 
+    def _view(
+        self, address: int, sizes: Sequence[int], dtype: torch.dtype, offset: int
+    ) -> torch.Tensor:
+        self.memory._require_mapped()
+        start, size = offset * dtype.itemsize, math.prod(sizes) * dtype.itemsize
+        if min(offset, *sizes, 0) < 0 or start + size > self.buf_size:
+            raise ValueError(
+                f"{tuple(sizes)} values of {dtype} from element {offset} on do not lie within "
+                f"the buffer's {self.buf_size} bytes"
+            )
+        flat = bytes_at(address + start, size, self.memory.device, self.memory)
+        return flat.view(dtype).view(tuple(sizes))
+
     def _initialize(self, pad_offset: int) -> None:
         own = self.memory.as_torch_strided_tensor(torch.uint8)[self.group_rank]
         own[pad_offset:].zero_()
@@ -123,3 +180,8 @@ class McastGPUBuffer(SymmDeviceMemory):
         comm_backend_for_handle_transfer: CommBackend | None = None,
     ) -> None:
         super().__init__(buf_size, group_size, group_rank, device, comm_backend_for_handle_transfer)
+
+    @property
+    def mcast_device_memory(self) -> SymmDeviceMemory:
+        """This object: FlashInfer's wraps a `SymmDeviceMemory`, and ours is one."""
+        return self

@@ -95,10 +95,10 @@ def is_mnnvl_fabric_supported(device_idx: int) -> bool:
     )
 
 
-def has_working_nvlinks() -> bool:
+def has_working_nvlinks(need_all_up: bool = True) -> bool:
     def probe() -> bool:
         states = nvlink_states(resolve_device("cuda").index)
-        return bool(states) and all(states)
+        return bool(states) and (all(states) or not need_all_up)
 
     return _holds("NVLink", probe)
 
