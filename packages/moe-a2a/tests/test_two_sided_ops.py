@@ -195,6 +195,7 @@ class Routed:
             [sorted({owner[it] for it in picks if it in owner}) for picks in ids.tolist()]
             for ids in self.ids
         ]
+        self.owner = owner
         self.arrivals = [[] for _ in ranks]
         for source in ranks:
             for token, targets in enumerate(self.targets[source]):
@@ -246,8 +247,29 @@ class Routed:
             assert cumsum.tolist() == [sum(peer <= it for peer, _ in pairs) for it in ranks]
         expected = torch.zeros(len(self.ids[rank]), self.top_k, 6)
         for token, targets in enumerate(self.targets[rank]):
-            expected[token, : len(targets)] = self.rows[rank][token]
+            owners = [self.owner.get(it) for it in self.ids[rank][token].tolist()]
+            expected[token, [owners.index(it) for it in targets]] = self.rows[rank][token]
         assert torch.equal(returned, expected.flatten(0, 1))
+
+
+def test_a_backward_index_is_the_tokens_first_pick_of_that_rank(device):
+    workspace = shared_workspace(2, device)
+
+    def rank_main(context):
+        end = initialize(context, workspace)
+        ids = int32([[3, 0, 1], [-1, 2, 3]]).to(device)
+        context.synchronize()
+        backward = moe_prepare(ids, None, None, workspace, 2, context.rank, 2, 4, 4, 3)[6]
+        options = {"num_experts": 4, "max_tokens": 2, "invalid_expert_id": -1, "by_pick": True}
+        routing = end.dispatch(ids, None, [], **options)[0]
+        context.synchronize()
+        with pytest.raises(ValueError, match="no routing made with by_pick"):
+            end.combine(routing, torch.empty(4, 8, device=device))
+        with pytest.raises(ValueError, match="returns_per_token must be at least 3"):
+            end.dispatch(ids, None, [], returns_per_token=2, **options)
+        return backward[:3].tolist()
+
+    assert run_ranks(rank_main, 2, device=device) == [[1, 0, 4]] * 2
 
 
 def run_rounds(context, rounds, prepare_workspace, comm_workspace):

@@ -50,6 +50,7 @@ class _RouteArgs(ctypes.Structure):
         ("num_experts", ctypes.c_int32),
         ("returns_per_token", ctypes.c_int32),
         ("recv_rows", ctypes.c_int32),
+        ("by_pick", ctypes.c_int32),
     )
 
 
@@ -199,6 +200,7 @@ class CudaTransport:
             num_experts,
             routing.returns_per_token,
             routing.recv_indices.numel(),
+            routing.by_pick,
         )
         self._kernels.launch("route", args, self._layout.world_size, _ROUTE_THREADS, pdl=True)
 

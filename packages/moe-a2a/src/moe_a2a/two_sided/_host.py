@@ -111,11 +111,15 @@ class HostTransport:
         world_size = self._layout.world_size
         active = torch.zeros(world_size, dtype=torch.bool, device="cpu")
         active[self._peers] = True
-        goes_to = ExpertPlacement(num_experts, world_size).destinations(expert_ids) & active
+        placement = ExpertPlacement(num_experts, world_size)
+        goes_to = placement.destinations(expert_ids) & active
         peers, tokens = goes_to.T.nonzero(as_tuple=True)
-        lower_peers = goes_to.cumsum(1)[tokens, peers] - 1
+        if routing.by_pick:
+            places = (placement.owners(expert_ids)[tokens] == peers[:, None]).byte().argmax(1)
+        else:
+            places = goes_to.cumsum(1)[tokens, peers] - 1
         routing.send_indices[: len(tokens)] = tokens
-        routing.backward_indices[: len(tokens)] = tokens * routing.returns_per_token + lower_peers
+        routing.backward_indices[: len(tokens)] = tokens * routing.returns_per_token + places
         routing.fan_out.copy_(goes_to.sum(1))
         torch.arange(len(routing.recv_indices), out=routing.recv_indices, device="cpu")
 

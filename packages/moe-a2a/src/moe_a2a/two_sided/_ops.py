@@ -88,7 +88,8 @@ def moe_prepare(
 
     Returns the received ids (padded with `slot_count`) and weights, the send cumsum and indices,
     the recv cumsum and indices, the backward indices, and the statistics of all ranks. Backward
-    indices address `[tokens * top_k]` rows, among which a token's come in rank order.
+    indices address `[tokens * top_k]` rows: what a rank returns for a token goes to the place of
+    the token's first pick of that rank.
     """
     end = _initialised(workspace, ep_rank, ep_size)
     if experts_ids.shape[1:] != (top_k,):
@@ -105,7 +106,7 @@ def moe_prepare(
         max_tokens=max_token_count_per_rank,
         invalid_expert_id=slot_count,
         local_stats=experts_statics,
-        returns_per_token=top_k,
+        by_pick=True,
     )
     return (
         ids,

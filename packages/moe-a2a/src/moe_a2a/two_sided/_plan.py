@@ -50,7 +50,8 @@ class Routing:
     """The int32 index lists of one dispatch. Entries past a list's total are uninitialised.
 
     `backward_indices` gives each row sent a place in `[tokens, returns_per_token]`, where a
-    token's `fan_out` rows come first and in rank order.
+    token's `fan_out` rows come first and in rank order. With `by_pick`, the place is that of the
+    token's first pick of that rank instead.
     """
 
     send_cumsum: torch.Tensor
@@ -60,6 +61,7 @@ class Routing:
     backward_indices: torch.Tensor
     fan_out: torch.Tensor
     returns_per_token: int
+    by_pick: bool = False
 
 
 class Transport(Protocol):

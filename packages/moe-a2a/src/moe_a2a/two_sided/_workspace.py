@@ -139,11 +139,13 @@ class FifoWorkspace:
         invalid_expert_id: int,
         local_stats: torch.Tensor | None = None,
         returns_per_token: int | None = None,
+        by_pick: bool = False,
     ) -> Dispatched:
         """Send each token's int32 ids, FP32 weights and up to two payloads to its experts' ranks.
 
         The results have `world_size * max_tokens` rows. `local_stats`, int32 `[n]`, goes to every
-        rank. `returns_per_token` defaults to the most ranks that a token can go to.
+        rank. `returns_per_token` defaults to the most ranks that a token can go to, or to top-k
+        with `by_pick`, whose `Routing` is for `transfer` only.
         """
         self.check()
         self._check_tokens(expert_ids, weights, payloads, max_tokens)
@@ -151,7 +153,7 @@ class FifoWorkspace:
             raise ValueError(f"the number of experts must be 1 to {_MAX_COUNT}, not {num_experts}")
         if 0 <= invalid_expert_id < num_experts or not -(2**31) <= invalid_expert_id < 2**31:
             raise ValueError(f"the invalid id must be an int32 outside [0, {num_experts})")
-        routing = self._empty_routing(expert_ids, max_tokens, returns_per_token)
+        routing = self._empty_routing(expert_ids, max_tokens, returns_per_token, by_pick)
         stats = None if local_stats is None else self._stats_field(local_stats)
 
         def room_for(rows: torch.Tensor) -> torch.Tensor:
@@ -184,6 +186,8 @@ class FifoWorkspace:
     ) -> torch.Tensor:
         """Send the rows of a dispatch back, and sum each token's in FP32 in rank order."""
         self.check()
+        if routing.by_pick:
+            raise ValueError("combine sums in rank order, so it takes no routing made with by_pick")
         self._check_rows("expert_output", expert_output, len(routing.recv_indices))
         if expert_output.dtype not in SUMMABLE_DTYPES:
             raise TypeError(f"expert_output must be BF16, FP16 or FP32, not {expert_output.dtype}")
@@ -260,20 +264,25 @@ class FifoWorkspace:
         self._transport.exchange(fields, send, receive, phase, _signature(*numbers, *shapes))
 
     def _empty_routing(
-        self, expert_ids: torch.Tensor, max_tokens: int, returns_per_token: int | None
+        self,
+        expert_ids: torch.Tensor,
+        max_tokens: int,
+        returns_per_token: int | None,
+        by_pick: bool,
     ) -> Routing:
         tokens, top_k = expert_ids.shape
         ranks = self.world_size
         fan_out = min(top_k, ranks)
-        returns = fan_out if returns_per_token is None else returns_per_token
-        if returns < fan_out:
-            raise ValueError(f"returns_per_token must be at least {fan_out}, not {returns}")
+        fewest = top_k if by_pick else fan_out
+        returns = fewest if returns_per_token is None else returns_per_token
+        if returns < fewest:
+            raise ValueError(f"returns_per_token must be at least {fewest}, not {returns}")
         if max_tokens * max(ranks, returns) > _MAX_COUNT:
             raise ValueError(f"{max_tokens} tokens a rank would make over {_MAX_COUNT} rows")
         sent = max_tokens * fan_out
         sizes = (ranks, sent, ranks, ranks * max_tokens, sent, tokens)
         lists = expert_ids.new_empty(sum(sizes)).split_with_sizes(sizes)
-        return Routing(lists[0], lists[1], lists[2], lists[3], lists[4], lists[5], returns)
+        return Routing(lists[0], lists[1], lists[2], lists[3], lists[4], lists[5], returns, by_pick)
 
     def _stats_field(self, stats: torch.Tensor) -> Field:
         self._check_int32_list("the statistics", stats)

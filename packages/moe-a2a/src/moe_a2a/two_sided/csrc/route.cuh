@@ -21,7 +21,7 @@ struct RouteArgs {
   const int32_t* expert_ids;  // [tokens, top_k]
   int32_t* send_cumsum;       // [world_size]
   int32_t* send_indices;      // The token of each row sent.
-  int32_t* backward_indices;  // Its place in [tokens, returns_per_token], in rank order.
+  int32_t* backward_indices;  // Its place in [tokens, returns_per_token].
   int32_t* fan_out;           // [tokens]: how many ranks each goes to.
   int32_t* recv_cumsum;       // [world_size]
   int32_t* recv_indices;      // [recv_rows]: gets 0, 1, 2...
@@ -30,12 +30,14 @@ struct RouteArgs {
   int32_t num_experts;
   int32_t returns_per_token;
   int32_t recv_rows;
+  int32_t by_pick;  // A row returns to its first pick of that rank; otherwise in rank order.
 };
 
 // Where a token goes, as far as one peer's block cares.
 struct Destinations {
   int below_peer = 0;
   int to_peer = 0;
+  int first_pick = 0;
 };
 
 // The first num_experts % world_size ranks hold one expert more.
@@ -56,6 +58,7 @@ __device__ __forceinline__ Destinations destinations_of(const RouteArgs& args, i
     if (expert < 0 || expert >= args.num_experts) continue;
     const int owner = owner_of(expert, each, extra);
     if (owner > peer || !args.workspace.is_active(owner)) continue;
+    if (owner == peer && !found.to_peer) found.first_pick = pick;
     found.to_peer |= owner == peer;
 #pragma unroll
     for (int word = 0; word < kWords; ++word) {
@@ -99,7 +102,7 @@ __device__ __forceinline__ void list_tokens(const RouteArgs& args, int peer, int
     if (found.to_peer) {
       args.send_indices[position + prefix.before] = token;
       args.backward_indices[position + prefix.before] =
-          token * args.returns_per_token + found.below_peer;
+          token * args.returns_per_token + (args.by_pick ? found.first_pick : found.below_peer);
     }
     if (sees_all_ranks && token < args.tokens) {
       args.fan_out[token] = found.below_peer + found.to_peer;
