@@ -1,13 +1,16 @@
 """The functional ops, and the exchange at rank counts that no backend test can hold."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 import moe_a2a
-from mnnvl_memory import PeerGroup, PeerMemory, PeerTimeoutError, formats
+from mnnvl_memory import PeerGroup, PeerMemory, PeerTimeoutError, ThreadBackend, formats
 from mnnvl_memory.local import run_ranks
 from moe_a2a.exchange import Exchange, usable_sms
 from moe_a2a.layout import WorkspaceLayout
+from moe_a2a.one_sided import _ops
 from moe_a2a.protocols import Options
 from moe_a2a.shapes import CombineShape, DispatchShape
 
@@ -155,6 +158,65 @@ def test_check_raises_a_timeout(device):
         context.synchronize()
 
     run_ranks(on_rank, 2, device=device)
+
+
+def test_a_payload_is_wrapped_in_the_whole_workspace_or_in_one_ranks_row():
+    workspace, wrap = (
+        torch.zeros(2, 64, dtype=torch.uint8),
+        moe_a2a.moe_a2a_wrap_payload_tensor_in_workspace,
+    )
+    for view in wrap(workspace, [2], 80, 112, BF16), wrap(workspace[1], [2], 16, 48, BF16):
+        assert (view.shape, view.data_ptr()) == ((2, 8), workspace[1, 16].data_ptr())
+    with pytest.raises(ValueError, match="not in one rank's workspace"):
+        wrap(workspace[0], [2], 80, 112, BF16)
+
+
+@pytest.mark.parametrize(
+    ("is_peer_memory", "stream_sms", "share"),
+    [(False, 132, 16), (False, 16, None), (True, 132, None)],
+)
+def test_only_ranks_on_plain_streams_of_one_gpu_divide_it(is_peer_memory, stream_sms, share):
+    memory = PeerMemory(PeerGroup(ThreadBackend.create(1)[0], device="cpu"), 64)
+    rows = memory.as_torch_strided_tensor(torch.uint8) if is_peer_memory else torch.empty(1, 64)
+    with (
+        mock.patch.object(torch.Tensor, "is_cuda", True),
+        mock.patch("torch.cuda.get_device_properties") as properties,
+        mock.patch.object(_ops, "available_sms", return_value=stream_sms),
+    ):
+        properties().multi_processor_count = 132
+        assert _ops._share_of_one_gpu(rows.expand(8, -1)) == share
+
+
+@pytest.mark.gpu
+def test_one_thread_drives_eight_ranks_on_plain_streams():
+    ranks, tokens, hidden = 8, 256, 4096
+    size = moe_a2a.moe_a2a_get_workspace_size_per_rank(ranks, tokens, 2 * hidden, 2 * hidden)
+    workspace = torch.zeros(ranks, size, dtype=torch.uint8, device="cuda")
+    places = [
+        (
+            workspace,
+            moe_a2a.moe_a2a_initialize(workspace, it, ranks, tokens, timeout_sec=5),
+            tokens,
+            it,
+        )
+        for it in range(ranks)
+    ]
+    x = torch.randn(ranks, tokens, hidden, dtype=BF16, device="cuda")
+    ids = torch.rand(ranks, tokens, ranks, device="cuda").topk(2).indices.int()
+    output, streams = torch.empty_like(x), [torch.cuda.Stream() for _ in range(ranks)]
+    torch.cuda.synchronize()
+    received = []
+    for rank, place in enumerate(places):
+        with torch.cuda.stream(streams[rank]):
+            received.append(moe_a2a.moe_a2a_dispatch(ids[rank], [x[rank]], *place, ranks, 2, ranks))
+    torch.cuda.synchronize()
+    for rank, (place, ((rows,), offset, _)) in enumerate(zip(places, received, strict=True)):
+        with torch.cuda.stream(streams[rank]):
+            moe_a2a.moe_a2a_combine(rows, tokens, *place, ranks, 2, offset, output=output[rank])
+    torch.cuda.synchronize()
+    for place in places:
+        moe_a2a.moe_a2a_check(*place[:2])
+    assert torch.equal(output, x * 2)
 
 
 def test_a_mask_covers_256_ranks():

@@ -12,6 +12,7 @@ import torch
 
 from mnnvl_memory import settings
 from mnnvl_memory.deprecation import Deprecation
+from mnnvl_memory.devices import available_sms
 from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC
 from mnnvl_memory.operators import inference_only
 
@@ -67,6 +68,18 @@ def _require_claims(claimed: dict[str, int], actual: dict[str, int], origin: str
             raise ValueError(f"{name} is {value}, but {origin} with {actual[name]}")
 
 
+def _share_of_one_gpu(workspace: torch.Tensor) -> int | None:
+    """A rank's SMs if all ranks run on plain streams of one GPU, where all grids must fit at once.
+
+    Only torch's own allocations can be resized, and all of one lies on a single GPU.
+    """
+    if not workspace.is_cuda or not workspace.untyped_storage().resizable():
+        return None
+    whole = torch.cuda.get_device_properties(workspace.device).multi_processor_count
+    is_on_a_lane = available_sms(workspace.device) < whole
+    return None if is_on_a_lane else max(whole // len(workspace), 1)
+
+
 def moe_a2a_get_workspace_size_per_rank(
     ep_size: int,
     max_num_tokens: int,
@@ -104,15 +117,16 @@ def moe_a2a_initialize(
 
     All ranks must meet at a barrier afterwards. Keep the returned tensor itself, not a copy.
     With `backend="cake"`, kernels are compiled for `geometry`: top-k, the bytes of the widest
-    dispatch payload, and the bytes of a combine row.
+    dispatch payload, and the bytes of a combine row. If `workspace` is an ordinary CUDA tensor, its
+    ranks share that GPU, and `num_sms` defaults to an equal part of it.
     """
     if not _is_cake(backend) and geometry is not None:
         raise ValueError("geometry needs backend='cake'")
     size = workspace.shape[-1] * workspace.itemsize
     layout = WorkspaceLayout.filling(size, ep_size, max_num_tokens, eplb_stats_num_experts)
     num_sms = settings.NUM_SMS.read() if num_sms is None else num_sms
-    sms, budgeted = usable_sms(workspace.device, num_sms), num_sms is not None
-    options = Options(sms, budgeted=budgeted, shares_gpu=budgeted)
+    sms = usable_sms(workspace.device, _share_of_one_gpu(workspace) if num_sms is None else num_sms)
+    options = Options(sms, budgeted=num_sms is not None, shares_gpu=num_sms is not None)
     exchange = Exchange(workspace, layout, ep_rank, timeout_sec=timeout_sec)
     if geometry is not None and exchange.load_exact_kernels(exact := Geometry(ep_size, *geometry)):
         options = options._replace(geometry=exact)
@@ -292,7 +306,11 @@ def moe_a2a_wrap_payload_tensor_in_workspace(
     slice_end: int,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    """A `[*leading_shape, columns]` view of bytes counted from the start of rank 0's memory."""
+    """A `[*leading_shape, columns]` view of bytes counted from the start of rank 0's memory.
+
+    A `workspace` of one dimension is one rank's row, and they count from its start.
+    """
+    workspace = torch.atleast_2d(workspace).view(torch.uint8)
     rank, start = divmod(slice_start, workspace.stride(0))
     size = slice_end - slice_start
     if not (0 <= rank < len(workspace) and 0 < size <= workspace.shape[1] - start):
