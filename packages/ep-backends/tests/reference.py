@@ -95,7 +95,7 @@ def owner_table(num_experts, ranks):
 
 def raw(tensor):
     return (
-        tensor.contiguous().view(-1).view(torch.uint8)
+        tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
         if tensor.numel()
         else tensor.new_empty(0, dtype=torch.uint8)
     )
