@@ -21,6 +21,13 @@ def workspace_size(**options):
     return moe_a2a.moe_a2a_get_workspace_size_per_rank(2, 4, 64, 64, **options)
 
 
+def of_a_backend(read):
+    params = ep_backends.MoEEpCommParams(4, 2, 4, 64)
+    bootstrap = ep_backends.BootstrapConfig(1, 0, device="cpu")
+    with ep_backends.NVLinkOneSidedAlltoAll(bootstrap, params) as backend:
+        return read(backend)
+
+
 # For each old spelling: a use of it, and the same with its replacement.
 USES = {
     'backend="trtllm"': (lambda: workspace_size(backend="trtllm"), workspace_size),
@@ -31,6 +38,14 @@ USES = {
     "NVLinkOneSidedConfig.lamport_max_tokens": (
         lambda: NVLinkOneSidedConfig(lamport_max_tokens=7).sentinel_max_tokens,
         lambda: NVLinkOneSidedConfig(sentinel_max_tokens=7).sentinel_max_tokens,
+    ),
+    "NVLinkOneSidedAlltoAll.lamport_enabled": (
+        lambda: of_a_backend(lambda it: it.lamport_enabled),
+        lambda: of_a_backend(lambda it: it.sentinel_enabled),
+    ),
+    "NVLinkOneSidedAlltoAll.lamport_max_tokens": (
+        lambda: of_a_backend(lambda it: it.lamport_max_tokens),
+        lambda: of_a_backend(lambda it: it.sentinel_max_tokens),
     ),
 }
 
@@ -90,3 +105,17 @@ def test_a_removed_class_names_its_replacement(module, name, replacement):
 @pytest.mark.parametrize("module", [moe_a2a, ep_backends])
 def test_other_missing_names_are_attribute_errors(module):
     assert not hasattr(module, "misspelt")
+
+
+def test_a_mask_takes_its_ranks_under_either_name():
+    for keyword in "ranks", "active_ranks":
+        assert of_a_backend(lambda it, name=keyword: it.active_rank_mask(**{name: [0]}))[0] == 1
+    for arguments in {}, {"ranks": [0], "active_ranks": [0]}:
+        with pytest.raises(TypeError, match="either ranks or active_ranks"):
+            of_a_backend(lambda it, given=arguments: it.active_rank_mask(**given))
+
+
+@pytest.mark.parametrize("name", ["INT4", "MXINT4"])
+def test_a_format_of_weights_is_refused_for_rows(name):
+    with pytest.raises(ValueError, match="not a QuantFormat for rows"):
+        ep_backends.MoEEpCommParams(4, 2, 4, 64, dispatch_format=ep_backends.QuantFormat[name])

@@ -24,6 +24,9 @@ class QuantFormat(enum.IntEnum):
     MXFP8 = 4
     NVFP4 = 5
     MXFP4 = 6
+    # Formats of weights, which no dispatch carries.
+    MXINT4 = 7
+    INT4 = 8
     #: DeepSeekFp8 with each scale rounded up to a power of two.
     DeepSeekFp8Pow2 = 64
     #: The same, with only the scales' exponents: four to an int32, the first in the lowest byte.
@@ -44,15 +47,15 @@ _ROW_SHAPES = {
 }
 
 
-_FORMATS_BY_NAME = {member.name.lower(): member for member in QuantFormat}
+_FORMATS_BY_NAME = {member.name.lower(): member for member in _ROW_SHAPES}
 
 
 def as_quant_format(member: Any) -> QuantFormat:
     """Our member with the name of `member`, which may be FlashInfer's, or the name itself."""
     found = _FORMATS_BY_NAME.get(str(getattr(member, "name", member)).lower())
     if found is None:
-        known = ", ".join(QuantFormat.__members__)
-        raise ValueError(f"{member!r} is not a QuantFormat: use one of {known}")
+        known = ", ".join(it.name for it in _ROW_SHAPES)
+        raise ValueError(f"{member!r} is not a QuantFormat for rows: use one of {known}")
     return found
 
 

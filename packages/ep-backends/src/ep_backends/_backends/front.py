@@ -213,9 +213,14 @@ class Front(MoEEpCommunication, Generic[R]):
         """Memory for the expert output that saves `combine` a copy, if the backend has any."""
         return None
 
-    def active_rank_mask(self, ranks: Iterable[int]) -> torch.Tensor:
-        """The `active_rank_mask` argument in which only `ranks` take part."""
-        return mask_tensor(ranks, self.ep_size)
+    def active_rank_mask(
+        self, ranks: Iterable[int] | None = None, *, active_ranks: Iterable[int] | None = None
+    ) -> torch.Tensor:
+        """The `active_rank_mask` argument in which only `ranks`, or `active_ranks`, take part."""
+        given = [it for it in (ranks, active_ranks) if it is not None]
+        if len(given) != 1:
+            raise TypeError("pass either ranks or active_ranks")
+        return mask_tensor(given[0], self.ep_size)
 
     def set_active_ranks(self, ranks: Iterable[int]) -> None:
         """Leave ranks out between rounds. Only the one-sided backends can."""

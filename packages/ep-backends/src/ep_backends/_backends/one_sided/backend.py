@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from mnnvl_memory import CommBackend
+from mnnvl_memory.deprecation import Deprecation
 from mnnvl_memory.votes import vote
 from moe_a2a.one_sided import Geometry, Options, sentinel_limit
 
@@ -20,6 +21,15 @@ from .config import (
     with_environment,
 )
 from .tuning import geometry_key, load_thresholds
+
+_LAMPORT_ENABLED, _LAMPORT_MAX_TOKENS = (
+    Deprecation(
+        f"NVLinkOneSidedAlltoAll.lamport_{it}",
+        since="ep-backends 0.2.0",
+        replacement=f"sentinel_{it}",
+    )
+    for it in ("enabled", "max_tokens")
+)
 
 
 @register_communication("nvlink_one_sided")
@@ -54,6 +64,18 @@ class NVLinkOneSidedAlltoAll(OneSidedBase):
     def sentinel_enabled(self) -> bool:
         """Whether any step can use the sentinel protocol."""
         return self.sentinel_max_tokens > 0
+
+    @property
+    def lamport_enabled(self) -> bool:
+        """Deprecated: `sentinel_enabled`."""
+        _LAMPORT_ENABLED.warn()
+        return self.sentinel_enabled
+
+    @property
+    def lamport_max_tokens(self) -> int:
+        """Deprecated: `sentinel_max_tokens`."""
+        _LAMPORT_MAX_TOKENS.warn()
+        return self.sentinel_max_tokens
 
     def _choose_kernels(
         self, comm: CommBackend, config: OneSidedConfig, fence_only: Options
