@@ -1,8 +1,15 @@
 """The plugins on the real FlashInfer."""
 
+import ast
 import importlib
+import importlib.util
 import inspect
-from importlib.metadata import entry_points
+import itertools
+import re
+import sys
+import textwrap
+from importlib.metadata import entry_points, version
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +20,7 @@ import allreduce_fusion.plugin
 import ep_backends
 import ep_backends.plugin
 import mnnvl_memory
+import moe_a2a
 from mnnvl_memory.faults import resolve_timeout
 from mnnvl_memory.overlay import misfits
 
@@ -47,21 +55,148 @@ def test_everything_else_survives(before):
     }
 
 
-@pytest.mark.parametrize(
-    ("module", "package", "names"),
-    [
-        ("moe_ep", ep_backends, "BootstrapConfig MoEEpCommParams MoEEpDispatchResult"),
-        ("moe_ep", ep_backends, "CakeAlltoAllConfig NVLinkTwoSidedConfig register_communication"),
-        ("comm.mapping", mnnvl_memory, "Mapping"),
-        ("comm.mnnvl", mnnvl_memory, "MnnvlConfig MnnvlMemory TorchDistBackend McastGPUBuffer"),
-        ("comm.mnnvl", mnnvl_memory, "all_ranks_support_mnnvl is_mnnvl_fabric_supported"),
-        ("comm.trtllm_mnnvl_ar", allreduce_fusion, "trtllm_mnnvl_fused_allreduce_add_rmsnorm"),
-    ],
-)
-def test_names_that_are_not_replaced_fit_too(module, package, names):
-    theirs = importlib.import_module(f"flashinfer.{module}")
-    pairs = [(name, getattr(theirs, name), getattr(package, name)) for name in names.split()]
-    assert [reason for pair in pairs for reason in misfits(*pair)] == []
+# FlashInfer's modules, as patterns for their files, and the packages that stand for them.
+COUNTERPARTS = {
+    "comm/mnnvl.py": [mnnvl_memory],
+    "comm/mapping.py": [mnnvl_memory],
+    "comm/comm_backend.py": [mnnvl_memory],
+    "comm/allreduce.py": [allreduce_fusion],
+    "comm/workspace_base.py": [allreduce_fusion],
+    "comm/trtllm_ar.py": [allreduce_fusion],
+    "comm/trtllm_mnnvl_ar.py": [allreduce_fusion],
+    "comm/mnnvl_cutedsl_a[gr].py": [allreduce_fusion],
+    "comm/mnnvl_cutedsl_moe_finalize.py": [allreduce_fusion],
+    "moe_ep/core/comm/communication.py": [ep_backends],
+    **{
+        f"moe_ep/backends/split/comm/{backend}/co[mn]*.py": [ep_backends, moe_a2a]
+        for backend in ("nvlink_one_sided", "nvlink_two_sided", "cake")
+    },
+}
+# Beside this version, the page must also list no name that we have or that it lacks.
+NEWEST = "0.7.8"
+
+
+def public_names(statements):
+    """What a module's or a class's statements define, with each name's statement."""
+    found = {}
+    for it in statements:
+        if isinstance(it, ast.FunctionDef | ast.ClassDef):
+            found[it.name] = it
+        for target in getattr(it, "targets", [getattr(it, "target", None)]):
+            if isinstance(target, ast.Name):
+                found[target.id] = it
+    return {name: it for name, it in found.items() if name[0] != "_" and name != "logger"}
+
+
+def members(definition):
+    """A class's public names, with the attributes that its methods give an instance."""
+    stored = (it for it in ast.walk(definition) if isinstance(it, ast.Attribute))
+    attributes = {
+        it.attr
+        for it in stored
+        if isinstance(it.ctx, ast.Store) and ast.unparse(it.value) == "self" and it.attr[0] != "_"
+    }
+    return attributes | public_names(definition.body).keys()
+
+
+def our_members(kind):
+    own = (it for it in kind.__mro__ if it.__module__.split(".")[0] not in sys.stdlib_module_names)
+    definitions = (ast.parse(textwrap.dedent(inspect.getsource(it))).body[0] for it in own)
+    return set(dir(kind)).union(*map(members, definitions))
+
+
+def pairs_of_names():
+    """Each of FlashInfer's public names: its file, its statement, and our object or None."""
+    root = Path(importlib.util.find_spec("flashinfer").origin).parent
+    for pattern, packages in COUNTERPARTS.items():
+        files = sorted(root.glob(pattern))
+        assert files, f"FlashInfer has no {pattern}"
+        for file in files:
+            module = ".".join(file.relative_to(root.parent).with_suffix("").parts)
+            for name, statement in public_names(ast.parse(file.read_text()).body).items():
+                short = name.removeprefix("MNNVLCuteDSL") if "_ar" not in file.stem else name
+                found = (getattr(it, short) for it in packages if short in it.__all__)
+                yield module, name, statement, next(found, None)
+
+
+def test_every_public_name_is_ours_too_or_has_its_reason_in_the_manual():
+    missing = set()
+    for _, name, statement, ours in pairs_of_names():
+        if ours is None:
+            missing.add(name)
+        elif isinstance(statement, ast.ClassDef):
+            missing |= {f"{name}.{it}" for it in members(statement) - our_members(ours)}
+
+    page = (Path(__file__).parents[1] / "docs/migration.md").read_text()
+    section = page.split("## Names that are not offered")[1].split("\n## ")[0]
+    explained = set()
+    for cell, reason in re.findall(r"^\| (`.+?) \| (.+) \|$", section, re.MULTILINE):
+        assert reason.strip()
+        for names in cell.split(";"):  # "`Class`: `member`, `member`", or just names.
+            owner, _, listed = names.rpartition(":")
+            prefix = owner and owner.strip(" `") + "."
+            explained |= {prefix + it for it in re.findall(r"`(\w+)`", listed)}
+    assert sorted(missing - explained) == []
+    if version("flashinfer-python") == NEWEST:
+        assert sorted(explained - missing) == []
+
+
+def test_what_we_share_takes_the_same_arguments():
+    pairs = [
+        (name, getattr(importlib.import_module(module), name), ours)
+        for module, name, statement, ours in pairs_of_names()
+        if module.startswith("flashinfer.comm") and "cutedsl" not in module and ours is not None
+        # The plugin compares the factory, whose other keywords are for a backend that we lack.
+        if isinstance(statement, ast.FunctionDef | ast.ClassDef)
+        and not name.startswith("create_allreduce")
+    ]
+    for name in [
+        "BootstrapConfig",
+        "MoEEpCommParams",
+        "MoEEpDispatchResult",
+        "CakeAlltoAllConfig",
+        "NVLinkTwoSidedConfig",
+        "register_communication",
+    ]:
+        pairs.append(
+            (
+                name,
+                getattr(importlib.import_module("flashinfer.moe_ep"), name),
+                getattr(ep_backends, name),
+            )
+        )
+    for name, theirs, ours in list(pairs):
+        if isinstance(theirs, type):
+            shared = (it for it in vars(theirs) if it[0] != "_" and hasattr(ours, it))
+            methods = ((f"{name}.{it}", getattr(theirs, it), getattr(ours, it)) for it in shared)
+            pairs += [it for it in methods if inspect.isroutine(it[1])]
+    # Its base class is abstract, and our size check takes a `use_oneshot` as its `strategy`.
+    exempt = re.compile(r"AllReduceFusionWorkspace |.*is_buffer_size_sufficient takes use_oneshot")
+    assert [it for pair in pairs for it in misfits(*pair) if not exempt.match(it)] == []
+
+
+def test_a_mapping_gives_flashinfers_answers():
+    from flashinfer.comm.mapping import Mapping
+
+    def answers(mapping, names):
+        values = {name: getattr(mapping, name) for name in names}
+        for name, value in values.items():
+            if callable(value):
+                values[name] = value(*[12] * len(inspect.signature(value).parameters))
+        return values
+
+    shapes = [{"cp_size": 2}, {"moe_ep_size": 2}, {"moe_tp_size": 1}, {"moe_cluster_size": 2}]
+    for shape, stages in itertools.product(shapes, (1, 5)):
+        ranks = 4 * stages * shape.get("cp_size", 1)
+        for rank in range(ranks):
+            theirs, ours = (
+                kind(ranks, rank, 4, tp_size=4, pp_size=stages, **shape)
+                for kind in (Mapping, mnnvl_memory.Mapping)
+            )
+            names = {it for it in dir(theirs) if it[0] != "_"} - {"from_dict", "cp_config"}
+            if "cp_size" in shape:  # Its MoE groups then leave out half the ranks.
+                names -= {it for it in names if re.match("moe_.*_group|ep_experts", it)}
+            assert answers(ours, names) == answers(theirs, names)
 
 
 @pytest.mark.parametrize("name", ["NVLinkOneSided", "NVLinkTwoSided", "CakeAlltoAll"])
@@ -94,7 +229,8 @@ def test_its_formats_have_our_sizes():
     from flashinfer import moe_ep
     from flashinfer.fused_moe import QuantFormat
 
-    for name in ep_backends.QuantFormat.__members__:
+    assert QuantFormat.__members__.keys() <= ep_backends.QuantFormat.__members__.keys()
+    for name in ep_backends.QuantFormat.__members__.keys() - {"INT4", "MXINT4"}:  # Of weights.
         arguments = (EXPERTS, TOP_K, 8, 1000, None, QuantFormat[name])
         sizes = [it.MoEEpCommParams(*arguments) for it in (moe_ep, ep_backends)]
         assert sizes[0].dispatch_bytes_per_token == sizes[1].dispatch_bytes_per_token
