@@ -6,6 +6,7 @@ from allreduce_support import BF16, create, randn
 
 import allreduce_fusion as fusion
 from allreduce_fusion._cli.cases import DUAL_NORM, MOE_FINALIZE, NORM_QUANT, OPERATIONS, TOP_K, Case
+from allreduce_fusion._cli.conformance import warm_allocator
 from mnnvl_memory.local import run_ranks
 
 BATCH, TOKENS, HIDDEN = (3, 2), 6, 640
@@ -13,6 +14,7 @@ EXPERT_MAJOR = ("moe_reduction_scale_input", "moe_reduction_active_experts_token
 
 
 def workspace_for(context, operation):
+    warm_allocator(context.device)
     shape = (context.world_size, context.rank, 4 * TOKENS, HIDDEN)
     options = {"comm_backend": context.comm, "device": context.device, "timeout_sec": 60}
     if operation == MOE_FINALIZE:
