@@ -76,9 +76,9 @@ def test_a_replay_launches_what_a_first_call_would(workspace, launches, planned)
     for arguments, outputs in first:  # Tensors that were one at first need not stay so.
         if "residual_out" in outputs:
             outputs["residual_out"] = arguments["residual_in"]
-    for arguments, _ in later:
-        if isinstance(arguments.get("scale_factor"), float):
-            arguments["scale_factor"] *= 3
+    for number, calls in (0.5, first), (3.0, later):
+        for arguments, _ in calls[::2]:
+            arguments["scale_factor"] = number
     run_all(first)
     with mock.patch.object(workspace._life.rounds, "run", side_effect=AssertionError):
         replayed = run_all(later)
