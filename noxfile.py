@@ -279,6 +279,13 @@ def fuzz(session: nox.Session) -> None:
 
 
 @nox.session(requires=["libraries", "compilers"], default=False)
+def mutations(session: nox.Session) -> None:
+    """Delete or weaken each fence in turn, and show which guard fails."""
+    install(session, PROJECTS)
+    session.run("python", "tests-integration/mutate_fences.py", *session.posargs)
+
+
+@nox.session(requires=["libraries", "compilers"], default=False)
 def granite(session: nox.Session) -> None:
     """Download a real MoE model (2.7 GB) and compare its sharded and unsharded tokens."""
     install(session, with_siblings("ep-backends"))

@@ -10,6 +10,7 @@ from a2a_workload import Peer, Workload, create_ours
 from torch import Tensor
 
 from ep_backends import QuantFormat
+from ep_backends.deep_ep import Buffer
 
 _one_compilation_at_a_time = threading.Lock()
 
@@ -59,6 +60,27 @@ def time_fused(work: Workload) -> float:
 
         microseconds = work.time(step)
         backend.check()
+    work.check_output(_shares(work))
+    return microseconds
+
+
+def time_low_latency(work: Workload) -> float:
+    """The same round through DeepEP's interface, with the int64 ids that its callers pass."""
+    shape, context, ids = work.shape, work.context, work.ids.long()
+    size = Buffer.get_low_latency_rdma_size_hint(
+        work.tokens, shape.hidden, shape.ranks, shape.experts
+    )
+    buffer = Buffer(context.comm, 0, size, low_latency_mode=True, device=context.device)
+    expert_output = work.expert_output(shape.experts * work.tokens).view(
+        shape.experts // shape.ranks, -1, shape.hidden
+    )
+
+    def step() -> None:
+        handle = buffer.low_latency_dispatch(work.unquantized, ids, work.tokens, shape.experts)[2]
+        buffer.low_latency_combine(expert_output, ids, work.weights, handle, out=work.output)
+
+    microseconds = work.time(step)
+    buffer.destroy()
     work.check_output(_shares(work))
     return microseconds
 

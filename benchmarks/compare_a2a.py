@@ -20,7 +20,7 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from a2a_pipeline import time_fused, time_unfused
+from a2a_pipeline import time_fused, time_low_latency, time_unfused
 from a2a_workload import BF16, Peer, Shape, Workload, create_ours, time_ours
 
 from ep_backends import CakeAlltoAllConfig, NVLinkOneSidedConfig, get_workspace_size_per_rank
@@ -93,6 +93,14 @@ def pipeline(work: Workload, folder: Path) -> Row:
     return {"ours": round(time_fused(work), 2), "peer": unfused}
 
 
+def low_latency(work: Workload) -> Row:
+    """DeepEP's interface beside our own grouped calls. Both quantise to block FP8."""
+    return {
+        "grouped": round(time_fused(work), 2),
+        "low_latency": round(time_low_latency(work), 2),
+    }
+
+
 def host_cost(work: Workload) -> Row:
     """Microseconds of the host's time, with nothing in the way of a launch."""
 
@@ -145,6 +153,7 @@ def suites(folder: Path) -> dict[str, Callable[[], Any]]:
             {"capacity": it, **measure(Shape(), 8, ours, None, it)} for it in (8, 2048)
         ],
         "host": lambda: measure(Shape(ranks=1), 8, host_cost),
+        "deep_ep": lambda: [measure(Shape(), tokens, low_latency) for tokens in TOKENS[:4]],
         "pipeline": lambda: [
             measure(Shape(format="DeepSeekFp8"), tokens, pipeline, folder) for tokens in TOKENS[1:]
         ],

@@ -1,4 +1,3 @@
-import dataclasses
 import subprocess
 import sys
 
@@ -91,10 +90,3 @@ def test_importing_starts_no_driver_and_loads_no_kernels():
         "assert not torch.cuda.is_initialized() and 'tvm_ffi' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", check], check=True)
-
-
-def test_the_real_build_holds_the_multimem_instructions():
-    sources = [it for it in abi.LIBRARY.sources if it.stem == "all_reduce_bfloat16"]
-    ptx = dataclasses.replace(abi.LIBRARY, sources=sources).ptx("sm_100a")
-    assert "multimem.st.relaxed.sys" in ptx
-    assert "multimem.ld_reduce.relaxed.sys" in ptx

@@ -1,0 +1,147 @@
+"""The scope and order of every release and acquire, in the PTX of each protocol.
+
+No run on one GPU can tell `.gpu` from `.sys`. `mutate_fences.py` shows that these tests fail.
+"""
+
+import dataclasses
+import functools
+import re
+
+import pytest
+from ptx_flow import kernels_in
+
+from allreduce_fusion._round import abi
+from moe_a2a import kernels, two_sided
+
+RELEASE, ACQUIRE = "fence.release.sys", "fence.acquire.sys"
+FAULT = "st.release.sys.global.u32"  # The watchdog's record.
+PUBLISH = "st.release.sys.global.u64"
+RELAY = {"st.release.gpu.global.u64", "ld.acquire.gpu.global.u64"}
+WAVES = {"st.release.cta.shared.s32", "ld.acquire.cta.shared.s32"}
+ARRIVE = "atom.acq_rel.gpu.global.inc.u32"
+ASYNC, ASYNC_SHARED, ALIAS = (f"fence.proxy.{it}" for it in ("async", "async.shared::cta", "alias"))
+PUTS = {
+    "fence.proxy.fabric::generic.alias.release.sys",
+    "fence.proxy.fabric::generic.alias.acquire.sys",
+    "fence.proxy.generic::fabric.alias.acquire.sys",
+    "mbarrier.try_wait.parity.phase_type::primary.acquire.cta.shared::cta.b64",
+    ASYNC_SHARED,
+}
+#: For each source, the ordering instructions of its kernels, by the first name that matches.
+ORDERINGS = {
+    "roll_call": {"": {ACQUIRE, RELEASE}},
+    "sentinel": {"sentinel_dispatch": {ACQUIRE, RELEASE}, "sentinel_combine": {ACQUIRE}},
+    "fence_dispatch": {
+        "CopyEngine": {ACQUIRE, RELEASE, *RELAY, ASYNC, ASYNC_SHARED},
+        "": {ACQUIRE, RELEASE, *RELAY},
+    },
+    "fence_combine": {
+        "in_place": {ACQUIRE, ARRIVE},
+        "": {ACQUIRE, RELEASE, *RELAY, *WAVES, ARRIVE},
+    },
+    "cft": {"cft_dispatch": {ACQUIRE, RELEASE, *PUTS, ASYNC}, "": {ACQUIRE, *PUTS, ARRIVE}},
+    "two_sided": {"8exchange": {PUBLISH, "ld.acquire.sys.global.u64"}, "": set()},
+    "all_reduce_bfloat16": {"pipelined.*TwoShot": {PUBLISH, ACQUIRE, ALIAS}, "": {ALIAS}},
+}
+SOURCES = {
+    "two_sided" if library.name.endswith("two_sided") else source.stem: dataclasses.replace(
+        library, sources=[source]
+    )
+    for library in (kernels.GENERAL, kernels.CFT, *two_sided.kernel_libraries(), abi.LIBRARY)
+    for source in library.sources
+}
+FLAG_STORE, FLAG_POLL = r"^st\..*// flag", r"^ld\..*// flag"
+BLOCK_BARRIER = r"\bbar(rier)?\.(sync|arrive|red)"
+DATA_STORE = r"^st\.(?!param|local)(?!.*// flag)"
+
+
+@functools.cache
+def compiled(source, name=""):
+    if name:
+        found = [it for it in compiled(source) if re.search(name, it.name)]
+    else:
+        found = kernels_in(SOURCES[source].ptx("sm_100a"))
+    assert found
+    return found
+
+
+def assert_all_are(instructions, opcode):
+    assert instructions
+    assert [it for it in instructions if opcode not in it] == []
+
+
+@pytest.mark.parametrize("source", ORDERINGS)
+def test_each_kernel_orders_memory_at_the_scopes_of_its_protocol(source):
+    for kernel in compiled(source):
+        wanted = next(it for name, it in ORDERINGS[source].items() if re.search(name, kernel.name))
+        found = kernel.opcodes(r"release|acquire|acq_rel|^fence|^membar")
+        assert found - {FAULT} == wanted, kernel.name
+        assert (FAULT in found) == bool(kernel.count("%globaltimer")), kernel.name
+        # Only words that no peer writes are polled at a narrower scope.
+        narrow = kernel.opcodes(r"^(ld|st|multimem|fabric)\..*(relaxed(?!\.sys)|volatile)")
+        assert narrow <= {"ld.relaxed.gpu.global.u32"}, kernel.name
+
+
+@pytest.mark.parametrize("source", ["sentinel", "fence_dispatch", "fence_combine", "cft"])
+def test_a_release_stands_between_every_flag_and_what_it_publishes(source):
+    publishers = [it for it in compiled(source) if it.count(RELEASE) or it.count(FLAG_STORE)]
+    assert publishers
+    for kernel in publishers:
+        published = rf"{DATA_STORE}|{BLOCK_BARRIER}|^ld\.acquire"
+        assert_all_are(kernel.last_before(FLAG_STORE, f"{RELEASE}|{published}"), RELEASE)
+        assert_all_are(kernel.last_before(RELEASE, rf"bar\.warp|{published}"), "bar.warp.sync")
+
+
+@pytest.mark.parametrize(
+    ("source", "name"),
+    [(it, "") for it in ("sentinel", "fence_dispatch", "fence_combine", "cft")]
+    + [("all_reduce_bfloat16", "pipelined.*TwoShot")],
+)
+def test_an_acquire_follows_every_poll_before_another_warp_is_told(source, name):
+    for kernel in compiled(source, name):
+        telling = rf"{BLOCK_BARRIER}|^st\.release\.(cta|gpu)|{FLAG_STORE}"
+        assert_all_are(kernel.first_after(FLAG_POLL, f"{ACQUIRE}|{telling}"), ACQUIRE)
+
+
+def test_fence_dispatch_releases_after_its_workers_have_stored():
+    for kernel in compiled("fence_dispatch"):
+        releases = rf"{RELEASE}|^st\.release\.gpu"
+        assert_all_are(kernel.last_before(releases, BLOCK_BARRIER), "barrier.sync")
+    (bulk,) = compiled("fence_dispatch", "CopyEngine")
+    assert_all_are(bulk.last_before(f"{ASYNC};", r"cp\.async"), "wait_group 0")
+    assert_all_are(bulk.first_after(f"{ASYNC};", rf"{BLOCK_BARRIER}|cp\.async"), "barrier.sync")
+
+
+def test_fence_combine_releases_what_its_workers_have_released():
+    for kernel in compiled("fence_combine", "13fence_combineI"):
+        releases = rf"{RELEASE}|^st\.release\.gpu"
+        assert_all_are(kernel.last_before(releases, r"^ld\.acquire\.cta"), "ld.acquire.cta")
+        # A worker passes a wave to the gate, and the control warp passes one to the workers.
+        assert kernel.count(r"^st\.release\.cta") == kernel.count(r"^ld\.acquire\.cta") == 2
+
+
+def test_cft_orders_its_puts_with_ordinary_accesses():
+    for kernel in compiled("cft"):
+        assert kernel.count(r"fabric\.try_put\.async.*\.counted::bytes")
+        for barrier in "mbarrier.init.shared", "mbarrier.init.layout::v1":
+            assert_all_are(kernel.first_after(barrier, r"^fence|cp\.async|^bar"), ASYNC_SHARED)
+    (dispatch,) = compiled("cft", "cft_dispatch")
+    record = r"^st\.shared\.v4"
+    assert_all_are(dispatch.first_after(record, r"^fence|^fabric|^bar"), ASYNC_SHARED)
+
+
+def test_two_sided_links_release_and_acquire_for_the_whole_warp():
+    (kernel,) = compiled("two_sided", "8exchange")
+    assert_all_are(kernel.last_before(PUBLISH, rf"bar\.warp|{DATA_STORE}"), "bar.warp.sync")
+    assert_all_are(kernel.first_after(r"^ld\.acquire", r"bar\.warp|\.v4\."), "bar.warp.sync")
+    # Each end acquires once at first sight, and once after polling.
+    assert kernel.count(r"^ld\.acquire") == 2 * kernel.count(PUBLISH) == 4
+    assert kernel.count(r"^ld\.relaxed\.sys\.global\.u32"), "the stamps"
+
+
+def test_all_reduce_in_the_switch_releases_and_acquires_whole_rows():
+    for kernel in compiled("all_reduce_bfloat16", "pipelined.*TwoShot"):
+        assert_all_are(kernel.last_before(PUBLISH, rf"{BLOCK_BARRIER}|\.v4\."), "barrier.red")
+        assert_all_are(kernel.first_after(ACQUIRE, rf"{ALIAS}|{BLOCK_BARRIER}"), ALIAS)
+        assert kernel.count(r"multimem\.st\.relaxed\.sys")
+        assert kernel.count(r"multimem\.ld_reduce\.relaxed\.sys")
