@@ -159,12 +159,37 @@ def test_opcheck(variant, device):
             )
 
         sends(OPS.dispatch, lambda: backend.combine(rows), *inputs, None, stats, 1, 8, *plain)
-        grouped = (rows, ids, weights, None, 1, 8, EXPERTS, 1, *plain)
+        grouped = (*inputs, None, stats, 1, 8, EXPERTS, 1, None, None, *plain)
         sends(OPS.dispatch_grouped, lambda: backend.combine_grouped(picks), *grouped)
         returns(OPS.combine, backend.dispatch, rows, output, None, *plain)
-        returns(OPS.combine_grouped, backend.dispatch_grouped, picks, output)
+        returns(OPS.combine_grouped, backend.dispatch_grouped, picks, output, None)
 
     on_one_rank(check, device)
+
+
+@pytest.mark.parametrize("room", [{"rows_per_expert": 8}, {"max_rows": 20}], ids=str)
+@pytest.mark.parametrize("waits", [True, False])
+def test_grouped_rounds_compile_with_every_option(room, waits):
+    def check(context):
+        backend = create(context, eplb_stats_num_experts=EXPERTS)
+        rows, ids, weights = tokens_of(context, 8)
+        stats = torch.arange(EXPERTS, dtype=torch.int32)
+
+        def layer(rows):
+            grouped = backend.dispatch_grouped(
+                rows, ids.long(), eplb_local_stats=stats, wait=waits, **room
+            )
+            if not waits:
+                backend.wait()
+            gathered = grouped.eplb_gathered_stats.clone()
+            combined = backend.combine_grouped(grouped.hidden_states * 2, topk_weights=weights)
+            return combined, grouped.expert_counts, gathered
+
+        results = torch.compile(layer, backend="aot_eager", fullgraph=waits)(rows)
+        same_tensors(results, layer(rows))
+        assert torch.equal(results[0].float(), rows * 2 * weights.sum(1, keepdim=True))
+
+    on_one_rank(check)
 
 
 def same_tensors(left, right):

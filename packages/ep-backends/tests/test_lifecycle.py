@@ -183,7 +183,7 @@ def _bad_dispatches(x, ids, weights):
         ("int32", {"eplb_local_stats": stats.long()}),
         ("enable_rank_mask", {"active_rank_mask": torch.ones(4, dtype=torch.uint64)}),
         ("can quantise to", {"quantize": QuantFormat.MXFP4}),
-        ("multiple of 128", {"quantize": QuantFormat.DeepSeekFp8, "hidden_states": x[:, :96]}),
+        ("multiple of 32", {"quantize": QuantFormat.MXFP8, "hidden_states": x[:, :48]}),
         (
             "scales of 1 bytes",
             {"quantize": QuantFormat.DeepSeekFp8, "sf_layout": SfLayout.layout_8x4},

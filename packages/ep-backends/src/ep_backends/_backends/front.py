@@ -95,31 +95,30 @@ class Front(MoEEpCommunication, Generic[R]):
         if rounds.open is not None:
             raise rounds.out_of_order("dispatch")
         # Values that are equal as keys must be equally valid: 3.0 is no count, and 4 no format.
-        if type(rows) is not int:
+        if rows is not None and type(rows) is not int:
             rows = round_size(self.params, rows)
         if quantize is not None:
             quantize = as_quant_format(quantize)
             check_global_scale(global_scale, self.device)
         mask = _NO_MASK if active_rank_mask is None else self._mask_bits(active_rank_mask)
         key = (
-            *(x.shape, x.dtype, x.device, ids.shape, ids.dtype, ids.device),
+            (x.shape, x.dtype, x.device, ids.shape, ids.dtype, ids.device),
             weights is not None and (weights.shape, weights.dtype, weights.device),
             scale is not None and (scale.shape, scale.dtype, scale.device),
             stats is not None and (stats.shape, stats.dtype, stats.device),
-            *(rows, mask, quantize, sf_layout),
+            (rows, mask, quantize, sf_layout),
         )
         plan = self._plans.get(key)
         if plan is None:
             tensors = (x, ids, weights, scale, stats)
-            request = check_dispatch(self.params, self.device, self._room, *tensors, *key[-4:])
+            request = check_dispatch(self.params, self.device, self._room, *tensors, *key[-1])
             if len(self._plans) >= _CACHED_PLANS:
                 self._plans.clear()
             plan = self._plans[key] = self._plan_dispatch(request)
         round = OpenRound(self._identity, plan, "" if wait else "dispatch")
-        if torch.is_grad_enabled():
-            round.tracked = [
-                it for it in (x, weights, scale) if it is not None and it.requires_grad
-            ]
+        for tensor in x, weights, scale:
+            if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+                round.tracked += (tensor,)
         quantization = plan.request.by_torch
         if quantization is not None:
             x, scale = quantization.apply(x.detach(), global_scale)
@@ -393,7 +392,7 @@ class Front(MoEEpCommunication, Generic[R]):
     ) -> torch.Tensor:
         shape, dtype, quantization, step = plan
         if output is None:
-            output = partials.new_empty(shape, dtype=dtype)
+            output = partials.new_empty(*shape, dtype=dtype)
         else:
             check_output("output", output, shape, dtype, self.device)
         total = output
@@ -414,4 +413,6 @@ class Front(MoEEpCommunication, Generic[R]):
             if has_returned or not isinstance(error, Exception):
                 self._fail(_INTERRUPTED)
             raise
-        return inference_only(output, partials, *round.tracked)
+        if round.tracked or partials.requires_grad or output.requires_grad:
+            return inference_only(output, partials, *round.tracked)
+        return output

@@ -48,7 +48,7 @@ class OpenRound:
     unfinished: str = ""
     after_wait: tuple[Callable[[], object], ...] = ()
     #: The dispatched tensors that a backward pass would have to reach.
-    tracked: Sequence[torch.Tensor] = ()
+    tracked: tuple[torch.Tensor, ...] = ()
 
 
 class Rounds(abc.ABC):
