@@ -86,3 +86,15 @@ def assert_batch_invariant(rank, all_reduce, fused, tokens, hidden):
     assert_normed(normed, total, gamma)
     for span in slice(0, 1), slice(tokens - 37, tokens):
         assert all(torch.equal(a, b[span]) for a, b in zip(results(span), whole, strict=True))
+
+
+def run_batched_experts(rows, counts, rank):
+    """The same, unweighted, on `[local experts, rows, hidden]`. NaN where there is no row."""
+    gains = torch.arange(len(rows))[:, None, None] + 1 + rank * len(rows)
+    is_filled = torch.arange(rows.shape[1])[:, None] < counts[:, None, None]
+    return torch.where(is_filled, rows.float() * gains, torch.nan).to(BF16)
+
+
+def dequantized(values, scales):
+    """Rows in block FP8. Those of `rows_of` come back whole, if their largest value is 3."""
+    return (values.float() * scales.repeat_interleave(128, -1)).round()
