@@ -1,5 +1,8 @@
 import json
+import os
 import re
+import sys
+import weakref
 from importlib import metadata
 from pathlib import Path
 from unittest import mock
@@ -8,10 +11,11 @@ import pytest
 import torch
 
 from allreduce_fusion import allreduce_fusion, create_allreduce_fusion_workspace
-from allreduce_fusion._cli import app
+from allreduce_fusion._cli import app, peers
 from allreduce_fusion._cli.cases import Case
-from allreduce_fusion._cli.reference import WrongResultError, verify_peer
+from allreduce_fusion._cli.reference import WrongResultError, verify, verify_peer
 from allreduce_fusion._round import epilogues
+from mnnvl_memory.local import run_ranks
 
 HERE = Path(__file__).parent
 SMALL = ["--hidden-size=256", "--tokens=1,9", "--ranks=2"]
@@ -57,6 +61,49 @@ def test_bench(command, device):
     ]
 
 
+@pytest.mark.parametrize("pattern", [1, 3])
+def test_bench_times_the_halves_beside_the_all_reduce(command, device, tmp_path, pattern):
+    options = [f"--pattern={pattern}", "--scatter", "--validate", "--save", tmp_path / "it.json"]
+    status, table, errors = command("bench", *SMALL, "--device", device, *options)
+    assert status == 0, errors
+    (halves,) = json.loads((tmp_path / "it.json").read_text())["against"]
+    assert (halves["name"], len(halves["microseconds"])) == ("scatter + gather", 2)
+    assert f"{halves['microseconds'][1]:.1f} (" in table
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["selftest", "--ranks=2", "--json"], "by reduce-scatter and all-gather, the bits differ"),
+        (["bench", *SMALL, "--scatter", "--validate"], "output is off"),
+    ],
+)
+def test_commands_notice_rows_that_are_gathered_out_of_order(command, arguments, complaint):
+    right = epilogues.Gathered.apply
+    with mock.patch.object(epilogues.Gathered, "apply", lambda it, rows: right(it, rows.flip(0))):
+        status, output, errors = command(*arguments, "--device=cpu")
+    assert status == 1
+    assert complaint in output + errors
+
+
+def test_validation_never_holds_the_inputs_of_all_ranks():
+    case = Case(0, ranks=72, tokens=2, hidden=64, varied=False)
+    total = sum(case.arguments(rank)["input"].float() for rank in range(case.ranks))
+    made, most_alive = [], 0
+
+    def arguments(self, rank, make=Case.arguments):
+        nonlocal most_alive
+        rows = make(self, rank)["input"].double()  # As wide as can be, so that it is not copied.
+        made.append(weakref.ref(rows))
+        most_alive = max(most_alive, sum(it() is not None for it in made))
+        return {"input": rows}
+
+    with mock.patch.object(Case, "arguments", arguments):
+        verify(case, {"output": total.bfloat16()})
+    assert len(made) >= case.ranks
+    assert most_alive <= 4
+
+
 def test_bench_prints_a_table_and_plots(command, tmp_path):
     pytest.importorskip("matplotlib")
     plot = tmp_path / "plot.svg"
@@ -91,10 +138,14 @@ def test_commands_fail_on_a_wrong_result(command, arguments, complaint):
 
 @pytest.mark.parametrize(
     ("option", "complaint"),
-    [("--tokens=1,x", "positive counts"), ("--hidden-size=12", "multiple of 16 bytes")],
+    [
+        ("--tokens=1,x", "positive counts"),
+        ("--hidden-size=12", "multiple of 16 bytes"),
+        ("--scatter --pattern=7", "no MoE pattern"),
+    ],
 )
 def test_bad_options_take_one_line(command, option, complaint):
-    status, _, errors = command("bench", "--ranks=2", "--device=cpu", option)
+    status, _, errors = command("bench", "--ranks=2", "--device=cpu", *option.split())
     assert (status, errors.count("\n")) == (1, 1)
     assert complaint in errors
 
@@ -120,25 +171,14 @@ def test_both_spellings_of_the_timeout_are_checked(command, option):
     assert "--timeout-sec" in errors
 
 
-@pytest.fixture
-def against(command, monkeypatch):
-    """The peers' results of `bench --against`, with a mock of FlashInfer that may have a fault."""
+def test_against_times_both_peers(command, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(HERE / "mock_peer")
-
-    def run(*options, fault=""):
-        monkeypatch.setenv("MOCK_FLASHINFER", fault)
-        arguments = [*SMALL, "--device=cpu", "--against", "--json", *options]
-        status, output, errors = command("bench", *arguments)
-        assert status == 0, errors
-        report = json.loads(output)
-        assert report["workload"]["validate"]
-        return report["against"]
-
-    return run
-
-
-def test_against_times_both_peers(against, command, tmp_path):
-    flashinfer, distributed = against("--save", tmp_path / "result.json")
+    options = ["--device=cpu", "--against", "--json", "--save", tmp_path / "result.json"]
+    status, output, errors = command("bench", *SMALL, *options)
+    assert status == 0, errors
+    report = json.loads(output)
+    assert report["workload"]["validate"]
+    flashinfer, distributed = report["against"]
     assert flashinfer["path"] == "0.7.8+mock, backend trtllm"
     assert distributed["path"] == f"{torch.__version__}, all_reduce over gloo"
     _, table, _ = command("show", tmp_path / "result.json")
@@ -147,19 +187,41 @@ def test_against_times_both_peers(against, command, tmp_path):
         assert f"{peer['microseconds'][1]:.1f} (" in table
 
 
-@pytest.mark.parametrize(
-    ("pattern", "fault", "sizes_timed", "reason"),
-    [
-        (1, "wrong", [1, 2], "norm_out is off"),
-        (0, "overlay", [0, 2], "not FlashInfer's own, but from allreduce_fusion"),
-        (3, "", [2, 0], "only for patterns 0 and 1"),
-        (7, "", [0, 0], "the MoE patterns are not compared"),
-    ],
-)
-def test_against_says_why_a_time_is_missing(against, pattern, fault, sizes_timed, reason):
-    peers = against(f"--pattern={pattern}", fault=fault)
-    assert [len(it["microseconds"]) for it in peers] == sizes_timed
-    assert reason in "".join(it["reason"] for it in peers)
+# A pattern, a fault of the mock, how many sizes each peer then times, and why not more.
+MISSING_TIMES = [
+    (1, "wrong", [1, 2], "norm_out is off"),
+    (3, "", [2, 0], "only for patterns 0 and 1"),
+    (7, "", [0, 0], "the MoE patterns are not compared"),
+    (0, "overlay", [0, 2], "not FlashInfer's own, but from allreduce_fusion"),
+]
+
+
+def _time_peers_with_each_fault(context):
+    sys.path.insert(0, str(HERE / "mock_peer"))
+    outcomes = []
+    for pattern, fault, *_ in MISSING_TIMES:
+        os.environ["MOCK_FLASHINFER"] = fault
+        for name in [it for it in sys.modules if it.partition(".")[0] == "flashinfer"]:
+            del sys.modules[name]
+        cases = [Case(pattern, 2, tokens, 256, varied=False) for tokens in (1, 9)]
+        sizes_timed, reasons = [0, 0], ""
+        theirs = peers.time_flashinfer(context, cases, "auto")
+        for index, times in enumerate((theirs, peers.time_torch_distributed(context, cases))):
+            try:
+                for _ in times:
+                    sizes_timed[index] += 1
+            except (RuntimeError, ValueError) as error:
+                reasons += str(error)
+        outcomes.append((sizes_timed, reasons))
+    return outcomes
+
+
+def test_against_says_why_a_time_is_missing():
+    """One pair of processes serves for all. The command would start three pairs for each."""
+    outcomes = run_ranks(_time_peers_with_each_fault, 2, device="cpu", mode="processes")[0]
+    for (*_, sizes_timed, reason), outcome in zip(MISSING_TIMES, outcomes, strict=True):
+        assert outcome[0] == sizes_timed
+        assert reason in outcome[1]
 
 
 @pytest.mark.parametrize("pattern", [2, 3, 8, 10, 13])

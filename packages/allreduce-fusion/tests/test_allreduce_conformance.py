@@ -119,7 +119,7 @@ def test_the_tolerance_catches_a_scale_error_of_one_percent(dtype):
 
 def test_a_scale_error_of_one_percent_shows_in_fp4():
     case = Case(NORM_QUANT, 2, 3, 2880)
-    normed = _in_float64(case, [case.arguments(rank) for rank in range(2)])["norm_out"]
+    normed = _in_float64(case)["norm_out"]
 
     def outputs(factor):
         values, scales = formats.quantize_nvfp4((normed * factor).bfloat16(), 300.0)

@@ -14,6 +14,7 @@ from allreduce_fusion._channels import kernel
 from allreduce_fusion._cli.cases import Case
 from allreduce_fusion._cli.reference import verify
 from allreduce_fusion._ops import all_reduce
+from allreduce_fusion._ops import planned as planning
 from allreduce_fusion._ops.patterns import PATTERN_NAMES
 from allreduce_fusion._round import abi
 from mnnvl_memory import formats
@@ -85,7 +86,7 @@ def test_a_replay_launches_what_a_first_call_would(workspace, launches, planned)
     assert not planned.called
     workspace._calls.clear()
     with (
-        mock.patch.object(all_reduce, "_CACHED_CALLS", 0),
+        mock.patch.object(planning, "_CACHED_CALLS", 0),
         mock.patch.object(kernel.KernelChannel, "record", return_value=None),
     ):
         assert run_all(later) == replayed

@@ -14,6 +14,7 @@ from ._ops.all_gather import (
     supports_all_gather_rmsnorm_fp4_quantize,
 )
 from ._ops.all_reduce import allreduce_fusion
+from ._ops.by_token import all_gather, reduce_scatter
 from ._ops.mnnvl_fronts import (
     mpi_barrier,
     trtllm_mnnvl_allreduce,
@@ -58,6 +59,7 @@ __all__ = [
     "MoEFinalizeAllReduceWorkspace",
     "QuantizationSFLayout",
     "TRTLLMAllReduceFusionWorkspace",
+    "all_gather",
     "all_gather_gated_residual_next_rmsnorm",
     "all_gather_rmsnorm_fp4_quantize",
     "allreduce_fusion",
@@ -65,6 +67,7 @@ __all__ = [
     "create_allreduce_fusion_workspace",
     "moe_finalize_rmsnorm_allreduce",
     "mpi_barrier",
+    "reduce_scatter",
     "supports_all_gather_gated_residual_next_rmsnorm",
     "supports_all_gather_rmsnorm_fp4_quantize",
     "supports_moe_finalize_rmsnorm_allreduce",

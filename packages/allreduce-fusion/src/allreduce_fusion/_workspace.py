@@ -167,7 +167,10 @@ def channel_of(workspace: W, kind: type[W]) -> Channel:
 
 
 class AllReduceFusionWorkspace(Workspace):
-    """The workspace of `allreduce_fusion`. `create_allreduce_fusion_workspace` makes one."""
+    """The workspace of `allreduce_fusion`, `reduce_scatter` and `all_gather`.
+
+    `create_allreduce_fusion_workspace` makes one.
+    """
 
     def __init__(
         self,

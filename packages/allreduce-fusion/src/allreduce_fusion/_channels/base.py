@@ -14,7 +14,7 @@ from mnnvl_memory.faults import FaultMonitor
 from .._round.abi import DTYPES, Plan, Transport
 from .._round.epilogues import Epilogue
 from .._round.maths import sum_in_order
-from .._round.plan import Geometry
+from .._round.plan import Geometry, share_of, share_size
 from .._round.sources import Source
 
 FIRST_ROUND = 1
@@ -48,7 +48,15 @@ class Channel(abc.ABC):
         """The workspace has a new communicator."""
 
 
-def finish_in_torch(plan: Plan, parts: Sequence[Tensor], epilogue: Epilogue) -> None:
-    if plan.transport == Transport.ALL_GATHER:
+def finish_in_torch(plan: Plan, rank: int, parts: Sequence[Tensor], epilogue: Epilogue) -> None:
+    """`parts` has what each rank's source gave."""
+    ranks = len(parts)
+    if plan.transport == Transport.GATHER_ROWS:
+        shares = [part[: share_size(plan.tokens, ranks, owner)] for owner, part in enumerate(parts)]
+        epilogue.apply(torch.cat(shares))
+        return
+    if plan.transport == Transport.SCATTER_ROWS:
+        parts = [part[share_of(plan.tokens, ranks, rank)] for part in parts]
+    elif plan.transport == Transport.ALL_GATHER:
         parts = [torch.cat(list(parts), dim=1)]
     epilogue.apply(sum_in_order(parts).to(DTYPES[plan.dtype]))

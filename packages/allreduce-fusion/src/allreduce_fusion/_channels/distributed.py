@@ -38,7 +38,7 @@ class DistributedChannel(Channel):
             if rows.numel():
                 dist.all_gather(parts, rows, group=self._group)
             self._round += 1
-            finish_in_torch(plan, parts, epilogue)
+            finish_in_torch(plan, self._group.rank(), parts, epilogue)
 
     def reset(self, active_ranks: Sequence[int]) -> None:
         self._round = FIRST_ROUND

@@ -57,7 +57,7 @@ class HostChannel(Channel):
                 if signature != plan.signature:
                     self.monitor.fail(Fault.MISMATCH, peer, HANDSHAKE, self._round)
             self._round += 1
-            finish_in_torch(plan, parts, epilogue)
+            finish_in_torch(plan, rank, parts, epilogue)
 
     def reset(self, active_ranks: Sequence[int]) -> None:
         self._signals.reset()

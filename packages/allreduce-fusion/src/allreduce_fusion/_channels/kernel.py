@@ -18,7 +18,7 @@ from .._round import abi
 from .._round.abi import MAX_KEPT_BYTES, MAX_STASH_BYTES, VECTOR_BYTES, WARP_SIZE, Plan
 from .._round.epilogues import Epilogue, Norm
 from .._round.plan import Geometry, Layout
-from .._round.sources import Source
+from .._round.sources import Share, Source
 from .base import FIRST_ROUND, Channel
 
 _EMPTY_WORD = -(1 << 31)
@@ -68,7 +68,8 @@ class KernelChannel(Channel):
         if current_stream_handle(self._device.index) != self._ordered_handle:
             self._follow_current_stream()
         args = self.args
-        source_name, args.source = source.operands()
+        source_name, contribution = source.operands()
+        setattr(args, "share" if isinstance(source, Share) else "source", contribution)
         epilogue_name, operands, stashed_bytes = epilogue.operands()
         vectors, scratch = plan.vectors, None
         stash_bytes = vectors * stashed_bytes

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from importlib import metadata
@@ -12,6 +12,7 @@ from typing import Annotated, Any
 
 import torch
 import typer
+from torch import Tensor
 
 from mnnvl_memory.commands import (
     AgainstOption,
@@ -21,6 +22,7 @@ from mnnvl_memory.commands import (
     Hardware,
     HiddenSizeOption,
     JsonOption,
+    PeerResult,
     PlotOption,
     ProcessesOption,
     RanksOption,
@@ -37,11 +39,15 @@ from mnnvl_memory.local import RankContext
 from mnnvl_memory.votes import vote
 
 from .. import AllReduceFusionWorkspace, allreduce_fusion, create_allreduce_fusion_workspace
-from .._ops.patterns import PATTERN_NAMES
+from .._ops.patterns import MOE_PATTERNS, PATTERN_NAMES
 from . import peers
 from .cases import Case
+from .halves import in_halves
 from .measure import time_case
 from .reference import verify
+
+#: Given outputs by name, it returns a step that fills them.
+_Way = Callable[[dict[str, Tensor]], Callable[[], object]]
 
 
 class Backend(enum.StrEnum):
@@ -114,6 +120,29 @@ class _Report(BenchReport):
         }
 
 
+def _validate(context: RankContext, case: Case, way: _Way) -> None:
+    outputs = case.outputs(context.device, every=True)
+    step = way(outputs)
+    context.synchronize()
+    step()
+    context.synchronize()
+    on_host = {name: tensor.cpu() for name, tensor in outputs.items()}
+    vote(context.comm, "validation", lambda: verify(case, on_host))
+
+
+def _time_halves(
+    context: RankContext, workspace: AllReduceFusionWorkspace, work: _Workload, case: Case
+) -> float:
+    """As in a model, the residual stays with its rank."""
+    way = partial(in_halves, case, workspace, case.arguments_on(context.device, context.rank))
+    step = way(case.outputs(context.device, every=False), kept_apart=("residual_out",))
+    microseconds = time_case(context, case, step)
+    if work.validate:
+        _validate(context, case, way)
+    workspace.check()
+    return microseconds
+
+
 def _time(
     context: RankContext,
     workspace: AllReduceFusionWorkspace,
@@ -123,24 +152,13 @@ def _time(
     arguments = case.arguments_on(context.device, context.rank)
     use_oneshot = None if work.strategy == Strategy.AUTO else work.strategy == Strategy.ONESHOT
 
-    def step(outputs: dict[str, Any]) -> None:
-        allreduce_fusion(
-            workspace=workspace,
-            pattern=work.pattern,
-            use_oneshot=use_oneshot,
-            **arguments,
-            **outputs,
-        )
+    def way(outputs: dict[str, Any]) -> Callable[[], object]:
+        options: dict[str, Any] = {"pattern": work.pattern, "use_oneshot": use_oneshot}
+        return partial(allreduce_fusion, workspace=workspace, **options, **arguments, **outputs)
 
-    outputs = case.outputs(context.device, every=False)
-    microseconds = time_case(context, case, lambda: step(outputs))
+    microseconds = time_case(context, case, way(case.outputs(context.device, every=False)))
     if work.validate:
-        outputs = case.outputs(context.device, every=True)
-        context.synchronize()
-        step(outputs)
-        context.synchronize()
-        on_host = {name: tensor.cpu() for name, tensor in outputs.items()}
-        vote(context.comm, "validation", lambda: verify(case, on_host))
+        _validate(context, case, way)
     workspace.check()
     strategy = str(work.strategy)
     if use_oneshot is None:
@@ -154,6 +172,7 @@ def _measure(
     work: _Workload,
     backend: Backend,
     in_switch: bool,
+    scatter: bool,
     against: bool,
     against_timeout_sec: float,
 ) -> _Report:
@@ -174,9 +193,14 @@ def _measure(
     ) as workspace:
         results = [_time(context, workspace, work, it) for it in progress(context, cases, "Timing")]
         chosen, batch_invariant = workspace.backend, workspace.batch_invariant
-    theirs = []
+        others = []
+        if scatter:
+            sizes = progress(context, cases, "Timing the halves")
+            times = tuple(_time_halves(context, workspace, work, it) for it in sizes)
+            path = "our reduce_scatter with the pattern, then all_gather of its result"
+            others.append(PeerResult("scatter + gather", path, times))
     if against:
-        theirs = time_peers(
+        others += time_peers(
             context,
             flashinfer=partial(peers.time_flashinfer, cases=cases, backend=str(backend)),
             torch_distributed=partial(peers.time_torch_distributed, cases=cases),
@@ -190,7 +214,7 @@ def _measure(
         batch_invariant=batch_invariant,
         workload=work,
         results=results,
-        against=theirs,
+        against=others,
     )
 
 
@@ -206,6 +230,9 @@ def bench(
     in_switch: Annotated[
         bool, typer.Option("--in-switch", help="Let the switch add, where there is multicast.")
     ] = False,
+    scatter: Annotated[
+        bool, typer.Option("--scatter", help="Also time it as reduce_scatter and all_gather.")
+    ] = False,
     validate: ValidateOption = False,
     against: AgainstOption = False,
     against_timeout_sec: AgainstTimeoutOption = 900,
@@ -217,9 +244,11 @@ def bench(
     plot: PlotOption = None,
 ) -> None:
     """Time a fused all-reduce by token count."""
+    if scatter and pattern in MOE_PATTERNS:
+        raise ValueError(f"--scatter takes no MoE pattern: {PATTERN_NAMES[pattern]}")
     validate, processes = validate or against, processes or against
     work = _Workload(pattern, token_counts(tokens, device), hidden_size, dtype, strategy, validate)
-    job = (work, backend, in_switch, against, against_timeout_sec)
+    job = (work, backend, in_switch, scatter, against, against_timeout_sec)
     report = run_on_ranks(_measure, *job, ranks=ranks, device=device, processes=processes)[0]
     report.publish(json=json, save=save, plot=plot)
 

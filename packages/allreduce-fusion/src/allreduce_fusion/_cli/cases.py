@@ -15,7 +15,7 @@ from torch import Tensor
 from mnnvl_memory.formats import ScaleLayout, scale_count
 from mnnvl_memory.sizes import ceil_div, round_up
 
-from .._ops.patterns import FINALIZE_PATTERNS, PATTERN_NAMES, QUANTIZER_OF_PATTERN
+from .._ops.patterns import FINALIZE_PATTERNS, MOE_PATTERNS, PATTERN_NAMES, QUANTIZER_OF_PATTERN
 from .._round.abi import DTYPES, Quantizer
 
 T = TypeVar("T")
@@ -28,7 +28,7 @@ TOP_K = 5
 #: Every byte of an output starts as this: NaN, in every float format.
 POISON = 0xFF
 _MOE_REDUCTION = 6
-_SCALE_BLOCKS = {Quantizer.NVFP4: 16, Quantizer.MXFP8: 32}
+SCALE_BLOCKS = {Quantizer.NVFP4: 16, Quantizer.MXFP8: 32}
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,11 @@ class Case:
         return ScaleLayout.LINEAR if self.operation == NORM_QUANT else ScaleLayout(self.seed % 3)
 
     @property
+    def has_halves(self) -> bool:
+        """Whether `reduce_scatter` and `all_gather` can do it too."""
+        return not isinstance(self.operation, str) and self.operation not in MOE_PATTERNS
+
+    @property
     def group_size(self) -> int:
         return math.gcd(self.hidden, 128)
 
@@ -76,7 +81,9 @@ class Case:
             for name, value in self.arguments(rank).items()
         }
 
-    def outputs(self, device: torch.device, *, every: bool) -> dict[str, Tensor]:
+    def outputs(
+        self, device: torch.device, *, every: bool, layout: int | None = None
+    ) -> dict[str, Tensor]:
         """Poisoned outputs to pass in: those of the pattern, or `every` one it can write."""
 
         def poisoned(dtype: torch.dtype, *shape: int) -> Tensor:
@@ -102,8 +109,9 @@ class Case:
         elif quantizer == Quantizer.GROUP_FP8:
             words = ceil_div(hidden // self.group_size, 4)
             outputs["scale_out"] = poisoned(torch.int32, words, round_up(tokens, 4)).T[:tokens]
-        elif quantizer in _SCALE_BLOCKS:
-            count = scale_count(tokens, hidden // _SCALE_BLOCKS[quantizer], self.layout)
+        elif quantizer in SCALE_BLOCKS:
+            layout = self.layout if layout is None else layout
+            count = scale_count(tokens, hidden // SCALE_BLOCKS[quantizer], layout)
             outputs["scale_out"] = poisoned(torch.uint8, count)
         return outputs
 

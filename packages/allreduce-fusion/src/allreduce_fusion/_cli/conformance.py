@@ -1,4 +1,4 @@
-"""Runs cases on live ranks: one-shot and two-shot, eagerly and in a graph over a checkpoint."""
+"""Runs cases on live ranks in every way, eagerly and in a graph over a checkpoint."""
 
 from __future__ import annotations
 
@@ -19,7 +19,10 @@ from .._ops import all_gather, moe_finalize
 from .._ops.all_reduce import allreduce_fusion
 from .._workspace import Workspace, create_allreduce_fusion_workspace
 from .cases import DUAL_NORM, MOE_FINALIZE, NORM_QUANT, TOP_K, Case
+from .halves import in_halves
 from .reference import WrongResultError, verify
+
+_ONE_SHOT, _TWO_SHOT, _HALVES = "one-shot", "two-shot", "reduce-scatter and all-gather"
 
 
 class Verdict(NamedTuple):
@@ -34,6 +37,13 @@ class Verdict(NamedTuple):
 class _Call(NamedTuple):
     run: Callable[[], None]
     outputs: dict[str, Tensor]
+
+
+class _Results(NamedTuple):
+    """The outputs of one way to run a case."""
+
+    eager: dict[str, Tensor]
+    graphed: dict[str, Tensor]
 
 
 def warm_allocator(device: torch.device) -> None:
@@ -70,7 +80,7 @@ def check_cases(
             else shared
             for case in cases
         ]
-        results = _run_four_ways(context, cases, workspaces)
+        results = _run_every_way(context, cases, workspaces)
     verdicts = []
     for index, (case, workspace, ways) in enumerate(zip(cases, workspaces, results, strict=True)):
         is_judge = index % context.world_size == context.rank  # One is enough: bits are compared.
@@ -88,22 +98,18 @@ def _workspace_for(context: RankContext, case: Case, options: Mapping[str, Any])
     return moe_finalize.MoEFinalizeAllReduceWorkspace(*shape, TOP_K, **options)
 
 
-def _run_four_ways(
+def _run_every_way(
     context: RankContext, cases: Sequence[Case], workspaces: Sequence[Workspace]
-) -> list[list[dict[str, Tensor]]]:
-    """For each case the outputs of one-shot and two-shot, eagerly and then in a graph."""
-    eager: list[_Call] = []
-    graphed: list[_Call] = []
+) -> list[dict[str, _Results]]:
+    """For each case, the results of each way."""
+    pairs: list[dict[str, list[_Call]]] = []
     for case, workspace in zip(cases, workspaces, strict=True):
-        arguments = {
-            name: value.to(context.device) if isinstance(value, Tensor) else value
-            for name, value in case.arguments(context.rank).items()
-        }
-        for calls in (eager, graphed):
-            for one_shot in (True, False):
-                outputs = case.outputs(context.device, every=calls is eager)
-                run = functools.partial(_call, case, workspace, arguments, outputs, one_shot)
-                calls.append(_Call(run, outputs))
+        arguments = case.arguments_on(context.device, context.rank)
+        pairs.append({})
+        for way in (_ONE_SHOT, _TWO_SHOT, _HALVES) if case.has_halves else (_ONE_SHOT, _TWO_SHOT):
+            outputs = (case.outputs(context.device, every=every) for every in (True, False))
+            pairs[-1][way] = [_prepare(case, way, workspace, arguments, it) for it in outputs]
+    eager, graphed = zip(*(pair for ways in pairs for pair in ways.values()), strict=True)
 
     def run_all(calls: Sequence[_Call]) -> None:
         for call in calls:
@@ -128,13 +134,20 @@ def _run_four_ways(
     workspaces[0].checkpoint_restore(context.comm)
     again()
     finish()
-    return [
-        [
-            {name: tensor.cpu() for name, tensor in call.outputs.items()}
-            for call in eager[start : start + 2] + graphed[start : start + 2]
-        ]
-        for start in range(0, len(eager), 2)
-    ]
+
+    def on_host(call: _Call) -> dict[str, Tensor]:
+        return {name: tensor.cpu() for name, tensor in call.outputs.items()}
+
+    return [{way: _Results(*map(on_host, pair)) for way, pair in ways.items()} for ways in pairs]
+
+
+def _prepare(
+    case: Case, way: str, workspace: Any, arguments: Mapping[str, Any], outputs: dict[str, Tensor]
+) -> _Call:
+    if way == _HALVES:
+        return _Call(in_halves(case, workspace, arguments, outputs), outputs)
+    run = functools.partial(_call, case, workspace, arguments, outputs, way == _ONE_SHOT)
+    return _Call(run, outputs)
 
 
 def _call(
@@ -166,19 +179,28 @@ def _call(
 
 
 def _judge(
-    case: Case, ways: Sequence[Mapping[str, Tensor]], invariant: bool, check_values: bool
+    case: Case, ways: Mapping[str, _Results], invariant: bool, check_values: bool
 ) -> tuple[dict[str, str], str]:
-    bits = [{name: digest(tensor) for name, tensor in way.items()} for way in ways]
-    try:
-        for outputs in ways[: 1 if invariant else 2] if check_values else ():
-            verify(case, outputs)
-    except WrongResultError as error:
-        return bits[1], str(error)
-    if invariant and bits[0] != bits[1]:
-        return bits[1], "one-shot and two-shot differ"
-    if not (bits[2].items() <= bits[0].items() and bits[3].items() <= bits[1].items()):
-        return bits[1], "a second call, in a graph where there are graphs, differs from the first"
-    return bits[1], ""
+    def digests(outputs: Mapping[str, Tensor]) -> dict[str, str]:
+        return {name: digest(tensor) for name, tensor in outputs.items()}
+
+    bits = {way: digests(results.eager) for way, results in ways.items()}
+    for way, results in ways.items():
+        try:
+            if way == _ONE_SHOT or (
+                way == _TWO_SHOT and not invariant
+            ):  # Only there a switch adds.
+                if check_values:
+                    verify(case, results.eager)
+            elif bits[way] != bits[_ONE_SHOT]:
+                raise WrongResultError(f"the bits differ from those of {_ONE_SHOT}")
+            if not digests(results.graphed).items() <= bits[way].items():
+                raise WrongResultError(
+                    "a second call, in a graph where there are graphs, differs from the first"
+                )
+        except WrongResultError as error:
+            return bits[_TWO_SHOT], f"by {way}, {error}"
+    return bits[_TWO_SHOT], ""
 
 
 def _merge(opinions: Sequence[Verdict]) -> Verdict:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -27,28 +27,26 @@ def verify(case: Case, outputs: Mapping[str, Tensor]) -> None:
     """Raise `WrongResultError` unless `outputs`, on the CPU, are right."""
     if case.tokens == 0:
         return
-    ranks = [case.arguments(rank) for rank in range(case.ranks)]
-    expected = _in_float64(case, ranks)
+    given, expected = case.arguments(0), _in_float64(case)
     for name, exact in expected.items():
         if name in outputs:
             require_close(name, outputs[name], exact)
     if case.operation == NORM_QUANT:
         # It keeps its norm to itself, and now and then float64 rounds that the other way.
         normed = expected["norm_out"].bfloat16().float()
-        _verify_quantized(case, normed, ranks[0]["global_scale"], outputs, allowed_share=0.002)
+        _verify_quantized(case, normed, given["global_scale"], outputs, allowed_share=0.002)
     elif case.quantizer is not None:
-        _verify_quantized(case, outputs["norm_out"].float(), ranks[0].get("scale_factor"), outputs)
+        _verify_quantized(case, outputs["norm_out"].float(), given.get("scale_factor"), outputs)
 
 
 def verify_peer(case: Case, outputs: Mapping[str, Tensor]) -> None:
     """As `verify`, for another library's all-reduce, which need not round as we do."""
-    ranks = [case.arguments(rank) for rank in range(case.ranks)]
-    expected = _in_float64(case, ranks)
+    expected = _in_float64(case)
     for name in expected.keys() & outputs.keys():
         # It may round after each rank, and such errors add up as a random walk.
         require_close(name, outputs[name], expected[name], slack=case.ranks**0.5)
     if case.quantizer is not None:
-        values, limit = _dequantized(case, ranks[0].get("scale_factor"), outputs)
+        values, limit = _dequantized(case, case.arguments(0).get("scale_factor"), outputs)
         exact = expected["norm_out"].clamp(-limit, limit)
         error = float(((values - exact).norm(dim=1) / exact.norm(dim=1)).max())
         if not error <= (_FP4_ERROR if case.quantizer == Quantizer.NVFP4 else _FP8_ERROR):
@@ -106,9 +104,10 @@ def _contribution(case: Case, own: Mapping[str, Any]) -> Tensor:
     return result
 
 
-def _in_float64(case: Case, ranks: Sequence[Mapping[str, Any]]) -> dict[str, Tensor]:
-    ranks = [_widened(arguments) for arguments in ranks]
-    given = ranks[0]
+def _in_float64(case: Case) -> dict[str, Tensor]:
+    # One rank's arguments at a time: every rank of a large group does this, many on one host.
+    ranks = (_widened(case.arguments(rank)) for rank in range(case.ranks))
+    given = _widened(case.arguments(0))
     if case.operation == NORM_QUANT:
         x = torch.cat([own["shard"] for own in ranks], dim=1)
         return {"norm_out": _rms_norm(x, given["eps"]) * (given["weight"] + given["gain_center"])}
@@ -119,7 +118,9 @@ def _in_float64(case: Case, ranks: Sequence[Mapping[str, Any]]) -> dict[str, Ten
         u = given["alpha"] * given["residual"] + given["beta"] * _rms_norm(b, given["post_eps"])
         gain = given["next_weight"] + given["next_gain_center"]
         return {"residual_out": u, "norm_out": _rms_norm(u, given["next_eps"]) * gain}
-    total = torch.stack([_contribution(case, own) for own in ranks]).sum(0)
+    total = torch.zeros(case.tokens, case.hidden, dtype=torch.float64)
+    for own in ranks:
+        total += _contribution(case, own)
     if "residual_in" not in given:
         return {"output": total}
     added = total + given["residual_in"]

@@ -1,8 +1,7 @@
-"""`allreduce_fusion`: finds the `Call` for its arguments' signature, or makes it, and runs it."""
+"""`allreduce_fusion`, the all-reduce with any of its fusions."""
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 from torch import Tensor
@@ -10,26 +9,13 @@ from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import nvtx
 
-from .._workspace import AllReduceFusionWorkspace, channel_of
-from .call import TENSORS, Call
+from .._workspace import AllReduceFusionWorkspace
+from .call import ALL_REDUCE, Call
 from .patterns import AllReduceFusionPattern, read_use_oneshot
+from .planned import run_planned
 from .tracing import trace
 
-_CACHED_CALLS = 4096
 _PLAIN = AllReduceFusionPattern.kAllReduce
-_OPTIONS = (
-    "pattern",
-    "launch_with_pdl",
-    "trigger_completion_at_end",
-    "rms_eps",
-    "layout_code",
-    "use_oneshot",
-    "moe_reduction_device_num_experts",
-    "block_quant_group_size",
-    "weight_bias",
-    "moe_finalize_backend",
-    "routed_scaling_factor",
-)
 
 
 @nvtx.annotate
@@ -82,7 +68,7 @@ def allreduce_fusion(
     number = None
     if scale_factor is not None and not isinstance(scale_factor, Tensor):
         number, scale_factor = float(scale_factor), None
-    tensors: list[Any] = [  # As in TENSORS.
+    tensors: list[Any] = [  # As in ALL_REDUCE.
         input,
         output,
         residual_out,
@@ -101,7 +87,7 @@ def allreduce_fusion(
     ]
     if use_oneshot is not None and type(use_oneshot) is not bool:
         use_oneshot = read_use_oneshot(use_oneshot)
-    signature: list[Any] = [  # As in _OPTIONS. Numbers are copied: a caller's may be mutable.
+    options: list[Any] = [  # Numbers are copied: a caller's may be mutable.
         pattern,
         bool(launch_with_pdl),
         bool(trigger_completion_at_end),
@@ -115,30 +101,5 @@ def allreduce_fusion(
         float(routed_scaling_factor),
     ]
     if is_dynamo_compiling():
-        return trace(workspace, _by_name(tensors, signature, number))
-
-    channel = channel_of(workspace, AllReduceFusionWorkspace)
-    # Every layer has a scale of its own, so only whether it is valid counts.
-    signature.append(None if number is None else 0 < number < math.inf)
-    addresses = [0] * len(tensors)
-    for index, it in enumerate(tensors):
-        if it is None:
-            continue
-        if not isinstance(it, Tensor):
-            raise TypeError(f"{TENSORS[index]} must be a tensor, not {type(it).__name__}")
-        addresses[index] = it.data_ptr()
-        layout = it.is_contiguous() or it.stride()
-        signature += index, it.shape, layout, it.dtype, it.device, it.requires_grad
-    calls, key = workspace._calls, tuple(signature)
-    call: Call | None = calls.get(key)
-    if call is None or not call.placement.allows(addresses):
-        call = Call(workspace, _by_name(tensors, signature, number))  # It says what is wrong.
-        if len(calls) >= _CACHED_CALLS:
-            calls.clear()
-        calls[key] = call
-    return call.run(channel, tensors, addresses, number)
-
-
-def _by_name(tensors: list[Any], signature: list[Any], scale: float | None) -> dict[str, Any]:
-    arguments = dict(zip((*TENSORS, *_OPTIONS), (*tensors, *signature), strict=False))
-    return arguments if scale is None else {**arguments, "scale_factor": scale}
+        return trace(workspace, ALL_REDUCE.by_name(tensors, options, number))
+    return run_planned(Call, ALL_REDUCE, workspace, tensors, options, number)

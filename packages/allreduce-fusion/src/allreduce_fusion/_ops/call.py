@@ -1,58 +1,75 @@
-"""A call of `allreduce_fusion`, checked and planned once for all calls of its signature.
-
-A signature is all of a call but its tensors' addresses and contents, and the value of its scale.
-"""
+"""The calls of `allreduce_fusion`, `reduce_scatter` and `all_gather`: their checks and rounds."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mnnvl_memory.operators import inference_only
+from mnnvl_memory.formats import ScaleLayout
 from mnnvl_memory.settings import choice, whole_number
 
 from .._channels.base import Channel
-from .._channels.kernel import KernelChannel, Recording
-from .._round.epilogues import Epilogue, Norm, Quantization, Store
-from .._round.plan import plan_all_reduce
-from .._round.sources import Experts, Rows, Source
+from .._round.abi import Plan
+from .._round.epilogues import Epilogue, Gathered, Norm, Quantization, Store
+from .._round.plan import (
+    MAX_ROWS,
+    plan_all_gather,
+    plan_all_reduce,
+    plan_reduce_scatter,
+    share_size,
+)
+from .._round.sources import Experts, Rows, Share
 from .._workspace import AllReduceFusionWorkspace
 from .checks import TensorChecks, batch_and_width, finite, required
 from .patterns import (
     FINALIZE_PATTERNS,
+    MOE_PATTERNS,
     PATTERN_NAMES,
     AllReduceFusionPattern,
+    gathered_shape,
     last_output,
     quantizer_of,
     returns_norm_out,
     without_unused,
 )
-from .quantized import check_quantization, kernel_quantizes
+from .planned import OUTPUTS, Parameters, PlannedCall
+from .quantized import check_gathered_scales, check_quantization, kernel_quantizes
 
-#: The arguments that may be tensors, in the order in which a `Call` takes them.
-TENSORS = (
-    "input",
-    "output",
-    "residual_out",
-    "norm_out",
-    "quant_out",
-    "scale_out",
-    "residual_in",
-    "rms_gamma",
-    "scale_factor",
-    "moe_reduction_scale_input",
-    "moe_reduction_active_experts_token_input",
-    "moe_reduction_token_input",
-    "expanded_idx_to_permuted_idx",
-    "expert_scale_factor",
-    "shared_expert_output",
+_OF_ROWS = ("input", *OUTPUTS, "residual_in", "rms_gamma", "scale_factor")
+_LAUNCH = ("launch_with_pdl", "trigger_completion_at_end")
+ALL_REDUCE = Parameters(
+    (
+        *_OF_ROWS,
+        "moe_reduction_scale_input",
+        "moe_reduction_active_experts_token_input",
+        "moe_reduction_token_input",
+        "expanded_idx_to_permuted_idx",
+        "expert_scale_factor",
+        "shared_expert_output",
+    ),
+    (
+        "pattern",
+        *_LAUNCH,
+        "rms_eps",
+        "layout_code",
+        "use_oneshot",
+        "moe_reduction_device_num_experts",
+        "block_quant_group_size",
+        "weight_bias",
+        "moe_finalize_backend",
+        "routed_scaling_factor",
+    ),
 )
-OUTPUTS = TENSORS[1:6]
-_INDEX = {name: index for index, name in enumerate(TENSORS)}
+REDUCE_SCATTER = Parameters(
+    _OF_ROWS,
+    ("pattern", *_LAUNCH, "rms_eps", "weight_bias", "layout_code", "block_quant_group_size"),
+)
+ALL_GATHER = Parameters(
+    ("input", "output", "scale_in", "scale_out"), ("num_tokens", "layout_code", *_LAUNCH)
+)
 
 # The argument behind each pointer of a kernel.
 _ROWS = {"source.rows": "input"}
@@ -78,72 +95,48 @@ _NORM = {
     "norm.scale_out": "scale_out",
     "norm.scale_tensor": "scale_factor",
 }
+_GATHER = {
+    "share.values": "input",
+    "share.scales": "scale_in",
+    "gathered.values": "output",
+    "gathered.scales": "scale_out",
+}
 
 
-class Call:
-    """Raises unless `arguments`, by name, make a good call. It keeps none of their tensors."""
+class Call(PlannedCall):
+    """Raises unless `arguments`, by name, make a good call of `allreduce_fusion`."""
+
+    _parameters = ALL_REDUCE
 
     def __init__(self, workspace: AllReduceFusionWorkspace, arguments: dict[str, Any]) -> None:
         pattern = arguments["pattern"]
         if pattern not in PATTERN_NAMES:
             raise ValueError(f"pattern must be one of AllReduceFusionPattern, not {pattern!r}")
-        # FlashInfer has two implementations of one function.
-        choice("moe_finalize_backend", arguments["moe_finalize_backend"], ("trtllm", "cake"))
         given, checks = without_unused(arguments), TensorChecks(workspace.device)
-        self._launch_options = given["launch_with_pdl"], given["trigger_completion_at_end"]
-        batch, hidden, pointers = self._check_source(checks, given)
-        self._tokens, self._hidden, dtype = math.prod(batch), hidden, given["input"].dtype
-        self._plan = plan_all_reduce(
-            workspace._geometry, self._tokens, hidden, dtype, given["use_oneshot"]
-        )
-        pointers = {**pointers, **self._check_epilogue(checks, given, (*batch, hidden))}
+        batch, self._hidden, pointers = self._check_source(checks, given)
+        plan, batch = self._plan_round(workspace, given, batch)
+        self._tokens = math.prod(batch)
+        pointers = {**pointers, **self._check_epilogue(checks, given, (*batch, self._hidden))}
+        last = last_output(given, batch)
+        prefers_norm = given["norm_out"] is not None and self._prefers_norm(workspace, pattern)
+        returned = "norm_out" if prefers_norm else last[0]
+        super().__init__(self._parameters, given, checks, plan, pointers, last, returned)
 
-        result, shape, kind = last_output(given)
-        self._missing = None if given[result] is not None else (_INDEX[result], shape, kind)
-        used = {name: _INDEX[name] for name in pointers.values() if isinstance(given[name], Tensor)}
-        #: What the tensors' addresses must satisfy in a later call.
-        self.placement = checks.placement(used)
-        self._tracked = [index for name, index in used.items() if given[name].requires_grad]
-        used[result] = _INDEX[result]
-        self._pointers = {pointer: used[name] for pointer, name in pointers.items() if name in used}
-        self._outputs = [used[name] for name in OUTPUTS if name in used]
-        prefers_norm = "norm_out" in used and returns_norm_out(workspace._asked_backend, pattern)
-        self._result = used["norm_out" if prefers_norm else result]
-        self._is_scaled = given["scale_factor"] is not None
-        self._recording: Recording | None = None
+    def _plan_round(
+        self, workspace: AllReduceFusionWorkspace, given: dict[str, Any], batch: tuple[int, ...]
+    ) -> tuple[Plan, tuple[int, ...]]:
+        """The plan, and the batch dimensions of the rows that reach the epilogue."""
+        shape = (math.prod(batch), self._hidden, given["input"].dtype)
+        return plan_all_reduce(workspace._geometry, *shape, given["use_oneshot"]), batch
 
-    def run(
-        self, channel: Channel, tensors: list[Any], addresses: list[int], scale: float | None
-    ) -> Tensor:
-        """`tensors` and `addresses` are as in `TENSORS`; `scale` is a `scale_factor` number."""
-        scale = scale if self._is_scaled else None
-        if self._missing is not None:
-            index, shape, dtype = self._missing
-            tensors[index] = allocated = tensors[0].new_empty(shape, dtype=dtype)
-            addresses[index] = allocated.data_ptr()
-        if self._recording is not None and isinstance(channel, KernelChannel):
-            channel.replay(self._recording, addresses, scale)
-        else:
-            self._run_unrecorded(channel, tensors, scale)
-        result: Tensor = tensors[self._result]
-        if not self._tracked:
-            return result
-        tracked = [tensors[index] for index in self._tracked]
-        for index in self._outputs:
-            if tensors[index] is not result:
-                inference_only(tensors[index], *tracked)
-        return inference_only(result, *tracked)
+    def _prefers_norm(self, workspace: AllReduceFusionWorkspace, pattern: int) -> bool:
+        return returns_norm_out(workspace._asked_backend, pattern)
 
-    def _run_unrecorded(
-        self, channel: Channel, tensors: Sequence[Tensor], scale: float | None
-    ) -> None:
-        at = {pointer: tensors[index] for pointer, index in self._pointers.items()}
+    def _run_unrecorded(self, channel: Channel, at: dict[str, Tensor], scale: float | None) -> None:
         source, epilogue = self._source(at), self._epilogue(at, scale)
         dtype = source.rows.dtype
         if not isinstance(epilogue, Norm) or kernel_quantizes(epilogue.quantization, dtype):
-            channel.run(self._plan, source, epilogue, *self._launch_options)
-            if isinstance(channel, KernelChannel):
-                self._recording = channel.record(self._pointers)
+            self._run_and_record(channel, source, epilogue)
             return
         shape, normed = (self._tokens, self._hidden), epilogue.norm_out
         normed = source.rows.new_empty(shape) if normed is None else normed
@@ -152,7 +145,7 @@ class Call:
         with torch.inference_mode():  # As a kernel does, it writes to any tensor.
             epilogue.quantization.apply(normed.view(shape))
 
-    def _source(self, at: dict[str, Tensor]) -> Source:
+    def _source(self, at: dict[str, Tensor]) -> Rows | Experts:
         if self._experts is None:
             return Rows(at["source.rows"])
         indices, shared = at.get("source.indices"), at.get("source.shared")
@@ -183,6 +176,8 @@ class Call:
     ) -> tuple[tuple[int, ...], int, dict[str, str]]:
         """The batch dimensions of the tokens, the hidden size, and the source's pointers."""
         pattern, rows = given["pattern"], given["input"]
+        # FlashInfer has two implementations of one function.
+        choice("moe_finalize_backend", given["moe_finalize_backend"], ("trtllm", "cake"))
         batch, hidden = batch_and_width("input", rows)
         self._experts: int | None = None
         self._routed_factor = finite("routed_scaling_factor", given["routed_scaling_factor"])
@@ -214,6 +209,75 @@ class Call:
             if given[name] is not None:
                 checks.output(name, given[name], shape, (dtype,), in_place=True)
         return _NORM if has_norm else _STORE
+
+
+class ScatterCall(Call):
+    """Likewise of `reduce_scatter`."""
+
+    _parameters = REDUCE_SCATTER
+
+    def _check_source(
+        self, checks: TensorChecks, given: dict[str, Any]
+    ) -> tuple[tuple[int, ...], int, dict[str, str]]:
+        if (pattern := given["pattern"]) in MOE_PATTERNS:
+            raise ValueError(f"reduce_scatter takes no MoE pattern: {PATTERN_NAMES[pattern]}")
+        rows, self._experts = given["input"], None
+        batch, hidden = batch_and_width("input", rows)
+        checks.input("input", rows, None, (rows.dtype,), in_place=True)
+        return batch, hidden, _ROWS
+
+    def _plan_round(
+        self, workspace: AllReduceFusionWorkspace, given: dict[str, Any], batch: tuple[int, ...]
+    ) -> tuple[Plan, tuple[int, ...]]:
+        tokens, dtype = math.prod(batch), given["input"].dtype
+        plan = plan_reduce_scatter(workspace._geometry, tokens, self._hidden, dtype)
+        return plan, (share_size(tokens, workspace.world_size, workspace.rank),)
+
+    def _prefers_norm(self, workspace: AllReduceFusionWorkspace, pattern: int) -> bool:
+        return False
+
+
+class GatherCall(PlannedCall):
+    """Likewise of `all_gather`."""
+
+    def __init__(self, workspace: AllReduceFusionWorkspace, given: dict[str, Any]) -> None:
+        rows, output, checks = given["input"], given["output"], TensorChecks(workspace.device)
+        ranks, rank = workspace.world_size, workspace.rank
+        batch, width = batch_and_width("input", rows)
+        if rows.itemsize > 4:
+            raise ValueError(f"input must have a dtype of at most 4 bytes, not {rows.dtype}")
+        checks.input("input", rows, None, (rows.dtype,))
+        if given["num_tokens"] is not None:
+            whole_number("num_tokens", given["num_tokens"], 0, MAX_ROWS)
+        shape = gathered_shape(given, ranks)
+        self._own, self._tokens = math.prod(batch), math.prod(shape[:-1])
+        if self._own != (share := share_size(self._tokens, ranks, rank)):
+            raise ValueError(
+                f"rank {rank} of {ranks} has {share} of {self._tokens} tokens, but input has "
+                f"{self._own}"
+            )
+        self._longest = share_size(self._tokens, ranks, 0)
+        self._layout = check_gathered_scales(checks, given, self._own, self._tokens)
+        if output is not None:
+            checks.output("output", output, shape, (rows.dtype,))
+        scales = given["scale_in"]
+        self._scale_bytes = 0 if scales is None else scales.shape[-1] * scales.itemsize
+        dtypes = rows.dtype, None if scales is None else scales.dtype
+        self._width, sizes = width, (width * rows.itemsize, self._scale_bytes)
+        plan = plan_all_gather(workspace._geometry, self._tokens, *sizes, dtypes)
+        last = ("output", shape, rows.dtype)
+        super().__init__(ALL_GATHER, given, checks, plan, _GATHER, last, "output")
+
+    def _run_unrecorded(self, channel: Channel, at: dict[str, Tensor], scale: float | None) -> None:
+        scale_in, scale_out = at.get("share.scales"), at.get("gathered.scales")
+        if scale_in is not None:
+            scale_in = scale_in.view(self._own, scale_in.shape[-1])
+        if scale_out is not None and self._layout == ScaleLayout.LINEAR:
+            scale_out = scale_out.view(self._tokens, scale_out.shape[-1])
+        share = Share(at["share.values"].view(self._own, self._width), scale_in, self._longest)
+        output = at["gathered.values"].view(self._tokens, self._width)
+        gathered = Gathered(output, scale_out, self._layout, self._scale_bytes)
+        self._run_and_record(channel, share, gathered)
 
 
 def _check_reduction(

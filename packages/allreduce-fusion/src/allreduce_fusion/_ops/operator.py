@@ -10,9 +10,19 @@ from torch import Tensor
 from mnnvl_memory.formats import NVFP4_BLOCK_SIZE
 from mnnvl_memory.operators import define, join_scale, owner_of
 
-from . import all_gather, all_reduce
-from .call import OUTPUTS
+from . import all_gather, all_reduce, by_token
 from .moe_finalize import moe_finalize_rmsnorm_allreduce
+from .planned import OUTPUTS
+
+
+def _as_keywords(operands: dict[str, Any]) -> dict[str, Any]:
+    """An operator's arguments, as its function takes them."""
+    call = dict(operands)
+    call["workspace"] = owner_of(call.pop("handle"))
+    if "scale_tensor" in call:
+        call["scale_factor"] = join_scale(call.pop("scale_tensor"), call["scale_factor"])
+    del call["token"]
+    return call
 
 
 @define("allreduce_fusion::allreduce_fusion", mutates=OUTPUTS)
@@ -47,9 +57,48 @@ def allreduce_fusion(
     handle: Tensor,
     token: Tensor,
 ) -> None:
-    call: dict[str, Any] = dict(locals(), scale_factor=join_scale(scale_tensor, scale_factor))
-    del call["scale_tensor"], call["handle"], call["token"]
-    all_reduce.allreduce_fusion(workspace=owner_of(handle), **call)
+    all_reduce.allreduce_fusion(**_as_keywords(locals()))
+
+
+@define("allreduce_fusion::reduce_scatter", mutates=OUTPUTS)
+def reduce_scatter(
+    input: Tensor,
+    pattern: int,
+    output: Tensor | None,
+    residual_out: Tensor | None,
+    norm_out: Tensor | None,
+    quant_out: Tensor | None,
+    scale_out: Tensor | None,
+    residual_in: Tensor | None,
+    rms_gamma: Tensor | None,
+    scale_tensor: Tensor | None,
+    scale_factor: float | None,
+    rms_eps: float,
+    weight_bias: float,
+    layout_code: int,
+    block_quant_group_size: int | None,
+    launch_with_pdl: bool,
+    trigger_completion_at_end: bool,
+    handle: Tensor,
+    token: Tensor,
+) -> None:
+    by_token.reduce_scatter(**_as_keywords(locals()))
+
+
+@define("allreduce_fusion::all_gather", mutates=("output", "scale_out"))
+def gather_rows(
+    input: Tensor,
+    output: Tensor,
+    scale_in: Tensor | None,
+    scale_out: Tensor | None,
+    num_tokens: int | None,
+    layout_code: int,
+    launch_with_pdl: bool,
+    trigger_completion_at_end: bool,
+    handle: Tensor,
+    token: Tensor,
+) -> None:
+    by_token.all_gather(**_as_keywords(locals()))
 
 
 # An all-gather is told its hidden size, since its fake may not look at the handle.

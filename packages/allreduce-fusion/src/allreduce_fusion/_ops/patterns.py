@@ -114,12 +114,12 @@ _OF_REDUCTION = (
     "moe_reduction_token_input",
 )
 _OF_FINALIZE = ("expanded_idx_to_permuted_idx", "expert_scale_factor", "shared_expert_output")
-_MOE_PATTERNS = (_P.kMoEReductionARResidualRMSNorm, *FINALIZE_PATTERNS)
+MOE_PATTERNS = (_P.kMoEReductionARResidualRMSNorm, *FINALIZE_PATTERNS)
 
 
 def quantizer_of(pattern: int, quant_out: object) -> Quantizer | None:
     """An MoE pattern with no quantiser of its own makes NVFP4 if it is given a `quant_out`."""
-    is_nvfp4 = pattern in _MOE_PATTERNS and quant_out is not None
+    is_nvfp4 = pattern in MOE_PATTERNS and quant_out is not None
     return QUANTIZER_OF_PATTERN.get(pattern, Quantizer.NVFP4 if is_nvfp4 else None)
 
 
@@ -142,17 +142,34 @@ def without_unused(call: dict[str, Any]) -> dict[str, Any]:
     return {**call, **{name: None for names, is_used in uses if not is_used for name in names}}
 
 
-def last_output(call: dict[str, Any]) -> tuple[str, tuple[int, ...], torch.dtype]:
-    """The name of the pattern's last output, and the shape and dtype that it is allocated with."""
+def last_output(
+    call: dict[str, Any], batch: tuple[int, ...] | None = None
+) -> tuple[str, tuple[int, ...], torch.dtype]:
+    """The name of the pattern's last output, and the shape and dtype that it is allocated with.
+
+    Its `batch` dimensions are by default those of the tokens.
+    """
     pattern, rows = call["pattern"], call["input"]
     indices = call.get("expanded_idx_to_permuted_idx")
-    batch, hidden = (rows if indices is None else indices).shape[:-1], rows.shape[-1]
+    if batch is None:
+        batch = (rows if indices is None else indices).shape[:-1]
+    hidden = rows.shape[-1]
     quantizer = quantizer_of(pattern, call.get("quant_out"))
     if quantizer is None:
         return "output" if pattern == _P.kAllReduce else "norm_out", (*batch, hidden), rows.dtype
     if quantizer == Quantizer.NVFP4:
         return "quant_out", (*batch, hidden // 2), torch.uint8
     return "quant_out", (*batch, hidden), torch.float8_e4m3fn
+
+
+def gathered_shape(call: dict[str, Any], ranks: int) -> tuple[int, ...]:
+    """The shape of `all_gather`'s result."""
+    rows, output = call["input"], call["output"]
+    if call["num_tokens"] is not None:
+        return call["num_tokens"], rows.shape[-1]
+    if output is not None and output.dim() > 1:
+        return *output.shape[:-1], rows.shape[-1]
+    return ranks * rows.shape[0], *rows.shape[1:]
 
 
 def returns_norm_out(asked_backend: str, pattern: int) -> bool:

@@ -1,4 +1,4 @@
-"""The quantised outputs of `allreduce_fusion`: what they may be, and how they are allocated."""
+"""Quantised rows and their scales: what they may be, and how they are allocated."""
 
 from __future__ import annotations
 
@@ -26,9 +26,8 @@ def check_quantization(
     batch, hidden, group_size = shape[:-1], shape[-1], 0
     if given["scale_factor"] is not None:
         checks.scale("scale_factor", given["scale_factor"])
-    if (code := given["layout_code"]) not in (None, *formats.ScaleLayout):
-        raise ValueError(f"layout_code must be one of QuantizationSFLayout, not {code!r}")
-    layout = int(code or formats.ScaleLayout.SWIZZLED_128x4)
+    code = given["layout_code"]
+    layout = _layout(formats.ScaleLayout.SWIZZLED_128x4 if code is None else code)
 
     if quantizer != Quantizer.STATIC_FP8:
         scale_out = required("scale_out", given["scale_out"])
@@ -50,6 +49,31 @@ def check_quantization(
                 "quant_out", quant_out, (*batch, columns), (quant_out.dtype,), alignment=1
             )
     return Quantization(quantizer, layout=layout, group_size=group_size)
+
+
+def check_gathered_scales(
+    checks: TensorChecks, given: dict[str, Any], own: int, tokens: int
+) -> int:
+    """Check an all-gather's scales, before any other output. The layout of `scale_out`."""
+    scale_in, scale_out = given["scale_in"], given["scale_out"]
+    layout = _layout(given["layout_code"])
+    if (scale_in is None) != (scale_out is None):
+        raise ValueError("scale_in and scale_out go together: pass both or neither")
+    if scale_in is None:
+        return layout
+    columns, kind = batch_and_width("scale_in", scale_in)[1], scale_in.dtype
+    if kind.itemsize > (4 if layout == formats.ScaleLayout.LINEAR else 1):
+        raise ValueError(f"a scale takes up to 4 bytes, or 1 if it is to be swizzled, not {kind}")
+    whole_number("the number of scales in a row", columns, 1, 1 << 31)
+    memory = _memory_of_scales("scale_in", scale_in, own, columns)
+    checks.input("scale_in", memory, None, (kind,), alignment=1)
+    if layout == formats.ScaleLayout.LINEAR:
+        memory = _memory_of_scales("scale_out", scale_out, tokens, columns)
+        checks.output("scale_out", memory, None, (kind,), alignment=1)
+    else:
+        size, reason = formats.scale_count(tokens, columns, layout), _in_layout(layout)
+        _check_bytes(checks, "scale_out", scale_out, kind, size, alignment=1, reason=reason)
+    return layout
 
 
 def kernel_quantizes(quantization: Quantization, dtype: torch.dtype) -> bool:
@@ -79,6 +103,31 @@ def empty_scales(
         if layout == formats.ScaleLayout.LINEAR:
             return rows.new_empty((*batch, hidden // block), dtype=dtype)
     return rows.new_empty(formats.scale_count(tokens, hidden // block, layout), dtype=dtype)
+
+
+def _layout(code: int) -> int:
+    if code not in tuple(formats.ScaleLayout):
+        raise ValueError(f"layout_code must be one of QuantizationSFLayout, not {code!r}")
+    return int(code)
+
+
+def _in_layout(layout: int) -> str:
+    return f" in the {formats.ScaleLayout(layout).name} layout"
+
+
+def _memory_of_scales(name: str, scales: Tensor, tokens: int, columns: int) -> Tensor:
+    """All that a row-major or column-major matrix of scales spans."""
+    batch, width = batch_and_width(name, scales)
+    if (math.prod(batch), width) != (tokens, columns):
+        raise ValueError(f"{name} must have shape {(tokens, columns)}, not {tuple(scales.shape)}")
+    if scales.is_contiguous():
+        return scales
+    pitch = scales.stride(-1)
+    if not scales[..., 0].is_contiguous() or pitch < tokens:
+        raise ValueError(
+            f"{name} must be contiguous or column-major, not strided {scales.stride()}"
+        )
+    return scales.as_strided(((columns - 1) * pitch + tokens,), (1,))
 
 
 def _group_size(size: int | None, hidden: int) -> int:
@@ -122,8 +171,7 @@ def _check_block_scales(
     if hidden % block:
         raise ValueError(f"{quantizer.name} needs a hidden size divisible by {block}, not {hidden}")
     size = formats.scale_count(tokens, hidden // block, layout)
-    reason = f" in the {formats.ScaleLayout(layout).name} layout"
-    _check_bytes(checks, "scale_out", scale_out, kind, size, alignment=1, reason=reason)
+    _check_bytes(checks, "scale_out", scale_out, kind, size, alignment=1, reason=_in_layout(layout))
 
 
 def _check_packed_scales(checks: TensorChecks, scale_out: Tensor, tokens: int, groups: int) -> None:

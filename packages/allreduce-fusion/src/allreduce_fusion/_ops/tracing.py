@@ -14,9 +14,10 @@ from torch import Tensor
 
 from mnnvl_memory.operators import TOKEN, inference_only, split_scale
 
+from .._round.plan import share_size
 from .._workspace import AllReduceFusionWorkspace, Workspace
-from .call import OUTPUTS
-from .patterns import last_output, returns_norm_out, without_unused
+from .patterns import gathered_shape, last_output, returns_norm_out, without_unused
+from .planned import OUTPUTS
 
 
 def trace(workspace: AllReduceFusionWorkspace, call: dict[str, Any]) -> Tensor:
@@ -27,14 +28,37 @@ def trace(workspace: AllReduceFusionWorkspace, call: dict[str, Any]) -> Tensor:
         call[name] = call["input"].new_empty(shape, dtype=dtype)
     if name == "quant_out" and call["norm_out"] is not None:
         name = "norm_out" if returns_norm_out(workspace._asked_backend, call["pattern"]) else name
+    _write_outputs("allreduce_fusion", workspace, call)
+    return call[name]  # type: ignore[no-any-return]
 
+
+def trace_scatter(workspace: AllReduceFusionWorkspace, call: dict[str, Any]) -> Tensor:
+    rows = call["input"]
+    call = {name: it for name, it in without_unused(call).items() if name in call}
+    own = share_size(rows.numel() // rows.shape[-1], workspace.world_size, workspace.rank)
+    name, shape, dtype = last_output(call, (own,))
+    if call[name] is None:
+        call[name] = rows.new_empty(shape, dtype=dtype)
+    _write_outputs("reduce_scatter", workspace, call)
+    return call[name]  # type: ignore[no-any-return]
+
+
+def trace_gather(workspace: AllReduceFusionWorkspace, call: dict[str, Any]) -> Tensor:
+    if call["output"] is None:
+        call["output"] = call["input"].new_empty(gathered_shape(call, workspace.world_size))
+    _write_outputs("all_gather", workspace, call)
+    return call["output"]  # type: ignore[no-any-return]
+
+
+def _write_outputs(operator: str, workspace: Workspace, call: dict[str, Any]) -> None:
     tensors = {key: it for key, it in call.items() if isinstance(it, Tensor)}
     tracked = [it for it in tensors.values() if it.requires_grad]
     arguments = {**call, **{key: it.detach() for key, it in tensors.items() if it.requires_grad}}
-    arguments["scale_tensor"], arguments["scale_factor"] = split_scale(call["scale_factor"])
-    torch.ops.allreduce_fusion.allreduce_fusion(**arguments, handle=workspace._handle, token=TOKEN)
-    _refuse_gradients([call[it] for it in OUTPUTS if call[it] is not None], tracked)
-    return call[name]  # type: ignore[no-any-return]
+    if "scale_factor" in call:
+        arguments["scale_tensor"], arguments["scale_factor"] = split_scale(call["scale_factor"])
+    write = getattr(torch.ops.allreduce_fusion, operator)
+    write(**arguments, handle=workspace._handle, token=TOKEN)
+    _refuse_gradients([call[it] for it in OUTPUTS if call.get(it) is not None], tracked)
 
 
 def trace_outputs(operator: str, workspace: Workspace, *operands: Any) -> list[Tensor]:

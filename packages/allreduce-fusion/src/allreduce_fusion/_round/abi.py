@@ -30,6 +30,8 @@ class Transport(enum.IntEnum):
     TWO_SHOT = 1
     IN_SWITCH = 2
     ALL_GATHER = 3
+    SCATTER_ROWS = 4
+    GATHER_ROWS = 5
 
 
 class Quantizer(enum.IntEnum):
@@ -63,6 +65,7 @@ class Plan(Structure):
         *_fields(c_int32, "row_threads reducer_threads tables group lookahead kept_rows streams"),
         *_fields(c_uint32, "signature inverse_slice"),
         ("inverse_hidden", c_float),
+        ("tokens", c_int32),
     )
 
 
@@ -95,16 +98,33 @@ class DualNormOperands(Structure):
     )
 
 
+class ScaledRows(Structure):
+    _fields_ = (
+        *_fields(c_void_p, "values scales"),
+        *_fields(c_int64, "row_stride column_stride"),
+        *_fields(c_int32, "vectors scale_bytes scale_shift layout"),
+    )
+
+
+class _AnySource(Union):
+    _fields_ = (("source", SourceOperands), ("share", ScaledRows))
+
+
 class _EpilogueOperands(Union):
-    _fields_ = (("store", StoreOperands), ("norm", NormOperands), ("dual_norm", DualNormOperands))
+    _fields_ = (
+        ("store", StoreOperands),
+        ("norm", NormOperands),
+        ("dual_norm", DualNormOperands),
+        ("gathered", ScaledRows),
+    )
 
 
 class Args(Structure):
-    _anonymous_ = ("epilogue",)
+    _anonymous_ = ("any_source", "epilogue")
     _fields_ = (
         ("workspace", WorkspaceView),
         ("plan", Plan),
-        ("source", SourceOperands),
+        ("any_source", _AnySource),
         ("epilogue", _EpilogueOperands),
         *_fields(c_bool, "stash_is_shared trigger_at_end"),
     )
@@ -114,8 +134,10 @@ def kernel_name(plan: Plan, source: str, epilogue: str) -> str:
     """As `csrc/kernel.cuh` registers it. The two-shot kernels also run in-switch rounds."""
     schedule = "spread" if plan.blocks_per_row else "pipelined"
     transport = Transport.TWO_SHOT if plan.transport == Transport.IN_SWITCH else plan.transport
-    dtype = str(DTYPES[plan.dtype]).removeprefix("torch.")
-    return "_".join((schedule, Transport(transport).name.lower(), source, epilogue, dtype))
+    name = "_".join((schedule, Transport(transport).name.lower(), source, epilogue))
+    if transport == Transport.GATHER_ROWS:  # It moves bytes.
+        return name
+    return f"{name}_{str(DTYPES[plan.dtype]).removeprefix('torch.')}"
 
 
 _SOURCES = (
@@ -124,6 +146,7 @@ _SOURCES = (
     "all_reduce_half",
     "all_reduce_float",
     "bfloat16_only",
+    "by_token",
 )
 _MIRRORS = (
     WorkspaceView,
@@ -132,6 +155,7 @@ _MIRRORS = (
     StoreOperands,
     NormOperands,
     DualNormOperands,
+    ScaledRows,
     Args,
 )
 _CONSTANTS = {

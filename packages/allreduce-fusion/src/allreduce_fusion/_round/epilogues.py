@@ -20,10 +20,11 @@ from .abi import (
     DualNormOperands,
     NormOperands,
     Quantizer,
+    ScaledRows,
     StoreOperands,
 )
 from .maths import inverse_rms
-from .sources import pointer
+from .sources import as_integers, pointer, scaled_rows
 
 _SMALLEST_ROW_SCALE = 1 / (512 * formats.E4M3_MAX)
 _SMALLEST_GROUP_SCALE = 1e-10
@@ -162,4 +163,33 @@ class DualNorm(NamedTuple):
         return "dual_norm", DualNormOperands(*fields), 2 * VECTOR_BYTES
 
 
-Epilogue: TypeAlias = Store | Norm | DualNorm
+class Gathered(NamedTuple):
+    """Takes rows of bytes, as a `Share` gives them."""
+
+    values: Tensor
+    #: A matrix in the linear layout, and otherwise mere storage.
+    scales: Tensor | None
+    layout: int
+    scale_bytes: int
+
+    def apply(self, rows: Tensor) -> None:
+        values, scales = rows.tensor_split([rows.shape[1] - self.scale_bytes], dim=1)
+        _write(self.values, values)
+        if self.scales is None or len(rows) == 0:
+            return
+        if self.layout == formats.ScaleLayout.LINEAR:
+            target = as_integers(self.scales)
+            target.copy_(scales.clone(memory_format=torch.contiguous_format).view(target.dtype))
+        else:
+            formats.write_scales(scales, self.scales, self.layout)
+
+    def operands(self) -> tuple[str, ScaledRows, int]:
+        if self.layout == formats.ScaleLayout.LINEAR:
+            return "gathered", scaled_rows(self.values, self.scales), 0
+        rows = scaled_rows(self.values, None)
+        rows.scales, rows.scale_bytes = pointer(self.scales), self.scale_bytes
+        rows.layout = self.layout
+        return "gathered", rows, 0
+
+
+Epilogue: TypeAlias = Store | Norm | DualNorm | Gathered

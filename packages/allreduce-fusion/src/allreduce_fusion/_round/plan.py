@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import zlib
 from typing import NamedTuple
 
@@ -102,7 +103,9 @@ def _slice_and_pitch(transport: Transport, ranks: int, vectors: int) -> tuple[in
     padded = round_up(vectors, _LINE_VECTORS)
     if transport == Transport.ALL_GATHER:
         return vectors // ranks, padded
-    if transport == Transport.ONE_SHOT:
+    if transport == Transport.GATHER_ROWS:
+        return vectors, 2 * padded
+    if transport in (Transport.ONE_SHOT, Transport.SCATTER_ROWS):
         return vectors, ranks * padded
     columns = round_up(ceil_div(vectors, ranks), _LINE_VECTORS)
     return columns, ranks * columns + padded
@@ -130,8 +133,7 @@ def choose_transport(
 ) -> Transport:
     """The transport of an all-reduce. Raises ValueError if none that is allowed fits."""
     ranks = geometry.ranks
-    if not 0 <= rows <= MAX_ROWS:
-        raise ValueError(f"a round takes 0 to {MAX_ROWS} tokens, not {rows}")
+    _check_token_count(rows)
     two_shot = Transport.IN_SWITCH if geometry.in_switch else Transport.TWO_SHOT
     if use_oneshot is not None:
         choices = [Transport.ONE_SHOT if use_oneshot else two_shot]
@@ -143,10 +145,22 @@ def choose_transport(
     for choice, need in zip(choices, needs, strict=True):
         if need <= geometry.buffer_bytes:
             return choice
-    raise ValueError(
-        f"the workspace is too small: {rows} tokens of {vectors * VECTOR_BYTES} bytes need "
-        f"{min(needs)} bytes a buffer, and it has {geometry.buffer_bytes}. Create it with a larger "
-        f"max_token_num{' or with force_oneshot_support' if use_oneshot else ''}."
+    remedy = " or with force_oneshot_support" if use_oneshot else ""
+    raise _too_small(geometry, rows, vectors, min(needs), remedy)
+
+
+def _check_token_count(tokens: int) -> None:
+    if not 0 <= tokens <= MAX_ROWS:
+        raise ValueError(f"a round takes 0 to {MAX_ROWS} tokens, not {tokens}")
+
+
+def _too_small(
+    geometry: Geometry, tokens: int, vectors: int, need: int, remedy: str = ""
+) -> ValueError:
+    return ValueError(
+        f"the workspace is too small: {tokens} tokens of {vectors * VECTOR_BYTES} bytes need "
+        f"{need} bytes a buffer, and it has {geometry.buffer_bytes}. Create it with a larger "
+        f"max_token_num{remedy}."
     )
 
 
@@ -160,13 +174,16 @@ def _team(geometry: Geometry, transport: Transport, rows: int, vectors: int) -> 
     return 0, min(warps, BLOCK_WARPS) * WARP_SIZE
 
 
-@functools.lru_cache(maxsize=4096)
-def make_plan(
-    geometry: Geometry,
-    transport: Transport,
-    rows: int,
-    hidden: int,
-    dtype: torch.dtype,
+def _streams(geometry: Geometry, tokens: int, vectors: int) -> bool:
+    return tokens * vectors * VECTOR_BYTES > geometry.sms * _CACHED_BYTES_PER_SM
+
+
+def _signature(*agreed: object) -> int:
+    return zlib.crc32(repr(agreed).encode()) | 1
+
+
+def _new_plan(
+    geometry: Geometry, transport: Transport, rows: int, hidden: int, dtype: torch.dtype
 ) -> Plan:
     vectors = row_vectors(hidden, dtype)
     columns, pitch = _slice_and_pitch(transport, geometry.ranks, vectors)
@@ -195,11 +212,14 @@ def make_plan(
         group=group,
         lookahead=lookahead,
         kept_rows=kept_rows,
-        streams=rows * vectors * VECTOR_BYTES > geometry.sms * _CACHED_BYTES_PER_SM,
-        signature=zlib.crc32(repr(shape).encode()) | 1,
+        streams=_streams(geometry, rows, vectors),
+        signature=_signature(*shape),
         inverse_slice=0xFFFFFFFF // columns,
         inverse_hidden=1 / hidden,
     )
+
+
+make_plan = functools.lru_cache(maxsize=4096)(_new_plan)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -212,3 +232,50 @@ def plan_all_reduce(
 ) -> Plan:
     transport = choose_transport(geometry, rows, row_vectors(hidden, dtype), use_oneshot)
     return make_plan(geometry, transport, rows, hidden, dtype)
+
+
+def share_size(tokens: int, ranks: int, rank: int) -> int:
+    """How many of `tokens` are `rank`'s own. `tokens` may be symbolic."""
+    return (tokens + ranks - 1 - rank) // ranks
+
+
+def share_of(tokens: int, ranks: int, rank: int) -> slice:
+    """Which tokens those are, as in `csrc/shares.cuh` and `torch.tensor_split`."""
+    start = rank * (tokens // ranks) + min(rank, tokens % ranks)
+    return slice(start, start + share_size(tokens, ranks, rank))
+
+
+def plan_reduce_scatter(geometry: Geometry, tokens: int, hidden: int, dtype: torch.dtype) -> Plan:
+    """Its rows are those of the longest share. Raises ValueError if it does not fit."""
+    _check_token_count(tokens)
+    ranks, transport = geometry.ranks, Transport.SCATTER_ROWS
+    plan = _new_plan(geometry, transport, share_size(tokens, ranks, 0), hidden, dtype)
+    # The host's buffers count on no round taking less than an all-reduce.
+    least = bytes_needed(Transport.ONE_SHOT, min(ranks, 2), tokens, plan.vectors)
+    if (need := max(plan.rows * plan.pitch, least)) > geometry.buffer_bytes:
+        raise _too_small(geometry, tokens, plan.vectors, need)
+    plan.tokens, plan.streams = tokens, _streams(geometry, tokens, plan.vectors)
+    plan.lookahead = 1  # A turn already sends a row to every peer.
+    plan.signature = _signature(int(transport), tokens, hidden, dtype)
+    return plan
+
+
+def plan_all_gather(
+    geometry: Geometry, tokens: int, row_bytes: int, scale_bytes: int, dtypes: object
+) -> Plan:
+    """Ranks must agree on `dtypes`, which have no other effect. Raises as `plan_reduce_scatter`."""
+    _check_token_count(tokens)
+    if row_bytes % VECTOR_BYTES or not 0 < row_bytes <= MAX_ROW_VECTORS * VECTOR_BYTES:
+        raise ValueError(f"a row must be a multiple of 16 bytes from 16 B to 32 MiB: {row_bytes}")
+    words = round_up(row_bytes + scale_bytes, VECTOR_BYTES) // torch.float32.itemsize
+    plan = _new_plan(geometry, Transport.GATHER_ROWS, tokens, words, torch.float32)
+    if (need := tokens * plan.pitch) > geometry.buffer_bytes:
+        raise _too_small(geometry, tokens, plan.vectors, need)
+    # Ranks own the rows in turn. Only with a coprime grid does every block send its part of them.
+    while not plan.blocks_per_row and plan.blocks < tokens:
+        if math.gcd(plan.blocks, geometry.ranks) == 1:
+            break
+        plan.blocks -= 1
+    plan.tokens = tokens
+    plan.signature = _signature(plan.transport, tokens, row_bytes, scale_bytes, dtypes)
+    return plan

@@ -7,8 +7,11 @@ from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from .abi import VECTOR_BYTES, SourceOperands
+from mnnvl_memory.formats import ScaleLayout
+
+from .abi import VECTOR_BYTES, ScaledRows, SourceOperands
 from .maths import inverse_rms
 
 
@@ -18,6 +21,22 @@ def pointer(tensor: Tensor | None) -> int | None:
 
 def _row_pitch(rows: Tensor) -> int:
     return rows.shape[-1] * rows.itemsize // VECTOR_BYTES
+
+
+def as_integers(tensor: Tensor) -> Tensor:
+    """The same memory, whatever its strides, in a dtype that copies every bit."""
+    return tensor.view({1: torch.uint8, 2: torch.int16, 4: torch.int32}[tensor.itemsize])
+
+
+def scaled_rows(values: Tensor, scales: Tensor | None) -> ScaledRows:
+    """`scales` is a matrix."""
+    rows = ScaledRows(values.data_ptr(), vectors=_row_pitch(values), layout=ScaleLayout.LINEAR)
+    if scales is not None:
+        size = scales.itemsize
+        rows.scales = scales.data_ptr()
+        rows.row_stride, rows.column_stride = (stride * size for stride in scales.stride())
+        rows.scale_bytes, rows.scale_shift = scales.shape[1] * size, size.bit_length() - 1
+    return rows
 
 
 def _weighted_sum(
@@ -124,4 +143,24 @@ class NormedExperts(NamedTuple):
         )
 
 
-Source: TypeAlias = Rows | Experts | NormedExperts
+class Share(NamedTuple):
+    """This rank's rows in an all-gather by token. Both tensors are matrices."""
+
+    values: Tensor
+    scales: Tensor | None
+    longest: int
+
+    def compute(self) -> Tensor:
+        """The bytes of each row and then of its scales, padded to the `longest` share."""
+        parts = [
+            as_integers(it).clone(memory_format=torch.contiguous_format).view(torch.uint8)
+            for it in (self.values, self.scales)
+            if it is not None
+        ]
+        return pad(torch.cat(parts, dim=1), (0, 0, 0, self.longest - len(self.values)))
+
+    def operands(self) -> tuple[str, ScaledRows]:
+        return "share", scaled_rows(self.values, self.scales)
+
+
+Source: TypeAlias = Rows | Experts | NormedExperts | Share

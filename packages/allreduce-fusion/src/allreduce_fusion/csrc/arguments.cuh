@@ -10,7 +10,14 @@ namespace allreduce {
 using namespace mnnvl;
 
 enum class Dtype : int32_t { kHalf, kBfloat16, kFloat };
-enum class Transport : int32_t { kOneShot, kTwoShot, kInSwitch, kAllGather };
+enum class Transport : int32_t {
+  kOneShot,
+  kTwoShot,
+  kInSwitch,
+  kAllGather,
+  kScatterRows,
+  kGatherRows
+};
 enum class Quantizer : int32_t { kNone, kStaticFp8, kRowFp8, kGroupFp8, kNvfp4, kMxfp8 };
 
 constexpr uint32_t kVectorBytes = sizeof(uint4);
@@ -61,6 +68,7 @@ struct Plan {
   uint32_t signature;       // Never zero, and equal on ranks that agree on the round.
   uint32_t inverse_slice;   // Floor((2^32 - 1) / slice).
   float inverse_hidden;
+  int32_t tokens;  // In all ranks' shares together (see shares.cuh).
 };
 
 struct SourceOperands {
@@ -116,14 +124,30 @@ struct DualNormOperands {
   float next_gain_center;
 };
 
+// Rows of bytes, each of which may have scales. Strides count bytes.
+struct ScaledRows {
+  uint4* values;
+  uint8_t* scales;
+  int64_t row_stride;  // Of the scales, in the linear layout.
+  int64_t column_stride;
+  int32_t vectors;      // Of values in a row.
+  int32_t scale_bytes;  // In a row.
+  int32_t scale_shift;  // A scale has 1 << scale_shift bytes.
+  formats::ScaleLayout layout;
+};
+
 struct Args {
   WorkspaceView workspace;
   Plan plan;
-  SourceOperands source;
+  union {
+    SourceOperands source;
+    ScaledRows share;
+  };
   union {
     StoreOperands store;
     NormOperands norm;
     DualNormOperands dual_norm;
+    ScaledRows gathered;
   };
   bool stash_is_shared;  // Otherwise a row waits in residual_out between an epilogue's passes.
   bool trigger_at_end;

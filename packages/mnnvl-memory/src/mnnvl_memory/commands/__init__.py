@@ -30,7 +30,7 @@ from ._options import (
     token_counts,
 )
 from ._output import console, print_json, progress, report_selftest, save_plot
-from ._peers import FlashInfer, time_peers
+from ._peers import FlashInfer, PeerResult, time_peers
 from ._ranks import Hardware, T, ranks_take_turns, run_on_ranks
 
 __all__ = [
@@ -43,6 +43,7 @@ __all__ = [
     "Hardware",
     "HiddenSizeOption",
     "JsonOption",
+    "PeerResult",
     "PlotOption",
     "ProcessesOption",
     "RanksOption",
