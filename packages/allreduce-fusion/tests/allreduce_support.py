@@ -1,9 +1,10 @@
 """What the tests of this package share."""
 
 import dataclasses
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
+import pytest
 import torch
 
 from allreduce_fusion import allreduce_fusion, create_allreduce_fusion_workspace
@@ -11,9 +12,16 @@ from allreduce_fusion._channels import choose
 from allreduce_fusion._cli.conformance import warm_allocator
 from allreduce_fusion._round import abi
 from mnnvl_memory import PeerMemory
+from mnnvl_memory.local import run_ranks
 
 STAND_IN_LIBRARY = dataclasses.replace(abi.LIBRARY, defines={"MNNVL_MULTICAST_STAND_IN": 1})
 BF16 = torch.bfloat16
+WAYS = [
+    "cpu",
+    pytest.param("peer", marks=pytest.mark.gpu),
+    pytest.param("multicast", marks=pytest.mark.gpu),
+    pytest.param("in_switch", marks=pytest.mark.gpu),
+]
 
 
 class StandInMemory(PeerMemory):
@@ -27,6 +35,18 @@ def multicast_stand_ins():
         mock.patch.object(abi, "LIBRARY", STAND_IN_LIBRARY),
     ):
         yield
+
+
+def on_ranks(way, ranks, function):
+    """Run `function(context, options)`, where the options give a workspace of that way."""
+    device = "cpu" if way == "cpu" else "cuda"
+    multicast = way in ("multicast", "in_switch")
+    options = {
+        "backend": "mnnvl" if multicast else "trtllm",
+        "in_switch_reduction": way == "in_switch",
+    }
+    with multicast_stand_ins() if multicast else nullcontext():
+        return run_ranks(function, ranks, options, device=device)
 
 
 def create(context, tokens, hidden, dtype=BF16, **options):
@@ -47,6 +67,16 @@ def ordered_sum(parts):
     for part in parts:
         total = total + part.float()
     return total.to(parts[0].dtype)
+
+
+def special_values(dtype):
+    """Every 16-bit pattern in both halves of a word, beside +0.0 and beside itself."""
+    if dtype == torch.float32:
+        words = [-(2**31), 1 - 2**31, 0, 1, -1, 2**31 - 1, 0x7F800000, -(2**23)]
+        return torch.tensor(words * 256, dtype=torch.int32).view(dtype).view(1, -1)
+    patterns = torch.arange(-(2**15), 2**15).short()
+    pairs = [(patterns, patterns * 0), (patterns * 0, patterns), (patterns, patterns)]
+    return torch.cat([torch.stack(pair, 1) for pair in pairs]).view(dtype).view(-1, 2048)
 
 
 def same_bits(left, right):

@@ -1,3 +1,5 @@
+import contextlib
+import math
 import subprocess
 import sys
 
@@ -82,6 +84,36 @@ def test_a_workspace_holds_what_it_was_sized_for(ranks, rows, vectors, force):
     geometry = Geometry(ranks, planning.all_reduce_buffer_bytes(ranks, rows, vectors, force))
     assert planning.choose_transport(geometry, rows, vectors, False) == Transport.TWO_SHOT
     assert planning.choose_transport(geometry, rows, vectors, force or None) in Transport
+
+
+@given(st.integers(1, 64), st.integers(0, 3000))
+def test_shares_are_those_of_tensor_split(ranks, tokens):
+    everything = torch.arange(tokens)
+    for rank, share in enumerate(everything.tensor_split(ranks)):
+        assert torch.equal(everything[planning.share_of(tokens, ranks, rank)], share)
+
+
+@given(st.integers(1, 64), st.integers(1, 3000), st.integers(1, 5000), st.integers(1, 160))
+def test_a_workspace_holds_both_halves_of_its_all_reduce(ranks, tokens, vectors, sms):
+    geometry = Geometry(ranks, planning.all_reduce_buffer_bytes(ranks, tokens, vectors, False), sms)
+    scatter = planning.plan_reduce_scatter(geometry, tokens, 8 * vectors, torch.bfloat16)
+    gather = planning.plan_all_gather(geometry, tokens, 16 * vectors, 0, None)
+    assert (scatter.rows, gather.rows) == (math.ceil(tokens / ranks), tokens)
+    assert scatter.pitch >= ranks * round_up(vectors, 8) * 16
+    assert gather.pitch // 2 >= vectors * 16
+    for plan in scatter, gather:
+        assert plan.rows * plan.pitch <= geometry.buffer_bytes
+        assert 1 <= plan.blocks <= Layout.of(geometry).max_blocks
+        assert plan.reducer_threads == plan.kept_rows == 0
+    assert gather.blocks >= tokens or math.gcd(gather.blocks, ranks) == 1
+
+
+@given(st.integers(1, 64), st.integers(1, 300), st.integers(1, 50))
+def test_the_host_holds_any_reduce_scatter_that_is_accepted(ranks, tokens, vectors):
+    geometry = Geometry(ranks, 1 << 16)
+    with contextlib.suppress(ValueError):
+        planning.plan_reduce_scatter(geometry, tokens, 8 * vectors, torch.bfloat16)
+        assert tokens * vectors * 16 <= HostChannel.sizes(geometry)[-1]
 
 
 def test_importing_starts_no_driver_and_loads_no_kernels():

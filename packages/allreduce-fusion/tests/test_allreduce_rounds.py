@@ -2,7 +2,6 @@
 
 import ctypes
 import time
-from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
@@ -10,13 +9,15 @@ import pytest
 import torch
 from allreduce_support import (
     BF16,
+    WAYS,
     Sum,
     create,
-    multicast_stand_ins,
+    on_ranks,
     ordered_sum,
     randn,
     run_sums,
     same_bits,
+    special_values,
 )
 
 from allreduce_fusion import (
@@ -33,24 +34,6 @@ from mnnvl_memory.local import run_ranks
 from mnnvl_memory.timing import capture_graph
 
 LATE_PRODUCER = KernelLibrary("late_producer", [Path(__file__).with_name("late_producer.cu")])
-WAYS = [
-    "cpu",
-    pytest.param("peer", marks=pytest.mark.gpu),
-    pytest.param("multicast", marks=pytest.mark.gpu),
-    pytest.param("in_switch", marks=pytest.mark.gpu),
-]
-
-
-def on_ranks(way, ranks, function):
-    """Run `function(context, options)`, where the options give a workspace of that way."""
-    device = "cpu" if way == "cpu" else "cuda"
-    multicast = way in ("multicast", "in_switch")
-    options = {
-        "backend": "mnnvl" if multicast else "trtllm",
-        "in_switch_reduction": way == "in_switch",
-    }
-    with multicast_stand_ins() if multicast else nullcontext():
-        return run_ranks(function, ranks, options, device=device)
 
 
 @pytest.mark.parametrize("way", WAYS)
@@ -232,16 +215,6 @@ def test_a_thousand_chained_rounds_in_place_give_equal_bits_with_and_without_pdl
 
     first, *others = on_ranks(way, 8, rank)
     assert all(same_bits(first, other) for other in others)
-
-
-def special_values(dtype):
-    """Every 16-bit pattern in both halves of a word, beside +0.0 and beside itself."""
-    if dtype == torch.float32:
-        words = [-(2**31), 1 - 2**31, 0, 1, -1, 2**31 - 1, 0x7F800000, -(2**23)]
-        return torch.tensor(words * 256, dtype=torch.int32).view(dtype).view(1, -1)
-    patterns = torch.arange(-(2**15), 2**15).short()
-    pairs = [(patterns, patterns * 0), (patterns * 0, patterns), (patterns, patterns)]
-    return torch.cat([torch.stack(pair, 1) for pair in pairs]).view(dtype).view(-1, 2048)
 
 
 @pytest.mark.parametrize("way", WAYS)

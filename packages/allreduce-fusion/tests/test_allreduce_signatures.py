@@ -12,6 +12,7 @@ from allreduce_support import BF16, create, randn, same_bits
 from allreduce_fusion import allreduce_fusion, create_allreduce_fusion_workspace
 from allreduce_fusion._channels import kernel
 from allreduce_fusion._cli.cases import Case
+from allreduce_fusion._cli.halves import in_halves
 from allreduce_fusion._cli.reference import verify
 from allreduce_fusion._ops import all_reduce
 from allreduce_fusion._ops import planned as planning
@@ -38,8 +39,11 @@ def launches(workspace, monkeypatch):
     def bind(name, args, *grid):
         def launch():
             copy = abi.Args.from_buffer_copy(args)
-            if "_store_" in name:  # The rest of the union is left from earlier rounds.
+            if "_store_" in name:  # The rest of a union is left from earlier rounds.
                 copy.norm = abi.NormOperands(copy.store.output)
+            if name.endswith("_gathered"):
+                used = abi.Args(share=copy.share, gathered=copy.gathered)
+                copy.any_source, copy.epilogue = used.any_source, used.epilogue
             launched.append((name, grid, bytes(copy)))
 
         return launch
@@ -92,6 +96,32 @@ def test_a_replay_launches_what_a_first_call_would(workspace, launches, planned)
         assert run_all(later) == replayed
     assert len(replayed) == len(cases)
     assert len(workspace._calls) == 1
+
+
+def test_a_replay_of_the_halves_launches_what_a_first_call_would(workspace, launches):
+    cases = [Case(it, 1, TOKENS, HIDDEN, seed=seed) for it in PATTERN_NAMES for seed in range(3)]
+
+    def new_steps():
+        return [
+            in_halves(it, workspace, it.arguments(0), it.outputs(CPU, every=False))
+            for it in cases
+            if it.has_halves
+        ]
+
+    def run_all(steps):
+        launches.clear()
+        for step in steps:
+            step()
+        return list(launches)
+
+    first, later = new_steps(), new_steps()
+    run_all(first)
+    with mock.patch.object(workspace._life.rounds, "run", side_effect=AssertionError):
+        replayed = run_all(later)
+    workspace._calls.clear()
+    with mock.patch.object(kernel.KernelChannel, "record", return_value=None):
+        assert run_all(later) == replayed
+    assert len(replayed) >= 2 * len(later)
 
 
 def test_a_replay_writes_to_a_new_result_and_follows_a_new_stream(workspace, launches, monkeypatch):
