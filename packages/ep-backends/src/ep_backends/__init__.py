@@ -15,6 +15,9 @@ from ._backends.one_sided.config import CakeAlltoAllConfig, NVLinkOneSidedConfig
 from ._backends.two_sided import NVLinkTwoSidedAlltoAll, NVLinkTwoSidedConfig
 from ._contract import MoEEpCommunication
 from ._create import create_communication
+from ._layer.layer import MoELayer
+from ._layer.placement import SlotPlacement, place_experts
+from ._layer.weights import MoEWeightPack
 from ._params import (
     BootstrapConfig,
     MoEEpCommParams,
@@ -37,12 +40,15 @@ __all__ = [
     "MoEEpCommunication",
     "MoEEpDispatchResult",
     "MoEEpGroupedResult",
+    "MoELayer",
+    "MoEWeightPack",
     "NVLinkOneSidedAlltoAll",
     "NVLinkOneSidedConfig",
     "NVLinkTwoSidedAlltoAll",
     "NVLinkTwoSidedConfig",
     "QuantFormat",
     "SfLayout",
+    "SlotPlacement",
     "TorchDistributedAlltoAll",
     "TorchDistributedConfig",
     "available_communication_backends",
@@ -50,6 +56,7 @@ __all__ = [
     "create_communication",
     "get_workspace_size_per_rank",
     "is_communication_backend",
+    "place_experts",
     "register_communication",
 ]
 

@@ -120,12 +120,8 @@ def check_dispatch(
     """Raise unless the arguments fit each other, `params` and `room`: (token bytes, statistics)."""
     tokens = len(hidden_states)
     values = _payload("hidden_states", hidden_states, tokens, device)
-    check_rows("topk_ids", topk_ids, tokens, device)
-    if topk_ids.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"topk_ids must be int32 or int64, not {topk_ids.dtype}")
+    check_ids(params, topk_ids, tokens, device)
     top_k = topk_ids.shape[1]
-    if top_k > params.top_k:
-        raise ValueError(f"topk_ids has {top_k} columns, but params.top_k is {params.top_k}")
     weights = None
     if topk_weights is not None:
         check_weights(topk_weights, tokens, top_k, device)
@@ -189,6 +185,16 @@ def check_grouped_output(
             f"expert_output must be [{wanted}, hidden], not {list(expert_output.shape)}"
         )
     _check_partials(params, device, expert_output)
+
+
+def check_ids(
+    params: MoEEpCommParams, ids: torch.Tensor, tokens: int, device: torch.device
+) -> None:
+    check_rows("topk_ids", ids, tokens, device)
+    if ids.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"topk_ids must be int32 or int64, not {ids.dtype}")
+    if ids.shape[1] > params.top_k:
+        raise ValueError(f"topk_ids has {ids.shape[1]} columns, but params.top_k is {params.top_k}")
 
 
 def check_weights(weights: torch.Tensor, tokens: int, top_k: int, device: torch.device) -> None:

@@ -7,6 +7,7 @@ done here by torch, or refused here.
 from __future__ import annotations
 
 import abc
+import logging
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
 from typing import Any, ClassVar, Generic
@@ -17,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from mnnvl_memory import CommBackend, nvtx
 from mnnvl_memory.comm import as_comm
 from mnnvl_memory.operators import inference_only
-from mnnvl_memory.votes import vote
+from mnnvl_memory.votes import allgather, vote
 from mnnvl_memory.workspace import Workspace
 from moe_a2a import Counters, SfLayout
 from moe_a2a.one_sided import check_same_mask, mask_bits, mask_tensor
@@ -33,6 +34,8 @@ from .agreement import Agreement, agree_on_config
 from .rounds import CombinePlan, DispatchPlan, OpenRound, Picks
 from .sharing import R, Shared
 
+logger = logging.getLogger(__name__)
+
 _CACHED_PLANS = 1024
 _LINEAR = SfLayout.layout_linear
 _NO_MASK = mask_bits(None, enabled=False)
@@ -45,6 +48,8 @@ class Front(MoEEpCommunication, Generic[R]):
     _takes_int64_ids: ClassVar[bool] = False
     #: The most bytes that a token may take in dispatch, and the most statistics.
     _room: tuple[int, int]
+    #: Off under a layer, whose copies may stand in for them.
+    _warns_of_lost_experts = True
 
     def __init__(self, bootstrap: BootstrapConfig, params: MoEEpCommParams, config: Any) -> None:
         config = config or self._config_type()
@@ -239,6 +244,13 @@ class Front(MoEEpCommunication, Generic[R]):
         comm = as_comm(comm_backend)
         vote(comm, "recovering", lambda: self._workspace).recover(active_ranks, comm)
         self._grouped = self._traced_round = None
+        assert self._shared is not None
+        # A rank that replaces a lost one has made its workspace under another name.
+        self._shared.rename(min(allgather(comm, "naming the workspace", self._shared.name)))
+        lost = sorted(set(range(self.ep_size)) - set(self._workspace.connected_ranks))
+        gone = [expert for rank in lost for expert in self.placement.experts_of(rank)]
+        if gone and self._warns_of_lost_experts:
+            logger.warning("experts %s are gone with ranks %s: their picks add zero", gone, lost)
 
     def checkpoint_prepare(self) -> None:
         """Free the physical memory and keep the addresses. Collective; only between rounds."""

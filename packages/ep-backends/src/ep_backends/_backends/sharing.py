@@ -6,8 +6,8 @@ import threading
 import uuid
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable, MutableMapping
+from typing import Any, Generic, TypeVar
 
 import torch
 
@@ -24,6 +24,15 @@ class Shared(Generic[R]):
     def __init__(self, workspace: Workspace[R]) -> None:
         self.workspace = workspace
         self.users = 1
+        self.name = ""
+        self._listed_in: MutableMapping[str, Any] = {}
+
+    def list_in(self, named: MutableMapping[str, Any], name: str) -> None:
+        self._listed_in, self.name, named[name] = named, name, self
+
+    def rename(self, name: str) -> None:
+        self._listed_in.pop(self.name, None)
+        self.list_in(self._listed_in, name)
 
     def leave(self) -> None:
         """Local: it never waits for another rank."""
@@ -61,5 +70,6 @@ def join(
         shared = held[min(common)]
         shared.users += 1
     else:
-        shared = named[new_names[0]] = Shared(create())  # type: ignore[arg-type]
+        shared = Shared(create())  # type: ignore[arg-type]
+        shared.list_in(named, new_names[0])
     return shared  # type: ignore[return-value]

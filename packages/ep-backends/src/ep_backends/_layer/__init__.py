@@ -1,0 +1,1 @@
+"""A whole MoE layer: exchange, experts, and the slots that hold their weights."""
