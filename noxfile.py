@@ -48,6 +48,7 @@ QUICK_TESTS = {
 LOWEST_TESTS = [
     "packages/allreduce-fusion/tests/test_allreduce_commands.py",
     "packages/ep-backends/tests/test_hf.py::test_uneven_batches_above_capacity_give_the_unsharded_logits",
+    "packages/ep-backends/tests/test_hf_weights.py",
     "packages/mnnvl-memory/tests/test_communicators.py::test_mpi",
     "packages/mnnvl-memory/tests/test_doctor.py::test_local_ranks_prove_what_works_and_explain_the_rest",
     "packages/mnnvl-memory/tests/test_driver_setup.py",
@@ -287,7 +288,7 @@ def mutations(session: nox.Session) -> None:
 
 @nox.session(requires=["libraries", "compilers"], default=False)
 def granite(session: nox.Session) -> None:
-    """Download a real MoE model (2.7 GB) and compare its sharded and unsharded tokens."""
+    """Download a real MoE model (2.7 GB) and check its tokens and memory when sharded."""
     install(session, with_siblings("ep-backends"))
     session.env["MNNVL_TEST_DOWNLOADS"] = "1"
     pytest(session, "granite", "packages/ep-backends/tests/test_hf_granite.py")

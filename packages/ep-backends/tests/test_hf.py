@@ -3,66 +3,12 @@ from unittest import mock
 
 import pytest
 import torch
+from hf_models import FAMILIES, VOCABULARY, expert_counts, prompt, random_model, shard, shard_a_copy
 
 from ep_backends import NVLinkOneSidedConfig
 from ep_backends.hf import shard_experts
 from mnnvl_memory import PeerMismatchError, SetupError
 from mnnvl_memory.local import run_ranks
-
-transformers = pytest.importorskip("transformers")
-
-VOCABULARY = 64
-COMMON = {
-    "vocab_size": VOCABULARY,
-    "hidden_size": 32,
-    "intermediate_size": 48,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 2,
-    "num_key_value_heads": 2,
-    "num_experts_per_tok": 3,
-    "pad_token_id": 0,
-    "bos_token_id": 1,
-    "eos_token_id": None,
-}
-QWEN = {"num_experts": 8, "moe_intermediate_size": 16}
-DEEPSEEK = {"n_routed_experts": 8, "moe_intermediate_size": 16, "first_k_dense_replace": 1}
-LATENT_ATTENTION = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 8, "v_head_dim": 8}
-FAMILIES = {
-    "mixtral": {"num_local_experts": 8},
-    "granitemoe": {"num_local_experts": 8},
-    "phimoe": {"num_local_experts": 8, "num_experts_per_tok": 2},
-    "olmoe": {"num_experts": 8},
-    "qwen2_moe": {**QWEN, "shared_expert_intermediate_size": 16},
-    "qwen3_moe": QWEN,
-    "deepseek_v3": {**DEEPSEEK, **LATENT_ATTENTION, "n_group": 2, "topk_group": 1},
-    "glm4_moe": {**DEEPSEEK, "head_dim": 16},
-    # Biases, transposed weights and an interleaved gate.
-    "gpt_oss": {"num_local_experts": 8, "head_dim": 16},
-}
-
-
-def random_model(family, **changes):
-    config = transformers.AutoConfig.for_model(family, **{**COMMON, **FAMILIES[family], **changes})
-    torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
-    for name, weight in model.named_parameters():
-        if "norm" not in name:  # Large enough that the experts decide the logits.
-            torch.nn.init.normal_(weight, std=0.2)
-    return model
-
-
-def prompt(rank, length):
-    return torch.randint(2, VOCABULARY, (1, length), generator=torch.Generator().manual_seed(rank))
-
-
-def shard_a_copy(context, model, **options):
-    model = copy.deepcopy(model)
-    config = NVLinkOneSidedConfig(comm_backend=context.comm, timeout_sec=20)
-    return model, shard_experts(model, backend=config, max_tokens_per_rank=4, **options)
-
-
-def expert_counts(model):
-    return {len(weight) for name, weight in model.named_parameters() if ".experts." in name}
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -177,6 +123,57 @@ def test_a_model_whose_experts_raised_runs_again_after_a_recovery():
         with pytest.raises(RuntimeError, match="all ranks must call recover"):
             model(tokens)
         sharded.recover()
+        torch.testing.assert_close(model(tokens).logits, whole(tokens).logits)
+
+    run_ranks(rank_main, 2, device="cpu")
+
+
+@pytest.mark.parametrize("where", ["self_attn", "experts"])
+def test_one_rank_runs_out_of_memory_and_all_recover_over_the_same_communicator(where):
+    whole = random_model("mixtral")
+
+    def rank_main(context):
+        model, sharded = shard_a_copy(context, whole, timeout_sec=1)
+        tokens = prompt(context.rank, 3)
+        if context.rank == 1:
+            attention = (model.model.layers[1].self_attn, "forward")
+            target = attention if where == "self_attn" else (sharded._layers[1], "_compute")
+            with (
+                mock.patch.object(*target, side_effect=torch.OutOfMemoryError),
+                pytest.raises(torch.OutOfMemoryError),
+            ):
+                model(tokens)
+        else:
+            cause = "rank 1 is recovering" if where == "self_attn" else "rank 1"
+            with pytest.raises(RuntimeError, match=cause):
+                model(tokens)
+        sharded.recover()
+        torch.testing.assert_close(model(tokens).logits, whole(tokens).logits)
+
+    run_ranks(rank_main, 3, device="cpu")
+
+
+def test_sharding_that_ran_out_of_memory_half_way_can_be_repeated():
+    whole = random_model("mixtral")
+
+    class Unclonable(torch.nn.Parameter):
+        def detach(self):
+            raise torch.OutOfMemoryError("no room")
+
+    def rank_main(context):
+        model, tokens = copy.deepcopy(whole), prompt(context.rank, 3)
+        weight = model.model.layers[1].mlp.experts.down_proj
+        weight.__class__ = Unclonable if context.rank else torch.nn.Parameter
+        with pytest.raises(SetupError, match="rank 1: OutOfMemoryError: no room"):
+            shard(context, model)
+        assert expert_counts(model) == [{4}, {4, 8}][context.rank]
+        with pytest.raises(RuntimeError, match="call shard_experts again"):
+            model(tokens)
+        weight.__class__ = torch.nn.Parameter
+        others = mock.Mock(comm=context.comm.Split(0, -context.rank))
+        with pytest.raises(SetupError, match="has left this rank only experts 0-3 of 8"):
+            shard(others, model)
+        shard(context, model)
         torch.testing.assert_close(model(tokens).logits, whole(tokens).logits)
 
     run_ranks(rank_main, 2, device="cpu")

@@ -1,0 +1,92 @@
+"""transformers' own expert-parallel loading, over our backends."""
+
+import sys
+from unittest import mock
+
+import pytest
+import torch
+from hf_models import prompt, random_model, transformers
+
+from ep_backends import NVLinkOneSidedConfig, hf
+from mnnvl_memory import SetupError
+from mnnvl_memory.local import run_ranks
+
+INTERFACE = "transformers.distributed.expert_parallel"
+
+
+def load(folder, name="mnnvl", **sizes):
+    config = transformers.distributed.DistributedConfig(ep_implementation=name, **sizes)
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
+
+
+def assert_same_logits(model, whole, tokens):
+    torch.testing.assert_close(model(tokens).logits, whole(tokens).logits, atol=1e-5, rtol=1e-5)
+
+
+def on_four_ranks(context, folder):
+    hf.register(backend=NVLinkOneSidedConfig(timeout_sec=20), max_tokens_per_rank=2)
+    wholes = {
+        it.name: transformers.AutoModelForCausalLM.from_pretrained(it) for it in folder.glob("*_*")
+    }
+    for family, whole in sorted(wholes.items()):
+        model = load(folder / family, tp_size=4, ep_size=4, tp_plan={})
+        assert len(model.model.layers[1].mlp.experts.down_proj.to_local()) == 2
+        for length in (1, 5, 11):  # Ranks without a token, uneven slices, and two rounds.
+            assert_same_logits(model, whole, prompt(0, length))
+    with torch.no_grad():
+        # Each rank, then each pair of ranks, has a batch of its own.
+        for tp_size in (1, 2):
+            spread = load(folder / family, tp_size=tp_size, fsdp_size=4 // tp_size, ep_size=4)
+            group = context.rank // tp_size
+            assert_same_logits(spread, whole, prompt(group, [7, 1, 3, 2][group]))
+            assert hf.ShardedExperts.of(spread) is not hf.ShardedExperts.of(model)
+
+    tokens, sharded = prompt(0, 6), hf.ShardedExperts.of(model)
+    options = {"max_new_tokens": 4, "do_sample": False}
+    assert torch.equal(model.generate(tokens, **options), whole.generate(tokens, **options))
+    with pytest.raises(RuntimeError, match="for inference"):
+        model(tokens).logits.sum().backward()
+    with (
+        mock.patch.object(sharded._layers[0], "_compute", side_effect=torch.OutOfMemoryError),
+        pytest.raises(torch.OutOfMemoryError),
+    ):
+        model(tokens)
+    with pytest.raises(RuntimeError, match="all ranks must call recover"):
+        model(tokens)
+    sharded.recover()
+    assert_same_logits(model, whole, tokens)
+
+    for parallel in (model, load(folder / family, "auto", tp_size=4, ep_size=4, tp_plan={})):
+        with pytest.raises(SetupError, match="expert-parallel or tensor-parallel already"):
+            hf.shard_experts(parallel)
+    with pytest.raises(RuntimeError, match=r"all ranks call model\.save_pretrained"):
+        sharded.save_pretrained(folder / "saved")
+    model.save_pretrained(folder / "saved")
+    return [it.backend_name for it in sharded.backends]
+
+
+def test_transformers_loads_each_ranks_experts_and_runs_them_on_us(tmp_path):
+    pytest.importorskip(INTERFACE)
+    if torch.cuda.is_available():
+        pytest.skip("transformers would give each rank a GPU")
+    for family in ("gpt_oss", "qwen3_moe"):
+        whole = random_model(family)
+        whole.save_pretrained(tmp_path / family)
+    names = run_ranks(on_four_ranks, 4, tmp_path, mode="processes", device="cpu")
+    assert names == [["nvlink_one_sided"]] * 4
+    saved = type(whole).from_pretrained(tmp_path / "saved")
+    torch.testing.assert_close(saved.state_dict(), whole.state_dict(), atol=0, rtol=0)
+
+
+def test_registering_names_what_is_wrong_before_a_model_is_loaded(monkeypatch):
+    with monkeypatch.context() as older:
+        older.setitem(sys.modules, INTERFACE, None)
+        with pytest.raises(ImportError, match=r"upgrade it to 5\.27, or use shard_experts"):
+            hf.register()
+    with pytest.raises(ValueError, match="do not run on ep-backends"):
+        hf.ShardedExperts.of(random_model("mixtral"))
+    pytest.importorskip(INTERFACE)
+    with pytest.raises(KeyError, match="unknown backend 'nvlink'"):
+        hf.register(backend="nvlink")
+    with pytest.raises(ValueError, match="max_tokens_per_rank"):
+        hf.register(max_tokens_per_rank=0)
