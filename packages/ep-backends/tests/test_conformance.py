@@ -167,6 +167,8 @@ def _fused(tokens, **more):
 
 @every(DEFAULT)
 def test_quantising_dispatch(variant, device):
+    if device == "cuda":  # A first launch of torch's could block behind a peer's wait.
+        conform(variant, device, 1, _fused((47,)), _fused((2,)))
     conform(variant, device, 3, _fused((47, 0, 2)), graph=True)
 
 

@@ -27,6 +27,8 @@ def on_ranks(function, ranks, device):
     """A first launch of torch's could block behind a peer's wait, so one rank rehearses alone."""
     if device == "cuda":
         run_ranks(function, 1, device=device)
+        for rows in (20, 100, 1000):  # More ranks bring more rows, which other kernels sort.
+            torch.arange(rows, device=device).argsort(stable=True).argsort()
     return run_ranks(function, ranks, device=device)
 
 

@@ -63,12 +63,14 @@ def test_six_payloads_there_and_back(device, backend):
                 partials = moe_a2a.moe_a2a_wrap_payload_tensor_in_workspace(
                     space[0], [ranks, rows], start, start + partials.nbytes, BF16
                 ).copy_(partials)
+            context.synchronize()  # A copy to the host could queue behind a peer's, which waits.
             output = moe_a2a.moe_a2a_combine(
                 *(partials, rows - rank, *space, rows, rank, ranks, 2, offset, in_workspace),
                 **({} if in_workspace else quantized),
                 backend=backend,
-            ).cpu()
+            )
             context.synchronize()
+            output = output.cpu()
 
             offsets.add(offset)
             assert gathered.tolist() == [[source] * 3 for source in range(ranks)]
