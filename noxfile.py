@@ -273,10 +273,12 @@ def integration(session: nox.Session) -> None:
 
 @nox.session(requires=["libraries", "compilers"], default=False)
 def fuzz(session: nox.Session) -> None:
-    """Drive backends and workspaces through a thousand new random sequences of calls."""
+    """Drive backends through a thousand random sequences of calls, and kill a layer's ranks."""
     install(session, PROJECTS)
-    session.env["MNNVL_TEST_SEQUENCES"] = os.environ.get("MNNVL_TEST_SEQUENCES", "1000")
-    pytest(session, "fuzz", "--timeout=7200", "tests-integration/test_random_lives.py")
+    for name, default in {"MNNVL_TEST_SEQUENCES": "1000", "MNNVL_TEST_KILLS": "20"}.items():
+        session.env[name] = os.environ.get(name, default)
+    kills = "packages/ep-backends/tests/test_layer_recovery.py"
+    pytest(session, "fuzz", "--timeout=7200", "tests-integration/test_random_lives.py", kills)
 
 
 @nox.session(requires=["libraries", "compilers"], default=False)

@@ -178,3 +178,9 @@ class Replayed:
         context.synchronize()
         self._layer.check()
         return batch, self.output.to("cpu", copy=True)
+
+
+def imbalance(load):
+    """The busiest rank's part of `expert_load()`, over the mean of the ranks that served any."""
+    by_rank = load.sum(dim=1).double()
+    return float(by_rank.max() / by_rank[by_rank > 0].mean())
