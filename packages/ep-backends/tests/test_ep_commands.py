@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import re
 from importlib import metadata
@@ -46,8 +47,9 @@ def one_wrong_value(monkeypatch):
     monkeypatch.setattr(NVLinkOneSidedAlltoAll, "combine", faulty)
 
 
-def test_the_demo_prints_its_path_traffic_and_error(command):
-    status, output, errors = command("demo", "--device=cpu")
+def test_the_demo_prints_its_path_traffic_and_error(command, tmp_path):
+    plot = ["--plot", tmp_path / "load.svg"] * bool(importlib.util.find_spec("matplotlib"))
+    status, output, errors = command("demo", "--device=cpu", *plot)
     assert status == 0, errors
     assert "4 ranks" in output
     assert "backend nvlink_one_sided" in output
@@ -55,6 +57,9 @@ def test_the_demo_prints_its_path_traffic_and_error(command):
     assert [int(row[3]) for row in rows] == [64, 17, 40, 5]
     assert sum(int(row[-1]) for row in rows) == 4 * (64 + 17 + 40 + 5)
     assert 0 < float(re.search(r"([\d.]+)% of a token's norm\. OK", output)[1]) < 1
+    before, after = re.findall(r"([\d.]+)× the mean", output)
+    assert float(after) < 1.15 < 2 < float(before)
+    assert not plot or f"{after}× the mean" in plot[1].read_text()
 
 
 def test_the_demo_generates_with_a_model_folder_and_fewer_prompts_than_ranks(command, tmp_path):
@@ -90,6 +95,8 @@ def test_the_demo_generates_with_a_model_folder_and_fewer_prompts_than_ranks(com
         "--format=mxfp4 --backend=cake",
         "--backend=torch_distributed --format=nvfp4",
         "--expert-size=32",
+        "--expert-size=12 --layer --num-experts=2 --top-k=1",
+        "--expert-size=32 --layer --backend=torch_distributed",
     ],
 )
 def test_bench_validates_every_backend_and_format(command, options):
@@ -99,7 +106,10 @@ def test_bench_validates_every_backend_and_format(command, options):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("options", ["--format=nvfp4 --extra-payload-bytes=5", "--expert-size=32"])
+@pytest.mark.parametrize(
+    "options",
+    ["--format=nvfp4 --extra-payload-bytes=5", "--expert-size=32", "--expert-size=32 --layer"],
+)
 def test_bench_validates_on_the_gpu(command, options):
     report = json_of(command("bench", *SMALL, *options.split(), "--validate", "--json"))
     assert report["hardware"]["gpus"] >= 1
@@ -148,6 +158,7 @@ def test_validation_finds_one_wrong_value(command):
         ("--tune", "--tune needs GPUs"),
         ("--tune --against", "leave out --against and --save"),
         ("--against --against-timeout-sec=0", "--against-timeout-sec must be in"),
+        ("--layer", "--layer needs --expert-size"),
         ("--expert-size=12", "divide by 8"),
         ("--expert-size=8 --num-experts=2 --top-k=1", "one expert for each rank"),
         ("--backend=nvlink_two_sided --extra-payload-bytes=4", "takes no --extra-payload-bytes"),

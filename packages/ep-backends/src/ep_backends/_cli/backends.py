@@ -7,17 +7,21 @@ import enum
 from typing import Any
 
 from mnnvl_memory.local import RankContext
+from mnnvl_memory.votes import vote
+from moe_a2a import ExpertPlacement
 
 from .. import (
     BootstrapConfig,
     CakeAlltoAllConfig,
     MoEEpCommParams,
     MoEEpCommunication,
+    MoELayer,
     NVLinkOneSidedConfig,
     NVLinkTwoSidedConfig,
     TorchDistributedConfig,
     create_communication,
 )
+from .experts import Experts
 
 
 class Backend(enum.StrEnum):
@@ -41,14 +45,28 @@ def bootstrap_of(context: RankContext) -> BootstrapConfig:
     )
 
 
+def config_of(context: RankContext, backend: Backend, **options: Any) -> Any:
+    """Options that the backend's config lacks are left out."""
+    known = {field.name for field in dataclasses.fields(_CONFIGS[backend])}
+    options = {name: value for name, value in options.items() if name in known}
+    return _CONFIGS[backend](comm_backend=context.comm, **options)
+
+
 def create_backend(
     context: RankContext, backend: Backend, params: MoEEpCommParams, **options: Any
 ) -> MoEEpCommunication:
-    """Collective. Options that the backend's config lacks are left out."""
-    known = {field.name for field in dataclasses.fields(_CONFIGS[backend])}
-    options = {name: value for name, value in options.items() if name in known}
-    config = _CONFIGS[backend](comm_backend=context.comm, **options)
+    config = config_of(context, backend, **options)
     return create_communication(bootstrap_of(context), params, config)
+
+
+def create_layer(
+    context: RankContext, params: MoEEpCommParams, expert_size: int, backend: Any, **options: Any
+) -> MoELayer:
+    """A layer of seeded `Experts`. Collective."""
+    experts = Experts(params.hidden_size, expert_size, params.token_dtype, context.device)
+    own = ExpertPlacement(params.num_experts, context.world_size).experts_of(context.rank)
+    weights = vote(context.comm, "making the weights", lambda: experts.pack(own))
+    return MoELayer(bootstrap_of(context), params, weights, backend, **options)
 
 
 def protocols_of(backend: MoEEpCommunication) -> str:

@@ -37,7 +37,7 @@ from mnnvl_memory.local import RankContext
 from . import peers
 from . import tune as tuner
 from .backends import Backend
-from .measure import Measurement, Timer, Workload
+from .measure import Measurement, Workload, timer_for
 from .workload import Format
 
 _TUNE_TOKENS = "1,2,4,8,16,32,64,128"  # Backends follow a table no further than this.
@@ -78,10 +78,9 @@ class _Report(BenchReport):
 
 
 def _time_ours(context: RankContext, work: Workload, cft: Cft) -> list[Measurement]:
-    with work.create_backend(context, cft=None if cft == Cft.AUTO else cft == Cft.ON) as backend:
-        if cft == Cft.ON and not getattr(backend, "cft_enabled", False):
+    with timer_for(context, work, cft=None if cft == Cft.AUTO else cft == Cft.ON) as timer:
+        if cft == Cft.ON and not getattr(timer.backend, "cft_enabled", False):
             raise RuntimeError("--cft on, but there is no CFT here: `mnnvl-memory doctor` says why")
-        timer = Timer(context, backend, work)
         return [timer.measure(count) for count in progress(context, work.tokens, "Timing")]
 
 
@@ -123,6 +122,9 @@ def bench(
     expert_size: Annotated[
         int, typer.Option(min=0, help="Run SwiGLU experts of this inner size in each round.")
     ] = 0,
+    layer: Annotated[
+        bool, typer.Option("--layer", help="Run the round and its experts as one MoELayer.")
+    ] = False,
     copied: Annotated[
         bool, typer.Option("--copied", help="Combine from outside the workspace.")
     ] = False,
@@ -145,7 +147,9 @@ def bench(
         tokens = _TUNE_TOKENS
     validate = validate or against
     shape = (token_counts(tokens, device), hidden_size, num_experts, top_k)
-    work = Workload(backend, *shape, row_format, extra_payload_bytes, expert_size, copied, validate)
+    work = Workload(
+        backend, *shape, row_format, extra_payload_bytes, expert_size, copied, validate, layer
+    )
     if backend != Backend.ONE_SIDED and (tune or cft == Cft.ON):
         raise ValueError(f"--tune and --cft on need --backend {Backend.ONE_SIDED}")
     if tune and expert_size:

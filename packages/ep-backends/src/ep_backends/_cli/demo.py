@@ -6,6 +6,7 @@ import importlib.util
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -13,19 +14,30 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from mnnvl_memory.commands import DeviceOption, Hardware, RanksOption, console, run_on_ranks
+from mnnvl_memory.commands import (
+    DeviceOption,
+    Hardware,
+    PlotOption,
+    RanksOption,
+    console,
+    run_on_ranks,
+)
 from mnnvl_memory.local import RankContext
 from mnnvl_memory.votes import vote
+from moe_a2a import ExpertPlacement
 
-from .. import MoEEpCommParams, MoEEpCommunication, create_communication
+from .. import MoEEpCommParams, MoEEpCommunication
 from ..hf import shard_experts
-from .backends import bootstrap_of, protocols_of
-from .experts import BF16_TOLERANCE, Experts, LocalExperts, relative_error
+from .backends import create_layer, protocols_of
+from .experts import BF16_TOLERANCE, Experts, relative_error
+from .load import show_load
 from .workload import Tokens
 
 _HIDDEN_SIZE = 512
 _EXPERT_SIZE = 256
 _TOP_K = 4
+_HOT_EXPERTS = 2
+_SPARE_SLOTS_A_RANK = 2
 _TOKEN_COUNTS = (64, 17, 40, 5)
 _PROMPTS = ("Explain in two sentences why the sky is blue.", "Name three rivers in Europe.")
 
@@ -46,31 +58,34 @@ class _LayerReport:
     experts: range
     tokens: int
     sent: list[int]
-    rows_computed: int
-    error: float
+    #: Before and after a rebalance, as is `errors`.
+    rows_computed: list[int]
+    errors: list[float]
 
 
 def _run_layer(context: RankContext) -> _LayerReport:
     # Neither the experts nor the tokens divide evenly among the ranks.
-    params = MoEEpCommParams(4 * context.world_size + 2, _TOP_K, max(_TOKEN_COUNTS), _HIDDEN_SIZE)
-    count = _TOKEN_COUNTS[context.rank % len(_TOKEN_COUNTS)]
-    tokens = Tokens(params, count, context.rank, context.device)
+    ranks, rank = context.world_size, context.rank
+    params = MoEEpCommParams(4 * ranks + 2, _TOP_K, max(_TOKEN_COUNTS), _HIDDEN_SIZE)
+    count = _TOKEN_COUNTS[rank % len(_TOKEN_COUNTS)]
+    tokens = Tokens(params, count, rank, context.device, hot=_HOT_EXPERTS)
+    batch = tokens.rows, tokens.ids, tokens.weights
     experts = Experts(_HIDDEN_SIZE, _EXPERT_SIZE, params.token_dtype, context.device)
-    with create_communication(bootstrap_of(context), params, "auto") as backend:
-        local_experts = LocalExperts(experts, backend.local_experts)
-        grouped = backend.dispatch_grouped(tokens.rows, tokens.ids, tokens.weights)
-        rows_computed = int(grouped.expert_counts.sum())
-        computed = local_experts(grouped.hidden_states, grouped.expert_offsets)
-        output = backend.combine_grouped(computed)
-        context.synchronize()
-        backend.check()
-        path = _path_taken(context, backend)
-    error = relative_error(output, experts.reference(tokens.rows, tokens.ids, tokens.weights))
-    sent = backend.placement.destinations(tokens.ids).sum(dim=0).tolist()
-    return _LayerReport(path, backend.local_experts, count, sent, rows_computed, error)
+    wanted, rows_computed, errors = experts.reference(*batch), [], []
+    spare = _SPARE_SLOTS_A_RANK * ranks
+    with create_layer(context, params, _EXPERT_SIZE, "auto", redundant_experts=spare) as layer:
+        for is_first in (True, False):
+            output = layer(*batch)
+            rows_computed.append(int(layer.expert_load()[rank].sum()))
+            errors.append(relative_error(output, wanted))
+            if is_first:
+                layer.rebalance()
+        path = _path_taken(context, layer.exchange)
+    sent = ExpertPlacement(params.num_experts, ranks).destinations(tokens.ids).sum(dim=0).tolist()
+    return _LayerReport(path, layer.local_experts, count, sent, rows_computed, errors)
 
 
-def _print_layer(reports: Sequence[_LayerReport]) -> None:
+def _print_layer(reports: Sequence[_LayerReport], plot: Path | None) -> None:
     out = console()
     layer = f"{reports[-1].experts.stop} SwiGLU experts, top-{_TOP_K}, hidden {_HIDDEN_SIZE}, BF16"
     out.print(f"Layer: {layer}\nPath:  {reports[0].path}")
@@ -79,9 +94,13 @@ def _print_layer(reports: Sequence[_LayerReport]) -> None:
     for heading in ("rank", "experts", "tokens", *destinations, "rows computed"):
         table.add_column(heading, justify="right")
     for rank, it in enumerate(reports):
-        table.add_row(*map(str, (rank, _span(it.experts), it.tokens, *it.sent, it.rows_computed)))
+        cells = rank, _span(it.experts), it.tokens, *it.sent, it.rows_computed[0]
+        table.add_row(*map(str, cells))
     out.print(table)
-    error = float(torch.tensor([it.error for it in reports]).max())  # This max keeps a NaN.
+    before, after = zip(*(it.rows_computed for it in reports), strict=True)
+    title = f"Rows computed, when every token picks experts {_span(range(_HOT_EXPERTS))}"
+    show_load(title, {"before a rebalance": before, "after it": after}, plot)
+    error = float(torch.tensor([it.errors for it in reports]).max())  # This max keeps a NaN.
     summary = f"Largest error against one process in FP32: {error:.2%} of a token's norm"
     if not error <= BF16_TOLERANCE:
         raise RuntimeError(f"{summary}, above the {BF16_TOLERANCE:.0%} that BF16 explains")
@@ -160,13 +179,16 @@ def demo(
     max_new_tokens: Annotated[int, typer.Option(min=1, help="For --model.")] = 64,
     ranks: RanksOption = None,
     device: DeviceOption = None,
+    plot: PlotOption = None,
 ) -> None:
     """Run an MoE layer on 4 ranks and check it against one process, or a real model on 2."""
     if model is None:
         if prompt:
             raise ValueError("--prompt needs --model")
-        _print_layer(run_on_ranks(_run_layer, ranks=ranks, device=device, processes=True))
+        _print_layer(run_on_ranks(_run_layer, ranks=ranks, device=device, processes=True), plot)
         return
+    if plot:
+        raise ValueError("--plot draws the layer's load: leave out --model")
     if importlib.util.find_spec("transformers") is None:
         raise ImportError("--model needs transformers: run `pip install 'transformers>=5.17'`")
     job = (model, prompt or _PROMPTS, max_new_tokens)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .. import MoEWeightPack
+
 #: The relative error that rounding each step to BF16 explains, with room to spare.
 BF16_TOLERANCE = 0.02
 
@@ -26,16 +28,20 @@ class Experts:
     dtype: torch.dtype
     device: torch.device
 
-    def __post_init__(self) -> None:
-        if self.hidden_size % 8 or self.expert_size % 8:
-            raise ValueError("torch's grouped GEMM needs hidden and expert sizes that divide by 8")
-
     def weights(self, expert: int) -> tuple[Tensor, Tensor]:
         generator = torch.Generator(self.device).manual_seed(expert)
         hidden, inner = self.hidden_size, self.expert_size
         up = torch.randn(2 * inner, hidden, generator=generator, device=self.device) / hidden**0.5
         down = torch.randn(hidden, inner, generator=generator, device=self.device) / inner**0.5
         return up.to(self.dtype), down.to(self.dtype)
+
+    def pack(self, ids: range) -> MoEWeightPack:
+        hidden, inner = self.hidden_size, self.expert_size
+        w13 = torch.empty(len(ids), 2 * inner, hidden, dtype=self.dtype, device=self.device)
+        w2 = w13.new_empty(len(ids), hidden, inner)
+        for index, expert in enumerate(ids):
+            w13[index], w2[index] = self.weights(expert)
+        return MoEWeightPack(w13, w2)
 
     def reference(self, rows: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """The whole layer in one process, in FP32."""
@@ -53,8 +59,10 @@ class LocalExperts:
     """One rank's experts, as two grouped GEMMs."""
 
     def __init__(self, experts: Experts, ids: range) -> None:
-        ups, downs = zip(*map(experts.weights, ids), strict=True)
-        self._up, self._down = torch.stack(ups).mT, torch.stack(downs).mT
+        if experts.hidden_size % 8 or experts.expert_size % 8:
+            raise ValueError("torch's grouped GEMM needs hidden and expert sizes that divide by 8")
+        weights = experts.pack(ids)
+        self._up, self._down = weights.w13.mT, weights.w2.mT
 
     def __call__(self, rows: Tensor, offsets: Tensor) -> Tensor:
         inner = _swiglu(functional.grouped_mm(rows, self._up, offs=offsets))

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,8 +15,8 @@ from mnnvl_memory.local import RankContext
 from mnnvl_memory.timing import time_step
 from mnnvl_memory.votes import vote
 
-from .. import MoEEpCommParams, MoEEpCommunication
-from .backends import Backend, create_backend, protocols_of
+from .. import MoEEpCommParams, MoEEpCommunication, MoELayer
+from .backends import Backend, config_of, create_backend, create_layer, protocols_of
 from .experts import BF16_TOLERANCE, Experts, LocalExperts, relative_error
 from .workload import CODECS, Format, KnownRound, Tokens, no_pause
 
@@ -36,12 +37,16 @@ class Workload:
     #: Whether combine has to copy the expert output into the workspace.
     copied: bool
     validate: bool
+    #: Whether an `MoELayer` runs the round and its experts.
+    layer: bool = False
 
     def __post_init__(self) -> None:
         if self.extra_payload_bytes and self.backend == Backend.TWO_SIDED:
             raise ValueError(f"{self.backend} takes no --extra-payload-bytes")
         if self.expert_size and (self.format != Format.BF16 or self.extra_payload_bytes):
             raise ValueError("the experts of --expert-size take BF16 rows with no extra payload")
+        if self.layer and (not self.expert_size or self.copied):
+            raise ValueError("--layer needs --expert-size, and takes no --copied")
         self.params  # noqa: B018 (it checks the sizes)
 
     def __str__(self) -> str:
@@ -49,6 +54,7 @@ class Workload:
         parts += [f"top-{self.top_k} of {self.num_experts}"]
         parts += [f"{self.extra_payload_bytes} extra bytes"] * bool(self.extra_payload_bytes)
         parts += [f"with experts of size {self.expert_size}"] * bool(self.expert_size)
+        parts += ["as an MoELayer"] * self.layer
         return ", ".join(parts + ["combine copies"] * self.copied)
 
     @property
@@ -75,28 +81,45 @@ class Measurement:
 class Timer:
     """Measures one backend at one token count after another. Collective."""
 
-    def __init__(self, context: RankContext, backend: MoEEpCommunication, work: Workload) -> None:
+    def __init__(
+        self,
+        context: RankContext,
+        backend: MoEEpCommunication,
+        work: Workload,
+        layer: MoELayer | None = None,
+    ) -> None:
+        self._layer = layer
         self._context = context
-        self._backend = backend
+        self.backend = backend
         self._work = work
         self._dtype = backend.params.token_dtype
         self._is_slow = ranks_take_turns(context) or work.expert_size > 0
-        if work.expert_size:
+        self._experts = Experts(work.hidden_size, work.expert_size, self._dtype, context.device)
+        if work.expert_size and layer is None:
             if work.num_experts < context.world_size:
                 raise ValueError("--expert-size needs at least one expert for each rank")
-            self._experts = Experts(work.hidden_size, work.expert_size, self._dtype, context.device)
             self._local_experts = LocalExperts(self._experts, backend.local_experts)
 
     def measure(self, count: int) -> Measurement:
-        context, backend, work = self._context, self._backend, self._work
+        context, backend, work = self._context, self.backend, self._work
         seed = count * context.world_size + context.rank
         tokens = Tokens(
             backend.params, count, seed, context.device, work.format, work.extra_payload_bytes
         )
         output = torch.empty(count, work.hidden_size, dtype=self._dtype, device=context.device)
-        run = (self._with_experts if work.expert_size else self._bare)(tokens, output)
-        run(context.synchronize)  # First launches and allocations, while no kernel waits.
-        microseconds = self._time(lambda: run(no_pause), count)
+
+        def call_layer() -> None:
+            nonlocal output
+            assert self._layer is not None
+            given = tokens.rows, tokens.ids, tokens.weights
+            output = self._layer(*given, runtime_max_tokens_per_rank=count)
+
+        if self._layer is None:
+            run = (self._with_experts if work.expert_size else self._bare)(tokens, output)
+            run(context.synchronize)  # First launches and allocations, while no kernel waits.
+            microseconds = self._time(lambda: run(no_pause), count)
+        else:  # Its kernels are loaded, and a capture allocates while no kernel waits.
+            microseconds = self._time(call_layer, count)
         backend.check()
         protocols = protocols_of(backend)
         if work.validate:
@@ -110,7 +133,7 @@ class Timer:
         )
 
     def _bare(self, tokens: Tokens, output: torch.Tensor) -> _Round:
-        backend, count = self._backend, len(output)
+        backend, count = self.backend, len(output)
         elsewhere = output.new_zeros(backend.ep_size * count, output.shape[1])
 
         def run(pause: Callable[[], None]) -> None:
@@ -132,13 +155,13 @@ class Timer:
     def _with_experts(self, tokens: Tokens, output: torch.Tensor) -> _Round:
         def run(pause: Callable[[], None]) -> None:
             pause()
-            grouped = self._backend.dispatch_grouped(
+            grouped = self.backend.dispatch_grouped(
                 tokens.rows, tokens.ids, tokens.weights, runtime_max_tokens_per_rank=len(output)
             )
             pause()
             computed = self._local_experts(grouped.hidden_states, grouped.expert_offsets)
             pause()
-            self._backend.combine_grouped(computed, output=output)
+            self.backend.combine_grouped(computed, output=output)
             pause()
 
         return run
@@ -147,7 +170,7 @@ class Timer:
         context = self._context
         if context.device.type == "cpu":
             return time_step(context, step, repeats=1)
-        if self._backend.supports_cuda_graph:
+        if self.backend.supports_cuda_graph:
             # Enough rounds to fill a millisecond.
             repeats = 2 if self._is_slow else min(max(2048 // count, 4), 200)
             return time_step(context, step, repeats)
@@ -169,7 +192,19 @@ class Timer:
 
         verify = compare_with_one_process
         if not self._work.expert_size:
-            known = KnownRound(self._backend, tokens, len(timed_output))
+            known = KnownRound(self.backend, tokens, len(timed_output))
             known.run(context.synchronize)
             verify = known.verify
         vote(context.comm, f"validating {len(timed_output)} tokens", verify)
+
+
+@contextmanager
+def timer_for(context: RankContext, work: Workload, **options: Any) -> Iterator[Timer]:
+    """The timer of a new backend or layer, whichever `work` asks for. Collective."""
+    if work.layer:
+        config = config_of(context, work.backend, **options)
+        with create_layer(context, work.params, work.expert_size, config) as layer:
+            yield Timer(context, layer.exchange, work, layer)
+    else:
+        with work.create_backend(context, **options) as backend:
+            yield Timer(context, backend, work)

@@ -14,7 +14,7 @@ from mnnvl_memory.local import RankContext
 
 from .. import MoEEpCommunication, MoEEpDispatchResult
 from .backends import Backend, bootstrap_of
-from .measure import Timer, Workload
+from .measure import Timer, Workload, timer_for
 from .workload import CODECS
 
 _FLASHINFER_CONFIGS = {
@@ -81,7 +81,7 @@ def time_torch_distributed(context: RankContext, work: Workload) -> Iterator[tup
     """`all_to_all_single`, with the packing and summing around it in plain torch."""
     work = replace(work, backend=Backend.TORCH_DISTRIBUTED)
     transport = "NCCL" if "nccl" in dist.get_backend_config(context.process_group) else "gloo"
-    timer = Timer(context, work.create_backend(context), work)
-    for count in work.tokens:
-        microseconds = timer.measure(count).microseconds
-        yield microseconds, f"{torch.__version__}, all_to_all_single over {transport}, eager"
+    with timer_for(context, work) as timer:
+        for count in work.tokens:
+            microseconds = timer.measure(count).microseconds
+            yield microseconds, f"{torch.__version__}, all_to_all_single over {transport}, eager"

@@ -53,8 +53,9 @@ CODECS = {
 
 
 class Tokens:
-    """A rank's random tokens with uniform routing, as they are dispatched.
+    """A rank's random tokens, as they are dispatched.
 
+    Every token picks the first `hot` experts, and its others uniformly.
     `side` holds each token's scales as bytes, then `extra_bytes` random ones.
     """
 
@@ -66,10 +67,12 @@ class Tokens:
         device: torch.device,
         row_format: Format = Format.BF16,
         extra_bytes: int = 0,
+        hot: int = 0,
     ) -> None:
         generator = torch.Generator().manual_seed(seed)
         values = torch.randn(count, params.hidden_size, generator=generator).to(device)
         scores = torch.rand(count, params.num_experts, generator=generator)
+        scores[:, :hot] += 1
         self.ids = scores.topk(params.top_k).indices.int().to(device)
         # Sixty-fourths, whose sums are exact in any order.
         self.weights = (torch.randint(1, 64, self.ids.shape, generator=generator) / 64).to(device)
