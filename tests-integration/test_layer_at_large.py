@@ -1,12 +1,18 @@
-"""`MoELayer` on a real model's routing."""
+"""`MoELayer` on a real model's routing, in the manual's script and in its benchmark."""
 
+import json
 import math
+import re
+import subprocess
+import sys
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors import safe_open
 
 import ep_backends as ep
+from benchmarks import compare_layer
 from mnnvl_memory.local import run_ranks
 
 ROOT = Path(__file__).parents[1]
@@ -49,3 +55,22 @@ def test_one_rebalance_evens_out_the_most_skewed_layer_of_granite():
     before, after = run_ranks(on_rank, RANKS, device="cpu")[0]
     assert before > 1.5
     assert after < 1.15
+
+
+def test_the_manuals_script_outlives_a_killed_process(tmp_path):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/layer.md").read_text(), re.DOTALL)
+    script = tmp_path / "lose_a_rank.py"
+    script.write_text(blocks[0] + blocks[-1])
+    output = subprocess.check_output([sys.executable, script], text=True, timeout=120)
+    assert output.splitlines()[-1] == "['right', 'right', 'right', None, 'right']"
+
+
+@pytest.mark.parametrize("command", ["parts", "balance"])
+def test_the_benchmark_runs(command, device, capsys):
+    small = ["--shape=64,32,16,4", "--tokens=64", "--ranks=4", f"--device={device}", "--json"]
+    with pytest.raises(SystemExit, match="0"):
+        compare_layer.app([command, *small])
+    (row,) = json.loads(capsys.readouterr().out)["results"]
+    assert min(row.values()) > 0
+    if command == "balance":
+        assert row["peak / mean, after"] < row["peak / mean"] / 2
