@@ -146,6 +146,9 @@ def test_a_rebalance_that_fails_half_way_never_mixes_weights(step):
                 with mock.patch.object(layer, "check"):  # As a graph's replay would.
                     assert layer(*batch).isnan().all()
                 layer.recover(range(4), context.comm, load_expert=SIXTEEN.load_expert)
+            for slot, expert in enumerate(layer.placement.experts[context.rank]):
+                for ours, whole in zip(slots.tensors, SIXTEEN.whole, strict=False):
+                    assert expert < 0 or torch.equal(ours[slot], whole[expert])  # Standbys too.
             results = [run(context, layer, batch), run(context, layer, SIXTEEN.batch(32, 9))]
             layer.rebalance()
             SIXTEEN.verify([*results, run(context, layer, batch)])

@@ -293,7 +293,8 @@ class MoELayer:
         require_equal(comm, "the MoE layer", self._settings)
         present = tuple(sorted(it.rank for it in members))
         _require_one_layer(it.name for it in members if not it.is_new)
-        for wanted in {it.active_ranks for it in members} - {None, present}:
+        asked = {it.active_ranks for it in members if it.active_ranks is not None}
+        for wanted in asked - {present}:
             raise ValueError(f"the communicator holds ranks {list(present)}, not {list(wanted)}")
         everyone = list(range(self.bootstrap.world_size))
         if any(it.is_new for it in members) and [it.rank for it in members] != everyone:
