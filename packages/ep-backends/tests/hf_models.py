@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from ep_backends import NVLinkOneSidedConfig
+from ep_backends import MoELayer, NVLinkOneSidedConfig
 from ep_backends.hf import shard_experts
 
 transformers = pytest.importorskip("transformers")
@@ -68,6 +68,10 @@ def shard(context, model, timeout_sec=20, **options):
 def shard_a_copy(context, model, **options):
     model = copy.deepcopy(model)
     return model, shard(context, model, **options)
+
+
+def runs_as_moe_layer(sharded):
+    return [isinstance(getattr(it, "_layer", None), MoELayer) for it in sharded._layers]
 
 
 def expert_counts(model):

@@ -3,7 +3,16 @@ from unittest import mock
 
 import pytest
 import torch
-from hf_models import FAMILIES, VOCABULARY, expert_counts, prompt, random_model, shard, shard_a_copy
+from hf_models import (
+    FAMILIES,
+    VOCABULARY,
+    expert_counts,
+    prompt,
+    random_model,
+    runs_as_moe_layer,
+    shard,
+    shard_a_copy,
+)
 
 from ep_backends import NVLinkOneSidedConfig
 from ep_backends.hf import shard_experts
@@ -185,6 +194,7 @@ def logits_over_a_process_group(context):
         ("auto", torch.float32),
         ("auto", torch.bfloat16),
         ("torch_distributed", torch.float32),
+        ("torch_distributed", torch.bfloat16),
     ]
     tokens = prompt(context.rank, [19, 3][context.rank]).to(context.device)
     names = []
@@ -199,6 +209,7 @@ def logits_over_a_process_group(context):
             max_tokens_per_rank=8,
             device=context.device,
         )
+        assert runs_as_moe_layer(sharded) == [(backend, dtype) == ("auto", torch.bfloat16)]
         logits = model(tokens).logits
         context.synchronize()
         names += [it.backend_name for it in sharded.backends]
@@ -210,4 +221,4 @@ def logits_over_a_process_group(context):
 
 def test_processes_give_the_unsharded_logits(device):
     names = run_ranks(logits_over_a_process_group, 2, mode="processes", device=device)
-    assert names == [["nvlink_one_sided", "nvlink_one_sided", "torch_distributed"]] * 2
+    assert names == [["nvlink_one_sided"] * 2 + ["torch_distributed"] * 2] * 2

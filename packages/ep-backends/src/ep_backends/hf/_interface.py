@@ -20,7 +20,7 @@ from mnnvl_memory.sizes import ceil_div
 from .._params import BootstrapConfig
 from .._registry import AUTO, backend_named, communication_backend_name
 from ._experts import Geometry, token_dtype
-from ._layers import Backends, ExpertsForward, Layer
+from ._layers import Backends, ExpertsForward, Layer, OwnCodeLayer
 from ._sharded import ShardedExperts
 
 
@@ -85,7 +85,7 @@ class _Implementation:
     def _create_layer(self, rows: torch.Tensor) -> Layer:
         count = self.num_local_experts * self._model.ep_mesh.size()
         geometry = Geometry(count, rows.shape[1], token_dtype(self._experts, rows.dtype))
-        return Layer(self._model.backends.get(geometry), self.experts_forward)
+        return OwnCodeLayer(self._model.backends.get(geometry), self.experts_forward)
 
 
 def register(name: str = "mnnvl", *, backend: Any = "auto", max_tokens_per_rank: int = 256) -> None:

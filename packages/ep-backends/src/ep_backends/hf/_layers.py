@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
+from mnnvl_memory import CommBackend
 from moe_a2a.tensors import MAX_TOP_K
 
 from .._contract import MoEEpCommunication
@@ -39,19 +41,23 @@ class Backends:
     max_tokens_per_rank: int
     _created: dict[Geometry, MoEEpCommunication] = field(default_factory=dict)
 
+    def params(self, geometry: Geometry) -> MoEEpCommParams:
+        count, hidden_size, dtype = geometry
+        # Configs name their top-k in many ways, so size the backend for the largest.
+        top_k = min(count, MAX_TOP_K)
+        return MoEEpCommParams(count, top_k, self.max_tokens_per_rank, hidden_size, dtype)
+
     def get(self, geometry: Geometry) -> MoEEpCommunication:
         """Collective, the first time."""
         if geometry not in self._created:
-            count, hidden_size, dtype = geometry
-            # Configs name their top-k in many ways, so size the backend for the largest.
-            top_k = min(count, MAX_TOP_K)
-            params = MoEEpCommParams(count, top_k, self.max_tokens_per_rank, hidden_size, dtype)
+            params = self.params(geometry)
             self._created[geometry] = create_communication(self.bootstrap, params, self.choice)
         return self._created[geometry]
 
-    def destroy(self) -> None:
-        for backend in self._created.values():
-            backend.destroy()
+    def destroy(self, *, keep: Container[MoEEpCommunication] = ()) -> None:
+        for geometry, backend in list(self._created.items()):
+            if backend not in keep:
+                self._created.pop(geometry).destroy()
 
 
 def local_forward(experts: Any) -> ExpertsForward:
@@ -66,12 +72,28 @@ def local_forward(experts: Any) -> ExpertsForward:
     return partial(forward, twin)
 
 
-class Layer:
-    """Runs the model's own expert code between a grouped dispatch and its combine."""
+class Layer(ABC):
+    """Takes a batch of any size through the experts, in rounds."""
 
-    def __init__(self, backend: MoEEpCommunication, forward: ExpertsForward) -> None:
-        self.backend = backend
-        self._forward = forward
+    @property
+    @abstractmethod
+    def backend(self) -> MoEEpCommunication: ...
+
+    @abstractmethod
+    def _round(self, batch: Batch, most_tokens: int, output: torch.Tensor) -> None: ...
+
+    def is_stale(self) -> bool:
+        """Whether the model has other tensors than those that this layer reads."""
+        return False
+
+    def refresh(self, comm: CommBackend) -> None:  # noqa: B027 (most layers are never stale)
+        """Read the model's present tensors from now on. Collective."""
+
+    def recover(self, comm: CommBackend) -> None:
+        self.backend.recover(range(self.backend.ep_size), comm)  # type: ignore[attr-defined]
+
+    def destroy(self) -> None:
+        self.backend.destroy()
 
     def batch(self, rows: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Batch:
         """In fixed dtypes, because a rank without tokens has to send the same ones."""
@@ -91,6 +113,17 @@ class Layer:
             rows = min(capacity, most_tokens - start)
             self._round(Batch(*(it[part] for it in batch)), rows, output[part])
         return output
+
+
+class OwnCodeLayer(Layer):
+    """Runs the model's own expert code between a grouped dispatch and its combine."""
+
+    def __init__(self, backend: MoEEpCommunication, forward: ExpertsForward) -> None:
+        self._backend, self._forward = backend, forward
+
+    @property
+    def backend(self) -> MoEEpCommunication:
+        return self._backend
 
     def _round(self, batch: Batch, most_tokens: int, output: torch.Tensor) -> None:
         grouped = self.backend.dispatch_grouped(*batch, runtime_max_tokens_per_rank=most_tokens)

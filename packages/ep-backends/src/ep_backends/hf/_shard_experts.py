@@ -20,9 +20,10 @@ from .._params import BootstrapConfig
 from . import _checkpoint
 from ._experts import Geometry, geometry_of, shardable_experts
 from ._fp8 import run_dense_layers_on_host
-from ._layers import Backends, Layer, local_forward
+from ._layers import Backends
 from ._sharded import ShardedExperts
 from ._shares import Share, keep, share_of
+from ._swiglu import best_layer
 
 
 def _device_of(modules: list[Any]) -> torch.device:
@@ -64,6 +65,8 @@ def shard_experts(
 
     A model on the meta device needs `checkpoint`, a folder or a name on the Hub. Each rank reads
     the dense weights and its own experts from it.
+
+    Plain SwiGLU experts in BF16 or block FP8 run as an `MoELayer`, others by the model's own code.
 
     An error is raised on every rank, and the call can then be repeated.
     """
@@ -107,10 +110,15 @@ def shard_experts(
         )
         backends = Backends(bootstrap, backend, max_tokens_per_rank)
         on_failure.callback(backends.destroy)
-        chosen = [backends.get(it) for it in geometries]  # Before the model is touched.
+        for geometry in distinct:  # A backend that cannot be had leaves the model untouched.
+            backends.get(geometry)
         vote(comm, "placing this rank's experts", keep_own_experts)
         modules = [model.get_submodule(name) for name in shares]
-        layers = [Layer(b, local_forward(it)) for b, it in zip(chosen, modules, strict=True)]
+        layers = []
+        for geometry, experts in zip(geometries, modules, strict=True):
+            layers.append(best_layer(comm, backends, geometry, experts))
+            on_failure.callback(layers[-1].destroy)
+        backends.destroy(keep=[it.backend for it in layers])
         on_failure.pop_all()
     sharded = ShardedExperts(comm, layers)
     _take_over(model, modules, sharded)

@@ -3,7 +3,8 @@
 Before each MoE layer the ranks tell each other which layer they wait at and with how many tokens.
 All then serve the earliest such layer, in as many rounds as the largest batch needs; a rank with
 nothing for that layer sends zero tokens. A rank that recovers says so in the same exchange, which
-stops the others wherever they are.
+stops the others wherever they are. So does one whose weights were replaced, since all must then
+create those layers anew.
 """
 
 from __future__ import annotations
@@ -60,7 +61,11 @@ class ShardedExperts:
     @property
     def backends(self) -> list[MoEEpCommunication]:
         """The backends in use: one for each shape of MoE layer."""
-        return list(dict.fromkeys(layer.backend for layer in self._layers))
+        # Each `MoELayer` has an instance of its own, on a workspace that they share.
+        by_shape: dict[object, MoEEpCommunication] = {}
+        for layer in self._layers:
+            by_shape.setdefault((type(layer), layer.backend.params), layer.backend)
+        return list(by_shape.values())
 
     @contextmanager
     def serving(self) -> Iterator[None]:
@@ -106,15 +111,15 @@ class ShardedExperts:
         self._unusable_because = _FAILED
         while any(it != _RECOVERING for it in allgather(comm, "recovering", _RECOVERING)):
             pass
-        for backend in self.backends:
-            backend.recover(range(backend.ep_size), comm)  # type: ignore[attr-defined]
+        for layer in {it.backend: it for it in self._layers}.values():
+            layer.recover(comm)
         self._comm, self._unusable_because = comm, None
 
     def destroy(self) -> None:
         """Free the workspaces. The model cannot run afterwards. Repeatable."""
         self._unusable_because = _DESTROYED
-        for backend in self.backends:
-            backend.destroy()
+        for layer in self._layers:
+            layer.destroy()
 
     def _sharded_model(self, method: str, instead: str) -> nn.Module:
         if self._model is None:
@@ -166,13 +171,16 @@ class ShardedExperts:
     ) -> tuple[_Request | None, torch.Tensor | None]:
         """Serve the earliest request of any rank. Returns it, and the output if it was ours."""
         self._unusable_because = _FAILED  # Stays if anything below raises.
-        messages = self._comm.allgather(request)
+        stale = [index for index, layer in enumerate(self._layers) if layer.is_stale()]
+        messages = self._comm.allgather((request, stale))
         if _RECOVERING in messages:
             raise RuntimeError(
                 f"rank {messages.index(_RECOVERING)} is recovering from an error, so all ranks "
                 "must call recover"
             )
-        requests = [it for it in messages if it is not None]
+        for index in sorted({index for _, stale in messages for index in stale}):
+            self._layers[index].refresh(self._comm)
+        requests = [it for it, _ in messages if it is not None]
         first, output = min(requests, default=None), None
         if first is not None:
             layer = self._layers[first.layer]
