@@ -142,7 +142,7 @@ def _opcheck(backend, opener, closer, operator, *arguments):
 def test_opcheck(variant, device):
     def check(context):
         backend = create(context, variant, eplb_stats_num_experts=EXPERTS)
-        rows, ids, weights = inputs = tokens_of(context, 8)
+        rows, *_ = inputs = tokens_of(context, 8)
         stats = torch.arange(EXPERTS, dtype=torch.int32).to(context.device)
         picks, output = torch.cat([rows, rows]), torch.zeros_like(rows)
         plain, size = (None, None, 1.0, 2), {"runtime_max_tokens_per_rank": 8}

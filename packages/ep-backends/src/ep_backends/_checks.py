@@ -112,7 +112,7 @@ def check_dispatch(
     topk_weights: torch.Tensor | None,
     scale: torch.Tensor | None,
     stats: torch.Tensor | None,
-    runtime_max_tokens_per_rank: int,
+    runtime_max_tokens_per_rank: int | None,
     rank_mask: int,
     quantize: Any,
     sf_layout: int,
