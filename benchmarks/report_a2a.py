@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -54,25 +54,27 @@ def projection(tokens: int, ranks: int = 72, experts: int = 256, top_k: int = 8)
     ]
 
 
-def print_comparisons(results: Row) -> None:
+def print_beside_peer(title: str, sweeps: dict[str, list[Row]]) -> None:
+    cells: dict[str, Callable[[Row, str], str]] = {
+        "FlashInfer": lambda row, place: us(best_peer(row, place)),
+        "Ours": lambda row, place: us(row["ours"][place]),
+        "Ratio": ratio,
+    }
     table(
-        "Beside FlashInfer",
+        f"{title}, in place / copied",
+        ["Tokens a rank", "", *(row["tokens"] for row in next(iter(sweeps.values())))],
         [
-            "Tokens a rank",
-            *(f"{who}, {it}" for it in PLACES for who in ("FlashInfer", "Ours", "Ratio")),
-        ],
-        [
-            [
-                row["tokens"],
-                *(
-                    cell
-                    for it in PLACES
-                    for cell in (us(best_peer(row, it)), us(row["ours"][it]), ratio(row, it))
-                ),
-            ]
-            for row in results["targets"]
+            [name, who, *(" / ".join(cell(row, it) for it in PLACES) for row in rows)]
+            for name, rows in sweeps.items()
+            for who, cell in cells.items()
         ],
     )
+
+
+def print_comparisons(results: Row) -> None:
+    print_beside_peer("Ranks x SMs", {"8 x 16": results["targets"], **results.get("lanes", {})})
+    if "in_use" in results:
+        print_beside_peer("With an expert, and with skewed routing", results["in_use"])
     table(
         "Other shapes, in place / copied",
         ["Shape", *(row["tokens"] for row in results["targets"])],
@@ -110,6 +112,13 @@ def print_own_figures(results: Row) -> None:
             for row in results["protocols"]
         ],
     )
+    if "deep_ep" in results:
+        rounds = [(row["tokens"], row["low_latency"], row["grouped"]) for row in results["deep_ep"]]
+        table(
+            "Through DeepEP's interface",
+            ["Tokens a rank", "Low-latency calls", "Grouped calls", "Cost"],
+            [[tokens, us(low), us(own), f"{low / own:.2f}×"] for tokens, low, own in rounds],
+        )
     for suite in ("sms", "scaling", "capacity", "host"):
         typer.echo(f"\n{suite}: {results[suite]}")
     table(
