@@ -293,7 +293,8 @@ def granite(session: nox.Session) -> None:
     """Download a real MoE model (2.7 GB) and check its tokens and memory when sharded."""
     install(session, with_siblings("ep-backends"))
     session.env["MNNVL_TEST_DOWNLOADS"] = "1"
-    pytest(session, "granite", "packages/ep-backends/tests/test_hf_granite.py")
+    tests = (f"packages/ep-backends/tests/test_{it}_granite.py" for it in ("hf", "layer"))
+    pytest(session, "granite", *tests)
 
 
 def install_beside(session: nox.Session, engine: str, *options: str) -> None:

@@ -1,7 +1,7 @@
-"""Times a BF16 `MoELayer` beside its parts, and with redundant experts beside without.
+"""Times a BF16 `MoELayer` beside its parts, and any with redundant experts beside without.
 
     python benchmarks/compare_layer.py parts [--tokens 128,512,2048] [--json]
-    python benchmarks/compare_layer.py balance [--spare 8] [--hot 3] [--json]
+    python benchmarks/compare_layer.py balance [--spare 8] [--hot 3] [--fp8] [--json]
 
 The default shape is Qwen3-30B's. All ranks share one GPU, each on a lane of SMs, so this does not
 measure NVLink. Every timed layer's output is checked against one process.
@@ -21,8 +21,8 @@ from torch import Tensor
 from torch.nn import functional
 
 import ep_backends as ep
-from ep_backends._cli.backends import Backend, create_backend, create_layer
-from ep_backends._cli.experts import BF16_TOLERANCE, Experts, relative_error
+from ep_backends._cli.backends import Backend, create_backend, create_layer, experts_for
+from ep_backends._cli.experts import relative_error
 from ep_backends._cli.workload import Tokens
 from mnnvl_memory.commands import (
     CommandLine,
@@ -54,7 +54,7 @@ class Problem:
 
     def __post_init__(self) -> None:
         self.count, device = self.params.max_tokens_per_rank, self.context.device
-        self.experts = Experts(self.params.hidden_size, self.expert_size, torch.bfloat16, device)
+        self.experts = experts_for(self.params, self.expert_size, device)
 
     def batch(self, seed: int, hot: int = 0) -> tuple[Tensor, Tensor, Tensor]:
         seed = seed * self.context.world_size + self.context.rank
@@ -62,9 +62,8 @@ class Problem:
         return tokens.rows, tokens.ids, tokens.weights
 
     def layer(self, spare: int = 0) -> ep.MoELayer:
-        config = ep.NVLinkOneSidedConfig(comm_backend=self.context.comm)
-        given = self.context, self.params, self.expert_size, config
-        return create_layer(*given, redundant_experts=spare)
+        given = self.context, self.params, self.expert_size, "auto"
+        return create_layer(*given, redundant_experts=spare, comm_backend=self.context.comm)
 
     def time(self, step: Callable[[], object]) -> float:
         return time_step(self.context, step, 1 if self.context.device.type == "cpu" else 4)
@@ -75,7 +74,7 @@ class Problem:
         layer.check()
         error = relative_error(latest["output"], self.experts.reference(*batch))
         self.context.synchronize()
-        if not error <= BF16_TOLERANCE:
+        if not error <= self.experts.tolerance:
             raise RuntimeError(f"a token is off by {error:.1%} of its norm")
         return microseconds
 
@@ -135,12 +134,19 @@ def time_balance(problem: Problem, spare: int, hot: int) -> Row:
 
 
 def report(
-    measure: Callable[[Problem], Row], shape: str, tokens: str, ranks: int, device: Any, json: bool
+    measure: Callable[[Problem], Row],
+    shape: str,
+    tokens: str,
+    ranks: int,
+    device: Any,
+    json: bool,
+    fp8: bool = False,
 ) -> None:
     hidden, inner, experts, top_k = map(int, shape.split(","))
 
     def on_rank(context: RankContext, count: int) -> tuple[Hardware, Row]:
-        params = ep.MoEEpCommParams(experts, top_k, count, hidden)
+        rows = ep.QuantFormat.DeepSeekFp8 if fp8 else None
+        params = ep.MoEEpCommParams(experts, top_k, count, hidden, dispatch_format=rows)
         return Hardware.of(context), {"tokens": count, **measure(Problem(context, params, inner))}
 
     def results() -> Iterator[tuple[Hardware, Row]]:
@@ -150,7 +156,7 @@ def report(
 
     (hardware, *_), rows = zip(*results(), strict=True)
     if json:
-        print_json({"shape": shape, "hardware": hardware, "results": rows}, version=1)
+        print_json({"shape": shape, "fp8": fp8, "hardware": hardware, "results": rows}, version=1)
         return
     table = Table(*rows[0])
     for row in rows:
@@ -175,6 +181,7 @@ def parts(
 def balance(
     spare: Annotated[int, typer.Option(min=1, help="The layer's redundant_experts.")] = 8,
     hot: Annotated[int, typer.Option(min=1, help="Experts that every skewed token picks.")] = 3,
+    fp8: Annotated[bool, typer.Option("--fp8", help="Block FP8: on Hopper, one launch.")] = False,
     shape: ShapeOption = QWEN3,
     tokens: str = TOKENS,
     ranks: int = 8,
@@ -182,7 +189,9 @@ def balance(
     json: JsonOption = False,
 ) -> None:
     """Uniform routing with and without spare slots; skewed routing around one rebalance."""
-    report(lambda problem: time_balance(problem, spare, hot), shape, tokens, ranks, device, json)
+    report(
+        lambda problem: time_balance(problem, spare, hot), shape, tokens, ranks, device, json, fp8
+    )
 
 
 if __name__ == "__main__":

@@ -27,7 +27,8 @@ def check(cases, device, *, runs_as="trtllm", **options):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "hidden_sizes"), [(1, [64]), (2, [16384]), (3, [64, 2880, 7168]), (8, [64])]
+    ("ranks", "hidden_sizes"),
+    [(1, [64]), (2, [16384]), (3, [64, 2880, 7168]), (4, [64]), (8, [64])],
 )
 def test_every_operation_on_the_host(ranks, hidden_sizes):
     check(every_operation(ranks, hidden_sizes, (1, 5, 2)), "cpu")

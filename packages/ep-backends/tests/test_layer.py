@@ -17,11 +17,15 @@ GPT_OSS = {"activation_clamp": 1.5, "activation_alpha": 1.702, "activation_beta"
 MODELS = {
     "bf16": lambda ranks: Model.random(3 * ranks + 2, 136, 72, 4),
     "fp8": lambda ranks: Model.random(8 * ranks, 384, 256, 4, fp8=True),
+    "fp8_portable": lambda ranks: Model.random(
+        8 * ranks, 384, 256, 4, fp8=True, backend="nvlink_one_sided"
+    ),
     "odd": lambda ranks: Model.random(8 * ranks, 75, 37, 3, **GPT_OSS),
     "clamped": lambda ranks: Model.random(3 * ranks, 128, 64, 3, **GPT_OSS),
     "few": lambda ranks: Model.random(2, 64, 32, 2),
 }
 SMALL = Model.random(6, 64, 32, 2)
+SMALL_FP8 = Model.random(6, 128, 128, 2, fp8=True)
 CAPACITY = 40
 
 
@@ -41,7 +45,7 @@ def hard_batches(model, rank, ranks):
 @pytest.mark.parametrize(
     ("kind", "ranks"),
     [
-        *((kind, ranks) for kind in ("bf16", "fp8") for ranks in (1, 2, 4, 8)),
+        *((kind, ranks) for kind in ("bf16", "fp8", "fp8_portable") for ranks in (1, 2, 4, 8)),
         *(("odd", 2), ("clamped", 2), ("few", 4)),
     ],
 )
@@ -100,8 +104,9 @@ def test_a_batch_too_large_for_one_round_takes_several(device, monkeypatch):
     SMALL.verify(run_ranks(on_rank, 2, device=device))
 
 
-def test_a_nan_stays_in_its_token(device):
-    model = MODELS["fp8"](1)
+@pytest.mark.parametrize("kind", ["fp8", "fp8_portable"])
+def test_a_nan_stays_in_its_token(device, kind):
+    model = MODELS[kind](1)
 
     def on_rank(context):
         batch = model.batch(6, 0)
@@ -116,7 +121,7 @@ def test_a_nan_stays_in_its_token(device):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("kind", ["bf16", "fp8"])
+@pytest.mark.parametrize("kind", ["bf16", "fp8", "fp8_portable"])
 def test_on_a_gpu_a_token_has_the_same_bits_in_any_batch_and_the_host_never_waits(kind):
     model = MODELS[kind](1)
 
@@ -205,6 +210,7 @@ def _bad_creations(good, fp8):
     yield "activation_clamp must be positive", {"activation_clamp": 0}
     yield "must be finite", {"activation_alpha": float("nan")}
     yield "redundant_experts must be", {"redundant_experts": -1}
+    yield "cannot run this layer: it needs a Hopper GPU", {"backend": "One_Launch"}
     yield "w13_scale must be a torch.float32 tensor", {"weights": fp8._replace(w13_scale=None)}
     yield "w2_scale must be .* \\[1, 1, 1\\]", {"weights": fp8._replace(w2_scale=torch.ones(1))}
 
@@ -268,16 +274,17 @@ def test_running_out_of_memory_between_the_exchanges_can_be_recovered():
     SMALL.verify(run_ranks(on_rank, 2, device="cpu"))
 
 
-def test_a_graph_outlives_a_checkpoint_a_timeout_and_a_recovery(device):
+@pytest.mark.parametrize("model", [SMALL, SMALL_FP8], ids=["bf16", "fp8"])
+def test_a_graph_outlives_a_checkpoint_a_timeout_and_a_recovery(device, model):
     def on_rank(context):
-        batch, alone = SMALL.batch(6, context.rank), context.comm.Split(context.rank, 0)
-        with SMALL.create(context, timeout_sec=1) as layer:
+        batch, alone = model.batch(6, context.rank), context.comm.Split(context.rank, 0)
+        with model.create(context, timeout_sec=1) as layer:
             replayed = Replayed(context, layer, batch)
             layer.checkpoint_prepare()
             with pytest.raises(RuntimeError, match="suspended"):
                 layer(*batch.to(context.device))
             layer.checkpoint_restore(context.comm)
-            SMALL.verify([replayed(context, batch)])
+            model.verify([replayed(context, batch)])
             if context.rank == 0:
                 survivor = RankContext(alone, context.device)
                 with pytest.raises(PeerTimeoutError, match="rank 1"):
@@ -286,9 +293,9 @@ def test_a_graph_outlives_a_checkpoint_a_timeout_and_a_recovery(device):
                     layer.recover([0], alone)
                 layer.recover([0], alone, allow_missing=True)
                 kept = batch._replace(ids=batch.ids.masked_fill(batch.ids > 2, -1))
-                SMALL.verify([(kept, replayed(survivor, batch)[1])])
+                model.verify([(kept, replayed(survivor, batch)[1])])
             context.comm.barrier()
             layer.recover([0, 1], context.comm)
-            SMALL.verify([replayed(context, batch)])
+            model.verify([replayed(context, batch)])
 
     run_ranks(on_rank, 2, device=device)

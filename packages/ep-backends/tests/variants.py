@@ -28,6 +28,7 @@ INTERFERENCE = KernelLibrary(
     [kernels.GENERAL.sources[0], _STAND_INS / "interference.cu"],
     include_dirs=[_PRODUCT_SOURCES],
 )
+_ALL_SHARED_BYTES = 227 << 10
 FAILING_ENDPOINT = 0xBAD
 # Cake is compiled for these, and falls back on the general kernels for other shapes.
 CAKE_GEOMETRIES = [kernels.Geometry(ranks, 8, 14336, 14336) for ranks in (4, 8)]
@@ -110,7 +111,7 @@ class _LateCopy(ctypes.Structure):
 
 class Interference:
     def __init__(self, device):
-        self._kernels = LoadedKernels(INTERFERENCE, device)
+        self._kernels = LoadedKernels(INTERFERENCE, device, max_shared_bytes=_ALL_SHARED_BYTES)
 
     def copy_late(self, target, source, delay_us):
         """A producer that lets the next kernel start, and writes `delay_us` later."""
@@ -118,7 +119,6 @@ class Interference:
         self._kernels.bind("late_copy", args, 1, 256, 0, True)()
 
     def hold_sms(self, count, delay_us):
-        """Fill the threads of `count` SMs."""
-        self._kernels.bind(
-            "late_copy", _LateCopy(delay_ns=delay_us * 1000), 2 * count, 1024, 0, False
-        )()
+        """Take `count` whole SMs, and leave the others empty."""
+        args = _LateCopy(delay_ns=delay_us * 1000)
+        self._kernels.launch("late_copy", args, count, 1024, _ALL_SHARED_BYTES)

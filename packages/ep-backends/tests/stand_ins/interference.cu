@@ -13,7 +13,7 @@ struct LateCopy {
 };
 
 // Lets the next kernel start at once, and writes only after the delay. With no words it just
-// holds its SMs.
+// holds its SM, if it takes all the shared memory.
 __global__ void late_copy(LateCopy args) {
   mnnvl::ptx::wait_for_prior_grids();
   mnnvl::ptx::launch_dependent_grids();

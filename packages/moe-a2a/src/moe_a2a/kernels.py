@@ -11,6 +11,7 @@ from mnnvl_memory.kernels import KernelLibrary
 
 from . import two_sided
 from .experts import EXPERTS
+from .one_launch import ONE_LAUNCH
 from .one_sided._kernels import CFT, GENERAL, MAX_SHARED_BYTES, Geometry
 
 __all__ = ["CFT", "GENERAL", "BoundKernel", "Geometry", "LoadedKernels", "kernel_libraries"]
@@ -18,7 +19,7 @@ __all__ = ["CFT", "GENERAL", "BoundKernel", "Geometry", "LoadedKernels", "kernel
 
 def kernel_libraries() -> list[KernelLibrary]:
     """What `mnnvl-memory build` compiles."""
-    return [GENERAL, CFT, EXPERTS, *two_sided.kernel_libraries()]
+    return [GENERAL, CFT, EXPERTS, ONE_LAUNCH, *two_sided.kernel_libraries()]
 
 
 class BoundKernel(kernels.BoundKernel):

@@ -25,7 +25,7 @@ from .abi import (
 )
 
 #: Ranks compare this at creation. Raise it with any change to what one rank expects of another.
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 MAX_RANKS = 64
 MAX_ROWS = 1 << 24
 MAX_ROW_VECTORS = 1 << 21  # A row of all ranks' inboxes then has 32-bit offsets.
@@ -196,7 +196,12 @@ def _new_plan(
     elif transport in (Transport.TWO_SHOT, Transport.IN_SWITCH):
         group = max(min(row_threads // columns, ceil_div(rows, blocks), _MAX_GROUP), 1)
     lookahead = _LOOKAHEAD + group - 1
-    if transport == Transport.TWO_SHOT and not blocks_per_row and not geometry.multicast:
+    is_pair = transport == Transport.ONE_SHOT and geometry.ranks == 2
+    keeps_slices = transport == Transport.TWO_SHOT and not geometry.multicast
+    if is_pair and blocks_per_row:
+        kept_rows = 1
+    elif (is_pair or keeps_slices) and not blocks_per_row:
+        lookahead = 1 if is_pair else lookahead  # Its ring holds whole rows.
         ring = 1 << lookahead.bit_length()
         kept_rows = ring if ring * columns * VECTOR_BYTES <= MAX_KEPT_BYTES else 0
     shape = (DTYPES.index(dtype), int(transport), rows, vectors)

@@ -63,7 +63,7 @@ struct Plan {
   int32_t tables;           // Sums over a row that its blocks may exchange.
   int32_t group;            // How many of its rows a pipelined block reduces at once.
   int32_t lookahead;        // How many it sends before it finishes the first.
-  int32_t kept_rows;        // In its ring of own slices (see two_shot.cuh): a power of two, or 0.
+  int32_t kept_rows;        // In its ring of own slices (see transports/): a power of two, or 0.
   int32_t streams;          // Whether it gives cache hints (see streaming.cuh).
   uint32_t signature;       // Never zero, and equal on ranks that agree on the round.
   uint32_t inverse_slice;   // Floor((2^32 - 1) / slice).

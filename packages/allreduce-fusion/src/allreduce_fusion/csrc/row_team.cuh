@@ -137,6 +137,11 @@ class BlockTeam {
     for (uint32_t column = threadIdx.x; column < columns; column += kBlockThreads) visit(column);
   }
 
+  // A place in the ring for what this rank need not send to itself.
+  __device__ __forceinline__ uint4& kept(uint32_t index) const {
+    return dynamic_shared()[(turn & (plan_.kept_rows - 1)) * plan_.slice + index];
+  }
+
   __device__ __forceinline__ bool is_last(uint32_t column) const {
     return column + kBlockThreads >= plan_.vectors;
   }

@@ -10,7 +10,7 @@ import abc
 import logging
 from collections.abc import Callable, Hashable, Iterable
 from functools import partial
-from typing import Any, ClassVar, Generic
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -18,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from mnnvl_memory import CommBackend, nvtx
 from mnnvl_memory.comm import as_comm
 from mnnvl_memory.operators import inference_only
-from mnnvl_memory.votes import allgather, vote
+from mnnvl_memory.votes import vote
 from mnnvl_memory.workspace import Workspace
 from moe_a2a import Counters, SfLayout
 from moe_a2a.one_sided import check_same_mask, mask_bits, mask_tensor
@@ -31,10 +31,12 @@ from .._contract import MoEEpCommunication
 from .._params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult, as_quant_format
 from . import by_torch
 from .agreement import Agreement, agree_on_config
-from .rounds import CombinePlan, DispatchPlan, OpenRound, Picks
-from .sharing import R, Shared
+from .rounds import CombinePlan, DispatchPlan, OpenRound, Picks, Rounds
+from .sharing import Shared
 
 logger = logging.getLogger(__name__)
+
+R = TypeVar("R", bound=Rounds)
 
 _CACHED_PLANS = 1024
 _LINEAR = SfLayout.layout_linear
@@ -242,11 +244,10 @@ class Front(MoEEpCommunication, Generic[R]):
         adds zero. A rank that was left out rejoins by taking part in another recovery.
         """
         comm = as_comm(comm_backend)
-        vote(comm, "recovering", lambda: self._workspace).recover(active_ranks, comm)
-        self._grouped = self._traced_round = None
+        vote(comm, "recovering", lambda: self._workspace)
         assert self._shared is not None
-        # A rank that replaces a lost one has made its workspace under another name.
-        self._shared.rename(min(allgather(comm, "naming the workspace", self._shared.name)))
+        self._shared.recover(active_ranks, comm)
+        self._grouped = self._traced_round = None
         lost = sorted(set(range(self.ep_size)) - set(self._workspace.connected_ranks))
         gone = [expert for rank in lost for expert in self.placement.experts_of(rank)]
         if gone and self._warns_of_lost_experts:

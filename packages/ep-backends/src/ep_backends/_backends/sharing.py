@@ -6,16 +6,14 @@ import threading
 import uuid
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Hashable, MutableMapping
+from collections.abc import Callable, Hashable, Iterable, MutableMapping
 from typing import Any, Generic, TypeVar
 
 import torch
 
 from mnnvl_memory import CommBackend
-from mnnvl_memory.votes import bounded, gather
-from mnnvl_memory.workspace import Workspace
-
-from .rounds import Rounds
+from mnnvl_memory.votes import allgather, bounded, gather
+from mnnvl_memory.workspace import Rounds, Workspace
 
 R = TypeVar("R", bound=Rounds)
 
@@ -30,7 +28,10 @@ class Shared(Generic[R]):
     def list_in(self, named: MutableMapping[str, Any], name: str) -> None:
         self._listed_in, self.name, named[name] = named, name, self
 
-    def rename(self, name: str) -> None:
+    def recover(self, ranks: Iterable[int], comm: CommBackend) -> None:
+        self.workspace.recover(ranks, comm)
+        # A rank that replaces a lost one has made its workspace under another name.
+        name = min(allgather(comm, "naming the workspace", self.name))
         self._listed_in.pop(self.name, None)
         self.list_in(self._listed_in, name)
 

@@ -6,6 +6,8 @@ import dataclasses
 import enum
 from typing import Any
 
+import torch
+
 from mnnvl_memory.local import RankContext
 from mnnvl_memory.votes import vote
 from moe_a2a import ExpertPlacement
@@ -18,6 +20,7 @@ from .. import (
     MoELayer,
     NVLinkOneSidedConfig,
     NVLinkTwoSidedConfig,
+    QuantFormat,
     TorchDistributedConfig,
     create_communication,
 )
@@ -59,16 +62,21 @@ def create_backend(
     return create_communication(bootstrap_of(context), params, config)
 
 
+def experts_for(params: MoEEpCommParams, expert_size: int, device: torch.device) -> Experts:
+    block_fp8 = params.dispatch_format == QuantFormat.DeepSeekFp8
+    return Experts(params.hidden_size, expert_size, params.token_dtype, device, block_fp8)
+
+
 def create_layer(
     context: RankContext, params: MoEEpCommParams, expert_size: int, backend: Any, **options: Any
 ) -> MoELayer:
-    """A layer of seeded `Experts`. Collective."""
-    experts = Experts(params.hidden_size, expert_size, params.token_dtype, context.device)
+    """A layer of seeded `Experts`, in block FP8 if its rows are. Collective."""
+    experts = experts_for(params, expert_size, context.device)
     own = ExpertPlacement(params.num_experts, context.world_size).experts_of(context.rank)
     weights = vote(context.comm, "making the weights", lambda: experts.pack(own))
     return MoELayer(bootstrap_of(context), params, weights, backend, **options)
 
 
-def protocols_of(backend: MoEEpCommunication) -> str:
+def protocols_of(backend: object) -> str:
     """The protocols of the latest round, such as "cft + fence"; empty if there is no choice."""
     return " + ".join(dict.fromkeys(getattr(backend, "last_protocols", None) or ()))

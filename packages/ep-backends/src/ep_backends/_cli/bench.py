@@ -156,6 +156,8 @@ def bench(
         raise ValueError("--tune times the exchange alone: leave out --expert-size")
     if tune and (against or save):
         raise ValueError("--tune stores a table of its own: leave out --against and --save")
+    if against and expert_size and row_format != Format.BF16:
+        raise ValueError("the experts of --against take BF16 rows: leave out --format")
     if tune:
         job = (work, cft != Cft.OFF)
         tuned = run_on_ranks(tuner.tune, *job, ranks=ranks, device=device, processes=processes)[0]

@@ -26,7 +26,7 @@ from mnnvl_memory.local import RankContext
 from mnnvl_memory.votes import vote
 from moe_a2a import ExpertPlacement
 
-from .. import MoEEpCommParams, MoEEpCommunication
+from .. import MoEEpCommParams
 from ..hf import shard_experts
 from .backends import create_layer, protocols_of
 from .experts import BF16_TOLERANCE, Experts, relative_error
@@ -42,7 +42,7 @@ _TOKEN_COUNTS = (64, 17, 40, 5)
 _PROMPTS = ("Explain in two sentences why the sky is blue.", "Name three rivers in Europe.")
 
 
-def _path_taken(context: RankContext, backend: MoEEpCommunication) -> str:
+def _path_taken(context: RankContext, backend: Any) -> str:
     protocols = protocols_of(backend)
     how = f", {protocols} protocol" if protocols else ""
     return f"{Hardware.of(context)}; backend {backend.backend_name}{how}"

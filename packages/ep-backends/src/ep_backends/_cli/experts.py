@@ -8,15 +8,27 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mnnvl_memory.formats import BLOCK_FP8_SIZE
+
 from .. import MoEWeightPack
 
 #: The relative error that rounding each step to BF16 explains, with room to spare.
 BF16_TOLERANCE = 0.02
+#: Likewise, where the operands of both GEMMs are block FP8.
+FP8_TOLERANCE = 0.1
 
 
 def _swiglu(gate_and_up: Tensor) -> Tensor:
     gate, up = gate_and_up.chunk(2, dim=-1)
     return functional.silu(gate) * up
+
+
+def _to_block_fp8(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    """The values of `[experts, rows, columns]`, and a scale for each 128 × 128."""
+    blocks = matrices.unflatten(2, (-1, BLOCK_FP8_SIZE)).unflatten(1, (-1, BLOCK_FP8_SIZE))
+    scales = blocks.abs().amax((2, 4), keepdim=True) / 448
+    values = (blocks / scales).clamp_(-448, 448).to(torch.float8_e4m3fn)
+    return values.view(matrices.shape), scales[:, :, 0, :, 0].float()
 
 
 @dataclass(frozen=True)
@@ -27,6 +39,12 @@ class Experts:
     expert_size: int
     dtype: torch.dtype
     device: torch.device
+    #: Whether `pack` quantises the weights. The reference never does.
+    block_fp8: bool = False
+
+    @property
+    def tolerance(self) -> float:
+        return FP8_TOLERANCE if self.block_fp8 else BF16_TOLERANCE
 
     def weights(self, expert: int) -> tuple[Tensor, Tensor]:
         generator = torch.Generator(self.device).manual_seed(expert)
@@ -41,7 +59,10 @@ class Experts:
         w2 = w13.new_empty(len(ids), hidden, inner)
         for index, expert in enumerate(ids):
             w13[index], w2[index] = self.weights(expert)
-        return MoEWeightPack(w13, w2)
+        if not self.block_fp8:
+            return MoEWeightPack(w13, w2)
+        (w13, w13_scale), (w2, w2_scale) = _to_block_fp8(w13), _to_block_fp8(w2)
+        return MoEWeightPack(w13, w2, w13_scale, w2_scale)
 
     def reference(self, rows: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """The whole layer in one process, in FP32."""

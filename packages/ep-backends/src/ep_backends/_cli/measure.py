@@ -6,18 +6,22 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 import torch
 
 from mnnvl_memory.commands import ranks_take_turns
+from mnnvl_memory.formats import BLOCK_FP8_SIZE
 from mnnvl_memory.local import RankContext
 from mnnvl_memory.timing import time_step
 from mnnvl_memory.votes import vote
+from moe_a2a import ExpertPlacement
 
 from .. import MoEEpCommParams, MoEEpCommunication, MoELayer
-from .backends import Backend, config_of, create_backend, create_layer, protocols_of
-from .experts import BF16_TOLERANCE, Experts, LocalExperts, relative_error
+from .._layer.one_launch import OneLaunch
+from .backends import Backend, config_of, create_backend, create_layer, experts_for, protocols_of
+from .experts import LocalExperts, relative_error
 from .workload import CODECS, Format, KnownRound, Tokens, no_pause
 
 _Round = Callable[[Callable[[], None]], None]  # Given what to do between its steps.
@@ -43,8 +47,17 @@ class Workload:
     def __post_init__(self) -> None:
         if self.extra_payload_bytes and self.backend == Backend.TWO_SIDED:
             raise ValueError(f"{self.backend} takes no --extra-payload-bytes")
-        if self.expert_size and (self.format != Format.BF16 or self.extra_payload_bytes):
-            raise ValueError("the experts of --expert-size take BF16 rows with no extra payload")
+        is_fp8_layer = self.layer and self.format == Format.BLOCK_FP8
+        takes_format = is_fp8_layer or self.format == Format.BF16
+        if self.expert_size and (not takes_format or self.extra_payload_bytes):
+            raise ValueError(
+                "the experts of --expert-size take BF16 rows with no extra payload, or with "
+                f"--layer {Format.BLOCK_FP8}"
+            )
+        if is_fp8_layer and (
+            self.hidden_size % BLOCK_FP8_SIZE or self.expert_size % BLOCK_FP8_SIZE
+        ):
+            raise ValueError(f"{self.format} needs sizes that divide by {BLOCK_FP8_SIZE}")
         if self.layer and (not self.expert_size or self.copied):
             raise ValueError("--layer needs --expert-size, and takes no --copied")
         self.params  # noqa: B018 (it checks the sizes)
@@ -94,7 +107,7 @@ class Timer:
         self._work = work
         self._dtype = backend.params.token_dtype
         self._is_slow = ranks_take_turns(context) or work.expert_size > 0
-        self._experts = Experts(work.hidden_size, work.expert_size, self._dtype, context.device)
+        self._experts = experts_for(work.params, work.expert_size, context.device)
         if work.expert_size and layer is None:
             if work.num_experts < context.world_size:
                 raise ValueError("--expert-size needs at least one expert for each rank")
@@ -103,9 +116,9 @@ class Timer:
     def measure(self, count: int) -> Measurement:
         context, backend, work = self._context, self.backend, self._work
         seed = count * context.world_size + context.rank
-        tokens = Tokens(
-            backend.params, count, seed, context.device, work.format, work.extra_payload_bytes
-        )
+        draw = partial(Tokens, work.params, count, seed, context.device)
+        travelling = draw(work.format, work.extra_payload_bytes)
+        tokens = draw() if work.layer else travelling  # A layer quantises its own.
         output = torch.empty(count, work.hidden_size, dtype=self._dtype, device=context.device)
 
         def call_layer() -> None:
@@ -121,16 +134,23 @@ class Timer:
         else:  # Its kernels are loaded, and a capture allocates while no kernel waits.
             microseconds = self._time(call_layer, count)
         backend.check()
-        protocols = protocols_of(backend)
+        protocols = "one launch" if isinstance(backend, OneLaunch) else protocols_of(backend)
         if work.validate:
             self._validate(tokens, output)
-        sent = backend.placement.destinations(tokens.ids).sum(dim=0).tolist()
-        row_bytes = tokens.bytes_per_token + work.hidden_size * self._dtype.itemsize
-        crossing = context.comm.allgather((sum(sent) - sent[context.rank]) * row_bytes)
-        bytes_sent = sum(crossing) // context.world_size
+        bytes_sent = sum(context.comm.allgather(self._crossing(travelling))) // context.world_size
         return Measurement(
             count, microseconds, bytes_sent, bytes_sent / microseconds / 1e3, protocols
         )
+
+    def _crossing(self, tokens: Tokens) -> int:
+        """The bytes that this rank's tokens put on the links, out and back."""
+        rank, work = self._context.rank, self._work
+        placement = ExpertPlacement(work.num_experts, self._context.world_size)
+        sent = placement.destinations(tokens.ids).sum(dim=0).tolist()
+        out = back = int(sum(sent) - sent[rank])
+        if isinstance(self.backend, OneLaunch):  # It returns a row for each pick.
+            back = int((placement.owners(tokens.ids) != rank).sum())
+        return out * tokens.bytes_per_token + back * work.hidden_size * self._dtype.itemsize
 
     def _bare(self, tokens: Tokens, output: torch.Tensor) -> _Round:
         backend, count = self.backend, len(output)
@@ -187,7 +207,7 @@ class Timer:
 
         def compare_with_one_process() -> None:
             wanted = self._experts.reference(tokens.rows, tokens.ids, tokens.weights)
-            if not (error := relative_error(timed_output, wanted)) <= BF16_TOLERANCE:
+            if not (error := relative_error(timed_output, wanted)) <= self._experts.tolerance:
                 raise RuntimeError(f"a token is off by {error:.1%} of its norm")
 
         verify = compare_with_one_process
@@ -202,9 +222,11 @@ class Timer:
 def timer_for(context: RankContext, work: Workload, **options: Any) -> Iterator[Timer]:
     """The timer of a new backend or layer, whichever `work` asks for. Collective."""
     if work.layer:
-        config = config_of(context, work.backend, **options)
-        with create_layer(context, work.params, work.expert_size, config) as layer:
-            yield Timer(context, layer.exchange, work, layer)
+        choice, own = config_of(context, work.backend, **options), {}
+        if work.backend == Backend.ONE_SIDED and all(it is None for it in options.values()):
+            choice, own = "auto", {"comm_backend": context.comm}  # What users get.
+        with create_layer(context, work.params, work.expert_size, choice, **own) as layer:
+            yield Timer(context, cast(MoEEpCommunication, layer.exchange), work, layer)
     else:
         with work.create_backend(context, **options) as backend:
             yield Timer(context, backend, work)

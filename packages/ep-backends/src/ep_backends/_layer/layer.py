@@ -8,6 +8,7 @@ knows that all ranks have one placement.
 from __future__ import annotations
 
 import dataclasses
+import logging
 import math
 import uuid
 import weakref
@@ -19,7 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from mnnvl_memory import CommBackend, SetupError, nvtx
+from mnnvl_memory import CommBackend, NoSharedMemoryError, SetupError, nvtx
 from mnnvl_memory.comm import as_comm, process_group_of, resolve_comm
 from mnnvl_memory.devices import resolve_device
 from mnnvl_memory.operators import TOKEN, define, inference_only, new_handle, owner_of
@@ -34,10 +35,13 @@ from .._checks import check_ids, check_weights, round_size
 from .._create import create_communication
 from .._params import BootstrapConfig, MoEEpCommParams, QuantFormat, as_quant_format
 from .._registry import AUTO, backend_named, communication_backend_name
-from . import portable
+from . import one_launch, portable
+from .one_launch import OneLaunch
 from .placement import EMPTY, SlotPlacement, place_experts, shares_by_expert, with_room_for
 from .slots import Slots, delivered, finish_stream, moves_between
 from .weights import ExpertShape, MoEWeightPack
+
+logger = logging.getLogger(__name__)
 
 # The layers that share each workspace. A recovery of one changes the ranks of all.
 _layers_in: weakref.WeakKeyDictionary[object, weakref.WeakSet[MoELayer]]
@@ -53,6 +57,8 @@ class _Member(NamedTuple):
     is_new: bool
     held: tuple[int, ...]
     shares: tuple[float, ...]
+    #: Why it does not run the one-launch kernel; empty if it does, or can.
+    obstacle: str
     #: None from a rank that is new.
     active_ranks: tuple[int, ...] | None = None
     can_load: bool = False
@@ -68,7 +74,9 @@ class MoELayer:
     Args:
         weights: This rank's experts, `ExpertPlacement(num_experts, world_size).experts_of(rank)`.
             Without `redundant_experts` the layer reads these very tensors in every call.
-        backend: The exchange, with its `options`, as for `create_communication`.
+        backend: "one_launch" for a single kernel, which needs Hopper and block-FP8 weights; or an
+            exchange to put around two GEMMs, with its `options`, as for `create_communication`.
+            "auto" is the kernel wherever it can run.
         activation_clamp: Cuts `gate` from above, and `up` from both sides.
         redundant_experts: Slots, over all ranks, for more copies of experts. The layer then keeps
             the weights in memory of its own, and can `rebalance`.
@@ -103,12 +111,13 @@ class MoELayer:
             self._load(weights, activation._replace(run=self._gate_run), spare)
             held = tuple(self._slots.held)
             shares = tuple(float(it != EMPTY) for it in held)
-            return _Member(bootstrap.rank, uuid.uuid4().hex, True, held, shares)
+            return _Member(bootstrap.rank, uuid.uuid4().hex, True, held, shares, self._obstacle)
 
         members = self._meet(comm, "creating the MoE layer", prepare)
         self._name = next((it for it in members if not it.is_new), members[0]).name
         self._placement = self._placement_after(members)
-        #: The backend that carries the rows. Leave its rounds to the layer.
+        self._obstacle = next(filter(None, (it.obstacle for it in members)), "")
+        #: What carries the rows: see its `backend_name`. Leave its rounds to the layer.
         self.exchange = self._create_exchange(comm)
         try:
             _layers_in.setdefault(self.exchange._workspace, weakref.WeakSet()).add(self)
@@ -212,7 +221,7 @@ class MoELayer:
             shares = tuple(served.get(it, 0.0) for it in held)
             ranks = tuple(sorted({int(it) for it in active_ranks}))
             choices = load_expert is not None, bool(allow_missing)
-            return _Member(rank, self._name, False, held, shares, ranks, *choices)
+            return _Member(rank, self._name, False, held, shares, self._obstacle, ranks, *choices)
 
         members = self._meet(comm, "recovering the MoE layer", describe)
         placement = self._placement_after(members)
@@ -266,7 +275,9 @@ class MoELayer:
             check_device(name, tensor, self.device)
         _check_formats(params, shape)
         backend = communication_backend_name(self._backend)
-        if backend != AUTO and not issubclass(backend_named(self._backend), Front):
+        if str(backend).lower() == one_launch.NAME:
+            backend = one_launch.NAME
+        elif backend != AUTO and not issubclass(backend_named(self._backend), Front):
             raise ValueError(f"an MoELayer needs one of this package's backends, not {backend}")
         self._settings = {
             **shape._asdict(),
@@ -286,6 +297,9 @@ class MoELayer:
         self._round = portable.exchange_params(params, shape, self._slot_ids.num_experts, ranks)
         most_rows = ranks * self._round.max_tokens_per_rank * params.top_k
         self._experts = Experts(*MoEWeightPack(*self._slots.tensors), activation, most_rows)
+        self._obstacle = one_launch.obstacle(
+            backend, self._options, self._round, ranks, self._experts
+        )
 
     def _meet(self, comm: CommBackend, step: str, describe: Callable[[], _Member]) -> list[_Member]:
         """The first steps of a creation and of a recovery, which can thus meet each other."""
@@ -302,9 +316,22 @@ class MoELayer:
                 f"a layer is created with all of ranks {everyone} in order, but the communicator "
                 f"holds {[it.rank for it in members]}"
             )
+        if any(not it.is_new and not it.obstacle for it in members):
+            for it in (it for it in members if it.obstacle):
+                raise ValueError(f"rank {it.rank} cannot join a one-launch layer: {it.obstacle}")
         return members
 
-    def _create_exchange(self, comm: CommBackend) -> Front[Any]:
+    def _create_exchange(self, comm: CommBackend) -> Front[Any] | OneLaunch:
+        if not self._obstacle:
+            options = {name: it for name, it in self._options.items() if it is not None}
+            try:
+                return OneLaunch(comm, self._round, self._experts, self._routes, options)
+            except NoSharedMemoryError as refusal:
+                if self._settings["backend"] != AUTO:
+                    raise
+                self._obstacle = str(refusal)
+        logger.debug("the layer does not take one launch: %s", self._obstacle)
+        vote(comm, "loading the experts' kernels", self._experts.load_kernels)
         group = process_group_of(comm) or self.bootstrap.process_group
         bootstrap = dataclasses.replace(self.bootstrap, process_group=group)
         # Only layers share it, since they must know of every change to its ranks.
@@ -424,10 +451,12 @@ class MoELayer:
         check_ids(params, ids, len(x), self.device)
         check_weights(weights, len(x), ids.shape[1], self.device)
         try:
+            if isinstance(self.exchange, OneLaunch):
+                return self.exchange.forward(x, ids, weights, most_tokens)
             parts = self.exchange, self._experts, self._routes
             return portable.forward(*parts, x, ids, weights, most_tokens)
         except BaseException:
-            self.exchange._fail("a call of an MoELayer was left unfinished")
+            self.exchange._workspace.fail("a call of an MoELayer was left unfinished")
             raise
 
 

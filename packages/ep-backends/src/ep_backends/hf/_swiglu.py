@@ -15,9 +15,11 @@ from mnnvl_memory.votes import gather, vote
 
 from .._backends.distributed import TorchDistributedAlltoAll
 from .._backends.front import Front
+from .._backends.one_sided.backend import NVLinkOneSidedAlltoAll
 from .._contract import MoEEpCommunication
 from .._layer.layer import MoELayer
 from .._layer.weights import ExpertShape, MoEWeightPack
+from .._registry import AUTO, communication_backend_name
 from ._experts import Geometry
 from ._fp8 import is_block_fp8
 from ._layers import Backends, Batch, Layer, OwnCodeLayer, local_forward
@@ -89,6 +91,7 @@ class SwiGluLayer(Layer):
 
     @property
     def backend(self) -> MoEEpCommunication:
+        assert isinstance(self._layer.exchange, Front)
         return self._layer.exchange
 
     def is_stale(self) -> bool:
@@ -120,7 +123,11 @@ class SwiGluLayer(Layer):
 
     def _create(self, comm: CommBackend) -> MoELayer:
         backends, pack = self._backends, vote(comm, "reading the experts' weights", self._pack)
-        layer = MoELayer(backends.bootstrap, self._params, pack, backends.choice, comm_backend=comm)
+        # `ShardedExperts.backends` promises exchanges, and the one-launch kernel has none.
+        choice = backends.choice
+        if communication_backend_name(choice) == AUTO:
+            choice = NVLinkOneSidedAlltoAll.backend_name
+        layer = MoELayer(backends.bootstrap, self._params, pack, choice, comm_backend=comm)
         self._addresses = self._current_addresses()
         return layer
 

@@ -3,12 +3,14 @@
 from ._cache import cache_directory, compiling_allowed
 from ._launch import BoundKernel, LoadedKernels
 from ._library import ARCHITECTURES, KernelLibrary, architecture_of, logger
+from ._tensor_maps import TensorMap
 
 __all__ = [
     "ARCHITECTURES",
     "BoundKernel",
     "KernelLibrary",
     "LoadedKernels",
+    "TensorMap",
     "architecture_of",
     "cache_directory",
     "compiling_allowed",

@@ -14,7 +14,7 @@ from mnnvl_memory.kernels import LoadedKernels
 from mnnvl_memory.sizes import ceil_div
 
 from ._gemm import gemm_for
-from ._kernels import EXPERTS, THREADS, VECTOR_VALUES, ActivateArgs
+from ._kernels import EXPERTS, THREADS, VECTOR_VALUES, ActivateArgs, Activation
 
 _BLOCKS_PER_SM = 8
 _MOST_OUTPUTS = 2**31 - 1
@@ -36,7 +36,7 @@ class Experts:
     """Two grouped GEMMs with the activation between them, for up to `most_rows` rows a call.
 
     The weights are contiguous, and BF16 or block FP8 with scales. They are read anew in every call,
-    so they may be changed in place. Every kernel is loaded here, and no call waits for the device.
+    so they may be changed in place. No call loads a kernel or waits for the device.
     """
 
     def __init__(
@@ -51,25 +51,32 @@ class Experts:
         groups, self._hidden, self._width = w2.shape
         if most_rows * self._width > _MOST_OUTPUTS:
             raise ValueError(f"{most_rows} rows of {self._width} values are too many for one call")
-        self._activation, self._run = activation, activation.run or self._width
+        self.weights, self.activation = (w13, w2, w13_scale, w2_scale), activation
+        self._run, self._most_rows = activation.run or self._width, most_rows
         with torch.inference_mode(False):
             #: The rows that each expert has computed. Its owner may zero it.
             self.load = w13.new_zeros(groups, dtype=torch.int64)
-            self._gain = w13.new_ones(1, dtype=torch.float32)
-        if not groups:
+            #: What the activation is multiplied by: see `set_trusted`.
+            self.gain = w13.new_ones(1, dtype=torch.float32)
+
+    def load_kernels(self) -> None:
+        """Call this before the first call. A kernel that only reads the attributes needs none."""
+        w13, w2, w13_scale, w2_scale = self.weights
+        if not len(w13):
             return
         self._first, self._second = gemm_for(w13, w13_scale), gemm_for(w2, w2_scale)
         if w13.is_cuda:
             self._kernels = LoadedKernels(EXPERTS, w13.device)
             self._most_blocks = _BLOCKS_PER_SM * available_sms(w13.device)
-            for count in (1, min(_LARGE_GROUP * groups, most_rows)):
+            no_rows = w13.new_zeros(len(w13), dtype=torch.int32)
+            for count in (1, min(_LARGE_GROUP * len(w13), self._most_rows)):
                 shape = count, self._hidden // formats.BLOCK_FP8_SIZE
                 scales = None if w13_scale is None else w13_scale.new_empty(shape)
-                self(w13.new_empty(count, self._hidden), scales, self.load.int())
+                self(w13.new_empty(count, self._hidden), scales, no_rows)
 
     def set_trusted(self, trusted: bool) -> None:
         """Experts that are not trusted give NaN, in captured graphs too."""
-        self._gain.fill_(1.0 if trusted else math.nan)
+        self.gain.fill_(1.0 if trusted else math.nan)
 
     def __call__(self, rows: Tensor, scales: Tensor | None, offsets: Tensor) -> Tensor:
         """A BF16 row for each of `rows`. Only those before the last offset are computed."""
@@ -86,20 +93,17 @@ class Experts:
     def _activate(
         self, gate_and_up: Tensor, offsets: Tensor, output: Tensor, scales: Tensor | None
     ) -> None:
-        clamp, alpha, beta, _ = self._activation
         args = ActivateArgs(
             gate_and_up=gate_and_up.data_ptr(),
             output=output.data_ptr(),
             output_scales=None if scales is None else scales.data_ptr(),
             offsets=offsets.data_ptr(),
             load=self.load.data_ptr(),
-            gain=self._gain.data_ptr(),
+            gain=self.gain.data_ptr(),
             groups=len(offsets),
             width=self._width,
             run=self._run,
-            clamp=clamp,
-            alpha=alpha,
-            beta=beta,
+            activation=Activation(*self.activation[:3]),
         )
         if self._run % VECTOR_VALUES:
             kernel, tasks = "activate_singly", output.numel()
@@ -112,11 +116,11 @@ class Experts:
     def _activate_on_host(
         self, gate_and_up: Tensor, offsets: Tensor, output: Tensor, scales: Tensor | None
     ) -> None:
-        clamp, alpha, beta, _ = self._activation
+        clamp, alpha, beta, _ = self.activation
         used = int(offsets[-1])
         gate, up = gate_and_up[:used].float().view(-1, 2, self._run).unbind(1)
         gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
-        values = self._gain * gate * torch.sigmoid(alpha * gate) * (up + beta)
+        values = self.gain * gate * torch.sigmoid(alpha * gate) * (up + beta)
         values = values.reshape(used, self._width)
         if scales is None:
             output[:used] = values

@@ -1,7 +1,11 @@
 """The layer's kernel library, and the structs of `csrc/args.cuh`."""
 
+from __future__ import annotations
+
 from ctypes import Structure, c_bool, c_float, c_int32, c_uint32, c_void_p
 from pathlib import Path
+
+import torch
 
 from mnnvl_memory.kernels import KernelLibrary
 
@@ -10,6 +14,27 @@ VECTOR_VALUES = 8
 TICKET_BITS = 8
 #: 2^32 over the golden ratio: any run of tokens spreads evenly over the tickets.
 TOKEN_STEP = 0x9E3779B9
+
+
+class Activation(Structure):
+    _fields_ = (("clamp", c_float), ("alpha", c_float), ("beta", c_float))
+
+
+class Picks(Structure):
+    _fields_ = (
+        ("ids", c_void_p),
+        ("table", c_void_p),
+        ("tokens", c_int32),
+        ("top_k", c_int32),
+        ("experts", c_int32),
+        ("phase", c_uint32),
+        ("ids_are_int64", c_bool),
+    )
+
+    @classmethod
+    def of(cls, ids: torch.Tensor, experts: int, table: int | None = None, phase: int = 0) -> Picks:
+        """For contiguous int32 or int64 `ids`, `[tokens, top_k]`."""
+        return cls(ids.data_ptr(), table, *ids.shape, experts, phase, ids.dtype == torch.int64)
 
 
 class ActivateArgs(Structure):
@@ -23,29 +48,21 @@ class ActivateArgs(Structure):
         ("groups", c_int32),
         ("width", c_int32),
         ("run", c_int32),
-        ("clamp", c_float),
-        ("alpha", c_float),
-        ("beta", c_float),
+        ("activation", Activation),
     )
 
 
 class RouteArgs(Structure):
-    _fields_ = (
-        ("ids", c_void_p),
-        ("table", c_void_p),
-        ("slots", c_void_p),
-        ("picks", c_int32),
-        ("top_k", c_int32),
-        ("experts", c_int32),
-        ("phase", c_uint32),
-        ("ids_are_int64", c_bool),
-    )
+    _fields_ = (("picks", Picks), ("slots", c_void_p))
 
 
 EXPERTS = KernelLibrary(
     "moe_a2a_experts",
     [Path(__file__).with_name("csrc") / f"{it}.cu" for it in ("bindings", "activate", "route")],
-    mirrors={f"moe_a2a::{it.__name__}": it for it in (ActivateArgs, RouteArgs)},
+    mirrors={
+        "moe_a2a::SwiGlu": Activation,
+        **{f"moe_a2a::{it.__name__}": it for it in (Picks, ActivateArgs, RouteArgs)},
+    },
     constants={
         "moe_a2a::kThreads": THREADS,
         "moe_a2a::kVectorValues": VECTOR_VALUES,

@@ -9,7 +9,7 @@ import torch
 from mnnvl_memory.kernels import LoadedKernels
 from mnnvl_memory.sizes import ceil_div
 
-from ._kernels import EXPERTS, THREADS, TICKET_BITS, TOKEN_STEP, RouteArgs
+from ._kernels import EXPERTS, THREADS, TICKET_BITS, TOKEN_STEP, Picks, RouteArgs
 
 _TICKETS = 1 << TICKET_BITS
 # 2^32 (√2 - 1), so that ranks with one token each spread over the tickets too.
@@ -37,6 +37,10 @@ class Routes:
             table.append(row or [-1] * _TICKETS)
         self._table.copy_(torch.tensor(table, dtype=torch.int32, device="cpu"))
 
+    def picks(self, ids: torch.Tensor) -> Picks:
+        """For a kernel that looks up the slots of contiguous `ids` itself."""
+        return Picks.of(ids, len(self._table), self._table.data_ptr(), self._phase)
+
     def __call__(self, ids: torch.Tensor) -> torch.Tensor:
         """The int32 slots for int32 or int64 `ids`, `[tokens, top_k]`."""
         experts = len(self._table)
@@ -48,15 +52,6 @@ class Routes:
         ids = ids.contiguous()
         slots = ids.new_empty(ids.shape, dtype=torch.int32)
         if picks := ids.numel():
-            args = RouteArgs(
-                ids=ids.data_ptr(),
-                table=self._table.data_ptr(),
-                slots=slots.data_ptr(),
-                picks=picks,
-                top_k=ids.shape[1],
-                experts=experts,
-                phase=self._phase,
-                ids_are_int64=ids.dtype == torch.int64,
-            )
+            args = RouteArgs(self.picks(ids), slots.data_ptr())
             self._kernels.launch("route", args, ceil_div(picks, THREADS), THREADS)
         return slots

@@ -35,7 +35,7 @@ struct TwoShot {
       const uint32_t index = column - peer * plan.slice;
       if constexpr (!Team::kIsSpread) {
         if (peer == keeper()) {
-          kept(team, index) = vector;
+          team.kept(index) = vector;
           return;
         }
       }
@@ -70,10 +70,10 @@ struct TwoShot {
     } else if (!in_switch<Team>()) {
       const bool keeps = keeper() != kNobody;
       const uint4 sum =
-          round.sum_inbox<T, Team>(inbox, keeper(), keeps ? kept(team, index) : uint4{});
+          round.sum_inbox<T, Team>(inbox, keeper(), keeps ? team.kept(index) : uint4{});
       round.broadcast(sum_slot(row, column), sum, keeper());
       round.clear_inbox<Team>(inbox, keeper());
-      if (keeps) kept(team, index) = sum;
+      if (keeps) team.kept(index) = sum;
     } else {
       const uint4 sum = round.sum_in_switch<T>(round.row_slot(row) + column * kVectorBytes);
       round.broadcast(sum_slot(row, column), sum);
@@ -84,7 +84,7 @@ struct TwoShot {
   __device__ __forceinline__ uint4 receive(Team& team, int row, uint32_t column) const {
     if constexpr (!Team::kIsSpread) {
       const uint32_t index = column - args.workspace.rank * args.plan.slice;
-      if (keeper() != kNobody && index < args.plan.slice) return kept(team, index);
+      if (keeper() != kNobody && index < args.plan.slice) return team.kept(index);
     }
     const auto owner = [&] { return slice_of(args.plan, column); };
     const uint4 sum = round.take<Team>(owner, kSum, sum_slot(row, column));
@@ -95,10 +95,6 @@ struct TwoShot {
   // This rank, if it keeps its own slice out of the buffer.
   __device__ __forceinline__ int keeper() const {
     return args.plan.kept_rows > 0 ? args.workspace.rank : kNobody;
-  }
-
-  __device__ __forceinline__ uint4& kept(const BlockTeam& team, uint32_t index) const {
-    return dynamic_shared()[(team.turn & (args.plan.kept_rows - 1)) * args.plan.slice + index];
   }
 
   // In-switch rounds are never spread.

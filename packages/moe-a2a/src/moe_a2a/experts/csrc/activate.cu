@@ -15,13 +15,6 @@ using namespace mnnvl;
 
 constexpr int kLanesPerScale = formats::kBlockFp8Size / kVectorValues;
 
-// Comparisons keep a NaN, which fminf and fmaxf would drop.
-__device__ __forceinline__ float swiglu(const ActivateArgs& args, float gate, float up) {
-  gate = gate > args.clamp ? args.clamp : gate;
-  up = up > args.clamp ? args.clamp : up < -args.clamp ? -args.clamp : up;
-  return __fdividef(gate, 1.0f + __expf(-args.alpha * gate)) * (up + args.beta);
-}
-
 __device__ __forceinline__ void count_load(const ActivateArgs& args) {
   if (blockIdx.x != 0) return;
   for (int group = threadIdx.x; group < args.groups; group += kThreads) {
@@ -46,7 +39,7 @@ __device__ __forceinline__ void activate_vector(const ActivateArgs& args, uint32
   formats::unpack<__nv_bfloat16>(*reinterpret_cast<const uint4*>(gate), gates);
   formats::unpack<__nv_bfloat16>(*reinterpret_cast<const uint4*>(gate + args.run), ups);
 #pragma unroll
-  for (int i = 0; i < kVectorValues; ++i) values[i] = gain * swiglu(args, gates[i], ups[i]);
+  for (int i = 0; i < kVectorValues; ++i) values[i] = gain * args.activation(gates[i], ups[i]);
 }
 
 __device__ __forceinline__ uint32_t first_task() { return blockIdx.x * kThreads + threadIdx.x; }
@@ -70,7 +63,8 @@ __global__ void __launch_bounds__(kThreads)
   const float gain = *args.gain;
   for (uint32_t output = first_task(); output < outputs; output += task_stride()) {
     const __nv_bfloat16* gate = gate_of(args, output);
-    const float value = swiglu(args, __bfloat162float(gate[0]), __bfloat162float(gate[args.run]));
+    const float value =
+        args.activation(__bfloat162float(gate[0]), __bfloat162float(gate[args.run]));
     static_cast<__nv_bfloat16*>(args.output)[output] = __float2bfloat16_rn(gain * value);
   }
   count_load(args);

@@ -5,12 +5,13 @@
 
 #include <cstdint>
 
+#include "picks.cuh"
+#include "swiglu.cuh"
+
 namespace moe_a2a {
 
 constexpr int kThreads = 256;
 constexpr int kVectorValues = 8;
-constexpr int kTicketBits = 8;
-constexpr uint32_t kTokenStep = 0x9E3779B9;
 
 struct ActivateArgs {
   const __nv_bfloat16* gate_and_up;  // [rows, 2 * width]: `run` gate values, `run` up values, ...
@@ -22,20 +23,12 @@ struct ActivateArgs {
   int32_t groups;
   int32_t width;
   int32_t run;
-  float clamp;
-  float alpha;
-  float beta;
+  SwiGlu activation;
 };
 
 struct RouteArgs {
-  const void* ids;       // [picks]
-  const int32_t* table;  // [experts, 1 << kTicketBits]: the slot that serves each ticket
-  int32_t* slots;        // [picks]
-  int32_t picks;
-  int32_t top_k;
-  int32_t experts;
-  uint32_t phase;  // Where this rank's tickets start.
-  bool ids_are_int64;
+  Picks picks;
+  int32_t* slots;  // [tokens, top_k]
 };
 
 }  // namespace moe_a2a

@@ -1,0 +1,137 @@
+// A block's warps, and the shared memory through which they pass tiles and their operands.
+#pragma once
+
+#include "args.cuh"
+#include "hopper.cuh"
+
+namespace moe_a2a::one_launch {
+
+constexpr int kWarps = kThreads / kWarpSize;
+// Two warpgroups multiply. The third has the scheduler, the weights' loader and two row loaders.
+constexpr int kMathWarps = 8;
+constexpr int kMathThreads = kMathWarps * kWarpSize;
+constexpr int kSchedulerWarp = kMathWarps;
+constexpr int kWeightWarp = kMathWarps + 1;
+constexpr int kRowThreads = 2 * kWarpSize;
+constexpr int kMathBarrier = 1;
+
+constexpr int kStages = 4;
+constexpr int kPostedTiles = 4;
+constexpr int kStagedRows = 32;
+constexpr int kStagedVectors = 33;  // One more than a row has, against bank conflicts.
+constexpr int kLineVectors = kLineBytes / sizeof(uint4);
+
+// A unit is up to kTileRows picks of one expert. A tile is a unit times 256 rows of its weights.
+struct Tile {
+  Gemm gemm;  // kGemms ends the block's work.
+  int expert;
+  int unit;
+  int column;
+  int rows;
+  bool has_sole_use;  // No other tile reads these weights.
+  // For each row: the line of this rank's memory where its input begins, and where its result goes.
+  uint32_t lines[kTileRows];
+  uint32_t homes[kTileRows];
+};
+
+// One step of a tile, as the tensor cores read it.
+struct Operands {
+  uint4 weights[2][kBlock][kLineVectors];
+  uint4 rows[kTileRows][kLineVectors];
+};
+
+struct alignas(16) Scales {
+  float rows[kTileRows];  // In the order of `place_of`.
+  float weights[2][2];    // By warpgroup and half.
+
+  // A lane of the math warps needs those of two rows in every eight, and loads four at once.
+  __device__ __forceinline__ static int place_of(int row) {
+    return (row & ~14) | (row & 6) << 1 | (row & 8) >> 2;
+  }
+};
+
+struct alignas(1024) Shared {
+  union {
+    Operands operands[kStages];
+    uint32_t slot_counts[kMaxStarts];  // While the picks are sorted.
+  };
+  Scales scales[kStages];
+  uint4 staged[kStagedRows][kStagedVectors];
+  Tile tiles[kPostedTiles];
+  alignas(16) uint32_t starts[kMaxStarts];
+  uint32_t expert_rows[kMaxLocalExperts];
+  uint32_t first_units[kMaxLocalExperts + 1];
+  uint32_t active[kMaxRanks / 32];
+  uint64_t round;
+  uint64_t filled[kStages], drained[kStages];
+  // A tile is posted once its weights are known, and ready once its rows have arrived.
+  uint64_t posted[kPostedTiles], ready[kPostedTiles], finished[kPostedTiles];
+  uint64_t wants_tile;
+
+  __device__ __forceinline__ bool is_active(int rank) const {
+    return active[rank / 32] >> rank % 32 & 1;
+  }
+};
+static_assert(sizeof(Shared) <= kSharedBytes);
+
+__device__ __forceinline__ Shared& shared() {
+  extern __shared__ Shared memory[];
+  return memory[0];
+}
+
+// A value that all lanes have. Knowing that, the compiler keeps it where wgmma can read it.
+__device__ __forceinline__ int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
+
+__device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
+
+__device__ __forceinline__ void sync_math_warps() { ptx::barrier_sync<kMathBarrier>(kMathThreads); }
+
+__device__ __forceinline__ uint32_t inner_line(const Args& args, uint32_t unit, uint32_t row) {
+  return args.regions.inner / kLineBytes + (unit * kTileRows + row) * args.shape.inner_lines;
+}
+
+// Counts the uses of a ring of places, each with barriers of its own.
+template <int kPlaces>
+struct Turn {
+  uint32_t count = 0;
+
+  __device__ __forceinline__ uint32_t place() const { return count % kPlaces; }
+  __device__ __forceinline__ uint32_t parity() const { return count / kPlaces % 2; }
+  __device__ __forceinline__ void await(uint64_t (&barriers)[kPlaces]) const {
+    ptx::mbarrier_wait(&barriers[place()], parity());
+  }
+  // For the use before this one, if there was one.
+  __device__ __forceinline__ void await_last(uint64_t (&barriers)[kPlaces]) const {
+    ptx::mbarrier_wait(&barriers[place()], parity() ^ 1);
+  }
+  // Once for the whole warp.
+  __device__ __forceinline__ void signal(uint64_t (&barriers)[kPlaces]) const {
+    __syncwarp();
+    if (lane() == 0) ptx::mbarrier_arrive(&barriers[place()]);
+  }
+};
+
+__device__ __forceinline__ void init_barriers() {
+  Shared& block = shared();
+  for (uint64_t& barrier : block.filled) ptx::mbarrier_init(&barrier, 1 + kRowThreads);
+  for (uint64_t& barrier : block.drained) ptx::mbarrier_init(&barrier, kMathWarps);
+  for (uint64_t& barrier : block.posted) ptx::mbarrier_init(&barrier, 1);
+  for (uint64_t& barrier : block.ready) ptx::mbarrier_init(&barrier, 1);
+  for (uint64_t& barrier : block.finished) ptx::mbarrier_init(&barrier, kMathWarps);
+  ptx::mbarrier_init(&block.wants_tile, 1);
+}
+
+// The sum over the lanes before this one. `total` grows by the whole warp's.
+__device__ __forceinline__ uint32_t running_sum(uint32_t value, uint32_t& total) {
+  uint32_t sum = value;
+#pragma unroll
+  for (int step = 1; step < kWarpSize; step *= 2) {
+    const uint32_t before = __shfl_up_sync(kWholeWarp, sum, step);
+    if (lane() >= step) sum += before;
+  }
+  const uint32_t start = total + sum - value;
+  total += __shfl_sync(kWholeWarp, sum, kWarpSize - 1);
+  return start;
+}
+
+}  // namespace moe_a2a::one_launch

@@ -1,0 +1,123 @@
+// A whole MoE layer in one launch: one resident block an SM, and three flags to each peer.
+//
+//   routes   One block sorts this rank's picks into a list for each rank. The others quantise the
+//            tokens that each rank's first experts need, and store them there.
+//   rows     A few blocks send the remaining tokens, while the others already multiply.
+//   results  Every finished tile of the second GEMM goes to the ranks whose tokens it holds. Once
+//            all ranks have finished, each sums its own tokens' rows.
+//
+// Why single buffers are safe: no kernel ends before it has every rank's results flag, which says
+// that the rank has read all its lists and rows. And nobody sends results before it has every
+// rank's routes, which were sent after that rank's last sums. The set of ranks changes only in a
+// recovery, which gives them new memory.
+//
+// A wait that times out ends the block's tiles. The rank then announces nothing, and gives NaN.
+#include <mnnvl/registry.cuh>
+
+#include "epilogues.cuh"
+#include "loaders.cuh"
+#include "schedule.cuh"
+#include "sum.cuh"
+
+namespace moe_a2a::one_launch {
+namespace {
+
+constexpr int kMathRegisters = 224, kOtherRegisters = 56;
+
+// False if the workspace has failed.
+__device__ __forceinline__ bool open_round(const Args& args) {
+  Shared& block = shared();
+  if (threadIdx.x == 0) init_barriers();
+  if (warp() == kWeightWarp && lane() < kGemms && args.shape.experts_of(args.rank) > 0) {
+    ptx::prefetch_tensor_map(&args.weights[lane()]);
+  }
+  ptx::wait_for_prior_grids();
+  const Control& control = args.control();
+  if (warp() == 1 && lane() < kMaxRanks / 32) block.active[lane()] = control.active[lane()];
+  if (warp() == 2 && lane() == 0) block.round = control.finished_rounds + 1;
+  return !__syncthreads_or(warp() == 3 && args.watchdog.has_tripped());
+}
+
+__device__ __forceinline__ void dispatch(const Args& args) {
+  if (blockIdx.x == gridDim.x - 1) send_lists(args);
+  ptx::fence_proxy_async_shared();  // The copy engine will overwrite the barriers and the counts.
+#pragma unroll 1
+  for (Phase phase = kRoutes; phase != kResults; phase = static_cast<Phase>(phase + 1)) {
+    const int senders = phase == kRoutes ? max(gridDim.x - 1, 1) : args.late_senders;
+    if (blockIdx.x < senders) {
+      send_rows(args, phase, senders);
+    } else if (phase == kRows) {
+      return;
+    }
+    __syncthreads();
+    if (warp() == 0 && is_last_to_finish(args, phase, phase == kRoutes ? gridDim.x : senders)) {
+      announce(args, phase, args.late_senders == 0 ? kRows : phase);
+    }
+  }
+}
+
+__device__ __forceinline__ void compute_tiles(const Args& args) {
+  Shared& block = shared();
+  const float gain = *args.gain;
+  Turn<kStages> stage;
+  for (Turn<kPostedTiles> turn;; ++turn.count) {
+    turn.await(block.ready);
+    const Tile& tile = block.tiles[turn.place()];
+    const Gemm gemm = static_cast<Gemm>(uniform(tile.gemm));
+    if (gemm == kGemms) return;
+    Sums sums = {};
+    multiply(sums, gemm, uniform(tile.rows), args.shape.depth(gemm) / kBlock, stage);
+    if (gemm == kFirst) {
+      activate_and_quantize(args, tile, sums, gain);
+    } else {
+      send_results(args, tile, sums);
+    }
+    turn.signal(block.finished);
+  }
+}
+
+// One warp of each block. Once all have come here, none reads the round's counters again.
+__device__ __forceinline__ void close_round(const Args& args) {
+  if (!is_last_to_finish(args, kResults, gridDim.x)) return;
+  announce(args, kResults, kResults);
+  for (int unit = lane(); unit < units_of_rank(args); unit += kWarpSize) {
+    *progress_of(args, unit) = 0;
+  }
+  if (lane() == 0) args.control().tickets = 0, args.control().finished_rounds = shared().round;
+}
+
+__device__ __forceinline__ void combine(const Args& args, bool is_sound) {
+  sync_math_warps();
+  if (is_sound && warp() == kMathWarps - 1) close_round(args);
+  Summer summer(args);
+  if (is_sound && warp() == kMathWarps - 1) is_sound = await_all_ranks(args, kResults);
+  is_sound = !ptx::barrier_any<kMathBarrier>(kMathThreads, !is_sound);
+  ptx::launch_dependent_grids();
+  summer.run(is_sound);
+}
+
+__global__ void __launch_bounds__(kThreads, 1) layer(const __grid_constant__ Args args) {
+  const bool is_sound = uniform(open_round(args));
+  if (is_sound) dispatch(args);
+  __syncwarp();
+  if (uniform(warp()) < kMathWarps) {
+    ptx::take_registers<kMathRegisters>();
+    if (is_sound) compute_tiles(args);
+    combine(args, is_sound);
+  } else {
+    ptx::give_up_registers<kOtherRegisters>();
+    if (!is_sound) return;
+    if (warp() == kSchedulerWarp) {
+      Scheduler(args).run();
+    } else if (warp() != kWeightWarp) {
+      load_rows(args);
+    } else if (lane() == 0) {
+      load_weights(args);
+    }
+  }
+}
+
+const Registered registered = {"layer", layer};
+
+}  // namespace
+}  // namespace moe_a2a::one_launch

@@ -1,0 +1,143 @@
+// What a rank sends: to each rank a list of its picks there, and each token once, quantised.
+#pragma once
+
+#include "block.cuh"
+
+namespace moe_a2a::one_launch {
+
+struct Route {
+  int rank;  // -1 if the pick goes nowhere.
+  int expert;
+};
+
+__device__ __forceinline__ Route route_of(const Args& args, int slot) {
+  const Shape& shape = args.shape;
+  if (slot < 0) return {-1};
+  const bool is_on_larger = slot < shape.larger_ranks * (shape.share + 1);
+  const uint32_t among_equals = is_on_larger ? slot : slot - shape.larger_ranks;
+  const int rank = among_equals / (shape.share + is_on_larger);
+  return {shared().is_active(rank) ? rank : -1, slot - shape.first_slot_of(rank)};
+}
+
+// Lane k gets the token's pick k.
+__device__ __forceinline__ Route routes_of(const Args& args, int token) {
+  return route_of(args, lane() < args.picks.top_k ? args.picks.slot(token, lane()) : -1);
+}
+
+// Calls visit(slot, token, pick) for every pick that names an expert, spread over the block.
+template <class Visit>
+__device__ __forceinline__ void for_each_pick(const Picks& picks, Visit visit) {
+  constexpr int kAtOnce = 8;
+  const int stride = kThreads / picks.top_k, pick = threadIdx.x % picks.top_k;
+  if (threadIdx.x >= stride * picks.top_k) return;
+#pragma unroll 1
+  for (int first = threadIdx.x / picks.top_k; first < picks.tokens; first += kAtOnce * stride) {
+    int slots[kAtOnce];
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      slots[i] = picks.slot(min(first + i * stride, picks.tokens - 1), pick);
+    }
+#pragma unroll
+    for (int i = 0; i < kAtOnce; ++i) {
+      const int token = first + i * stride;
+      if (token < picks.tokens && slots[i] >= 0) visit(slots[i], token, pick);
+    }
+  }
+}
+
+// A counting sort by one block. The order within an expert varies, and no result depends on it.
+__device__ __forceinline__ void send_lists(const Args& args) {
+  const Shape& shape = args.shape;
+  uint32_t* counts = shared().slot_counts;
+  for (int slot = threadIdx.x; slot < shape.first_slot_of(shape.ranks); slot += kThreads) {
+    counts[slot] = 0;
+  }
+  __syncthreads();
+  for_each_pick(args.picks, [&](int slot, int, int) { atomicAdd(&counts[slot], 1); });
+  __syncthreads();
+#pragma unroll 1
+  for (int peer = warp(); peer < shape.ranks; peer += kWarps) {
+    if (!shared().is_active(peer)) continue;
+    uint32_t* starts =
+        args.peers.at<uint32_t>(peer, args.regions.starts) + args.rank * shape.starts_pitch;
+    uint32_t* of_peer = counts + shape.first_slot_of(peer);
+    uint32_t total = 0;
+#pragma unroll 1
+    for (int expert = lane(); expert - lane() < shape.starts_pitch; expert += kWarpSize) {
+      const bool exists = expert < shape.experts_of(peer);
+      const uint32_t start = running_sum(exists ? of_peer[expert] : 0, total);
+      if (exists) of_peer[expert] = start;
+      if (expert < shape.starts_pitch) starts[expert] = start;
+    }
+  }
+  __syncthreads();
+  const int64_t own_list = int64_t{args.rank} * shape.capacity * shape.most_picks;
+  for_each_pick(args.picks, [&](int slot, int token, int pick) {
+    const Route route = route_of(args, slot);
+    if (route.rank < 0) return;
+    uint32_t* list = args.peers.at<uint32_t>(route.rank, args.regions.lists) + own_list;
+    list[atomicAdd(&counts[slot], 1)] = token * shape.most_picks + pick;
+  });
+}
+
+// One lane for each rank that a token goes to in this phase.
+__device__ __forceinline__ uint32_t lanes_that_send(const Args& args, Route route, Phase phase) {
+  const uint32_t to_same_rank = __match_any_sync(kWholeWarp, route.rank);
+  const uint32_t early =
+      __ballot_sync(kWholeWarp, args.late_senders == 0 || route.expert < args.shape.early_experts);
+  const bool is_due = ((to_same_rank & early) != 0) == (phase == kRoutes);
+  return __ballot_sync(kWholeWarp, route.rank >= 0 && is_due && lane() == __ffs(to_same_rank) - 1);
+}
+
+// The first `blocks` call this. A warp takes 1024 values of a token at a time.
+__device__ __forceinline__ void send_rows(const Args& args, Phase phase, int blocks) {
+  constexpr int kLaneValues = 16, kParts = 2, kLanesPerScale = kBlock / kLaneValues;
+  constexpr int kPartValues = kLaneValues * kWarpSize, kPieceValues = kParts * kPartValues;
+  const Shape& shape = args.shape;
+  const uint32_t pieces = ceil_div(shape.hidden, kPieceValues), tasks = args.picks.tokens * pieces;
+#pragma unroll 1
+  for (uint32_t task = warp() * blocks + blockIdx.x; task < tasks; task += kWarps * blocks) {
+    const int token = task / pieces, first = task % pieces * kPieceValues;
+    const auto column = [&](int part) { return first + part * kPartValues + lane() * kLaneValues; };
+    const __nv_bfloat16* source = args.x + int64_t{token} * shape.hidden;
+    uint4 loaded[kParts][2];
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      const uint4* vectors =
+          reinterpret_cast<const uint4*>(source + min(column(part), shape.hidden - kLaneValues));
+      loaded[part][0] = ptx::ld_at_once(vectors), loaded[part][1] = ptx::ld_at_once(vectors + 1);
+    }
+    const Route route = routes_of(args, token);
+    uint32_t senders = lanes_that_send(args, route, phase);
+    if (senders == 0) continue;
+
+    uint4 codes[kParts];
+    float scale = 0;  // Lane i ends with that of the piece's block i.
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      float halves[2][kLaneValues / 2];
+      formats::unpack<__nv_bfloat16>(loaded[part][0], halves[0]);
+      formats::unpack<__nv_bfloat16>(loaded[part][1], halves[1]);
+      const auto quantized =
+          formats::quantize_block_fp8(reinterpret_cast<float (&)[kLaneValues]>(halves));
+      codes[part] = quantized.values;
+      const float of_block = __shfl_sync(kWholeWarp, quantized.scale, lane() * kLanesPerScale);
+      if (lane() * kBlock / kPartValues == part) scale = of_block;
+    }
+    const int64_t line = (int64_t{args.rank} * shape.capacity + token) * shape.row_lines;
+    for (; senders != 0; senders &= senders - 1) {
+      const int peer = __shfl_sync(kWholeWarp, route.rank, __ffs(senders) - 1);
+      char* row = args.peers.at(peer, args.regions.rows + line * kLineBytes);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        if (column(part) < shape.hidden)
+          *reinterpret_cast<uint4*>(row + column(part)) = codes[part];
+      }
+      if (lane() * kBlock < min(kPieceValues, shape.hidden - first)) {
+        reinterpret_cast<float*>(row + shape.hidden)[first / kBlock + lane()] = scale;
+      }
+    }
+  }
+}
+
+}  // namespace moe_a2a::one_launch
