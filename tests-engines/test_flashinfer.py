@@ -230,7 +230,7 @@ def test_its_formats_have_our_sizes():
     from flashinfer.fused_moe import QuantFormat
 
     assert QuantFormat.__members__.keys() <= ep_backends.QuantFormat.__members__.keys()
-    for name in ep_backends.QuantFormat.__members__.keys() - {"INT4", "MXINT4"}:  # Of weights.
+    for name in QuantFormat.__members__.keys() - {"INT4", "MXINT4"}:  # Of weights.
         arguments = (EXPERTS, TOP_K, 8, 1000, None, QuantFormat[name])
         sizes = [it.MoEEpCommParams(*arguments) for it in (moe_ep, ep_backends)]
         assert sizes[0].dispatch_bytes_per_token == sizes[1].dispatch_bytes_per_token
