@@ -337,7 +337,10 @@ def install_engine(session: nox.Session, engine: str) -> None:
 def engines(session: nox.Session, engine: str) -> None:
     """Install an engine (10 GB), and drive its own classes through the plugins on CPU ranks."""
     install_engine(session, engine)
-    files = (f"tests-engines/test_{it}.py" for it in ("flashinfer", engine, f"{engine}_deep_ep"))
+    topics = ["flashinfer", engine, f"{engine}_deep_ep"]
+    if engine == "vllm":
+        topics.append("vllm_mega_layer")
+    files = (f"tests-engines/test_{it}.py" for it in topics)
     pytest(session, f"engines-{engine}", "--timeout=900", *files)
     if engine == "sglang":
         session.install("--no-deps", "--no-compile", NEWEST_FLASHINFER)

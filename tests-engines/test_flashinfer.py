@@ -10,6 +10,7 @@ import sys
 import textwrap
 from importlib.metadata import entry_points, version
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -50,7 +51,7 @@ def test_everything_else_survives(before):
         if getattr(module, name) is not value
     }
     assert changed == {
-        *("NVLinkOneSidedAlltoAll", "NVLinkTwoSidedAlltoAll", "CakeAlltoAll"),
+        *("NVLinkOneSidedAlltoAll", "NVLinkTwoSidedAlltoAll", "CakeAlltoAll", "MoEEpMegaLayer"),
         *("create_communication", "create_allreduce_fusion_workspace", "allreduce_fusion"),
     }
 
@@ -245,6 +246,41 @@ def test_what_is_not_ours_reaches_flashinfer(before):
         comm.allreduce_fusion(rows_of(0, 1), object(), 0)
     assert "flashinfer" in refusal.traceback[-1].path.parts
     assert "trigger_completion_at_end" in inspect.signature(comm.allreduce_fusion).parameters
+
+
+def test_of_its_mega_layers_only_block_fp8_on_hopper_is_ours(before):
+    from flashinfer import moe_ep
+
+    original, hopper = before[moe_ep]["MoEEpMegaLayer"], moe_ep.Sm90PullFp8MegaMoeConfig
+    bootstrap, fleet = moe_ep.BootstrapConfig(1, 0), moe_ep.FleetParams(EXPERTS, 8, HIDDEN)
+    weights = []
+    for rows, columns in (256, HIDDEN), (HIDDEN, 128):
+        ones = torch.ones(EXPERTS, rows, columns).to(torch.float8_e4m3fn)
+        weights.append((ones.mT, torch.full((EXPERTS, rows // 128, columns // 128), 2.0**-7)))
+
+    def arguments(kernel):
+        legs = tuple((*it, None, None) for it in weights)
+        return bootstrap, fleet, None, moe_ep.MegaConfig(kernel, True, False, legs)
+
+    layer = moe_ep.MoEEpMegaLayer(*arguments(hopper(128, TOP_K, fp8_scale_mode="blockwise")))
+    _, ids, gains = routed_tokens(0, 5)
+    output = layer(moe_ep.MoEEpTensors(torch.ones(5, HIDDEN, dtype=BF16), ids, gains))
+    layer.destroy()
+    each_expert = 2 * torch.nn.functional.silu(torch.tensor(2.0))  # Gate and up are both 2.
+    expected = each_expert * gains.sum(1, keepdim=True).expand(-1, HIDDEN)
+    torch.testing.assert_close(output, expected.to(BF16))
+
+    for kernel in (
+        hopper(128, TOP_K),  # One scale for each tensor.
+        hopper(128, TOP_K, fp8_scale_mode="blockwise", kind="fp8_e5m2"),
+        moe_ep.Sm90_Fp8_Mxfp4_Bf16_PullCutedsl_MegaMoeConfig(128, TOP_K),
+        moe_ep.Nvfp4CutedslMegaMoeConfig(128, TOP_K),
+        moe_ep.DeepGemmMegaMoeConfig(128, TOP_K),
+    ):
+        given = arguments(kernel)
+        with mock.patch.object(original, "__init__", return_value=None) as init:  # It needs a GPU.
+            assert type(moe_ep.MoEEpMegaLayer(*given)) is original
+        init.assert_called_once_with(*given)
 
 
 def test_the_finalize_fusion_runs_under_its_long_name(before):

@@ -1,7 +1,8 @@
 """Makes `flashinfer.moe_ep` create our backends, so that vLLM and SGLang use them unedited.
 
 FlashInfer keeps its bootstrap, params and config classes, which its other layers need. They are
-converted when a backend is created. Where DeepEP is absent, `import deep_ep` gives our module.
+converted when a backend is created. Its `MoEEpMegaLayer` with block-FP8 weights becomes an
+`MoELayer`. Where DeepEP is absent, `import deep_ep` gives our module.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from typing import Any
 from mnnvl_memory.engines import adopt_defaults, start_plugin
 from mnnvl_memory.overlay import Overlay, misfits
 
-from . import _create, _deep_ep_plugin
+from . import _create, _deep_ep_plugin, _mega_plugin
 from . import _registry as registry
 from ._backends import two_sided
 from ._backends.one_sided import backend as one_sided
@@ -111,7 +112,8 @@ def _replacements(theirs: ModuleType) -> dict[str, Any]:
             options["config"] = backend
         return ours(bootstrap, params, **options)
 
-    return {**_BACKENDS, "create_communication": create_communication}
+    mega_layer = _mega_plugin.replacements(theirs)
+    return {**_BACKENDS, "create_communication": create_communication, **mega_layer}
 
 
 _OVERLAY = Overlay("flashinfer.moe_ep", _check, _replacements)
