@@ -7,10 +7,10 @@ import torch
 from reference import assert_same_bits, block_fp8, raw
 from variants import TIMEOUT_SEC
 
-from ep_backends import deep_ep
+from ep_backends import NVLinkOneSidedAlltoAll, deep_ep
 from ep_backends.deep_ep import Buffer, Config, ElasticBuffer
 from mnnvl_memory import PeerMismatchError, formats
-from mnnvl_memory.local import run_ranks
+from mnnvl_memory.local import RankContext, run_ranks
 from mnnvl_memory.timing import capture_graph
 
 BF16 = torch.bfloat16
@@ -27,9 +27,29 @@ def on_ranks(function, ranks, device):
     """A first launch of torch's could block behind a peer's wait, so one rank rehearses alone."""
     if device == "cuda":
         run_ranks(function, 1, device=device)
-        for rows in (20, 100, 1000):  # More ranks bring more rows, which other kernels sort.
-            torch.arange(rows, device=device).argsort(stable=True).argsort()
     return run_ranks(function, ranks, device=device)
+
+
+@pytest.fixture
+def _rounds_apart(monkeypatch, device):
+    """The normal mode's torch kernels depend on the rows received, so no rehearsal loads them all.
+
+    Ranks that share a process must not load one while a peer waits.
+    """
+
+    def apart(step):
+        def run(backend, *arguments, **options):
+            context = RankContext(backend._workspace.comm, backend.device)
+            context.synchronize()
+            result = step(backend, *arguments, **options)
+            context.synchronize()
+            return result
+
+        return run
+
+    for name in ("dispatch", "combine") * (device == "cuda"):
+        step = getattr(NVLinkOneSidedAlltoAll, name)
+        monkeypatch.setattr(NVLinkOneSidedAlltoAll, name, apart(step))
 
 
 class Batch:
@@ -307,6 +327,7 @@ def check_tokens(batch, rows, ids, weights):
 
 @RANKS
 @pytest.mark.parametrize("budget", [0, 1 << 24], ids=["in_chunks", "at_once"])
+@pytest.mark.usefixtures("_rounds_apart")
 def test_normal_rounds(device, ranks, budget):
     def on_rank(context):
         buffer = Buffer(context.comm, budget, device=context.device)
