@@ -21,6 +21,7 @@ import deep_gemm
 import torch
 import triton
 import triton.language as tl
+import typer
 from rich.table import Table
 from torch import Tensor
 from torch.nn import functional
@@ -28,7 +29,7 @@ from torch.nn import functional
 import ep_backends as ep
 from ep_backends._cli.backends import bootstrap_of
 from ep_backends._cli.experts import FP8_TOLERANCE, relative_error
-from mnnvl_memory.commands import CommandLine, JsonOption, console, print_json
+from mnnvl_memory.commands import JsonOption, console, print_json
 from mnnvl_memory.devices import available_sms
 from mnnvl_memory.local import RankContext, run_ranks
 from mnnvl_memory.timing import capture_graph, time_step
@@ -36,8 +37,6 @@ from mnnvl_memory.timing import capture_graph, time_step
 #: Hidden size, expert size and experts a rank.
 MODELS = {"Qwen3-30B": (2048, 768, 16), "DeepSeek-V3": (7168, 2048, 32)}
 TOP_K = 8
-
-app = CommandLine(help=__doc__ or "")
 
 
 @triton.jit
@@ -170,7 +169,6 @@ def compare(model: Model, peer: Peer, tokens: int, portable: bool) -> dict[str, 
     return {**row, "speed-up": staged / row["one launch µs"]}
 
 
-@app.command()
 def main(
     ranks: int = 8,
     tokens: str = "1,8,128,512,2048",
@@ -201,4 +199,4 @@ def main(
 
 
 if __name__ == "__main__":
-    app()
+    typer.run(main)

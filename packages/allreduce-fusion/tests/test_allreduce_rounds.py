@@ -56,6 +56,32 @@ def test_changing_rounds_with_each_rank_late_in_turn(way):
     on_ranks(way, 2 if way == "in_switch" else 3, rank)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("ranks", "tokens"), [(2, 128), (4, 32)])
+def test_a_pipelined_one_shot_ends_after_a_long_wait_for_headers(ranks, tokens):
+    """The lanes that wait for headers must not fall behind the rest of their warp."""
+
+    def rank(context):
+        total, gamma = Sum(context, 0, tokens, 7168), randn(1, 7168).to(context.device)
+        norm = {"residual_in": torch.zeros_like(total.input), "residual_out": total.output}
+        norm.update(rms_gamma=gamma, norm_out=torch.empty_like(total.input))
+        with create(context, tokens, 7168) as workspace:
+
+            def rounds():
+                for _ in range(4):
+                    allreduce_fusion(total.input, workspace, 1, True, use_oneshot=True, **norm)
+
+            graph = capture_graph(context, rounds)
+            for turn in range(40):
+                time.sleep(turn // ranks * 1e-4 * (turn % ranks == context.rank))
+                graph.replay()
+                context.synchronize()
+            workspace.check()
+        total.verify()
+
+    run_ranks(rank, ranks, device="cuda", timeout_sec=20)
+
+
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("first_round", [2**31 - 2, 2**32 - 2, 2**39 - 2, -2])
 def test_round_numbers_wrap(way, first_round):

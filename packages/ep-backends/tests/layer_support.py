@@ -136,8 +136,9 @@ class Model:
         """
         got = torch.cat([output.cpu().double() for _, output in results])
         wanted = torch.cat([self.reference(batch) for batch, _ in results])
-        # An FP8 value that rounds the other way moves by up to an eighth.
-        allowed = (0.04 if self.is_fp8 else 0.015) * wanted.norm(dim=1)
+        # An FP8 value that rounds the other way moves by up to an eighth, and a block's largest
+        # value takes the others along.
+        allowed = (0.06 if self.is_fp8 else 0.015) * wanted.norm(dim=1)
         errors = (got - wanted).norm(dim=1)
         assert (errors <= allowed).all(), (
             f"a token is off: {(errors / allowed).nan_to_num(9).max()}"

@@ -11,6 +11,9 @@
 // it has read it, while the line is still in L2. A peer next writes a slot of round n in round
 // n + 2, after its kernel n + 1 has ended. That kernel took our header n + 1, which we sent after
 // our kernel n had ended.
+//
+// The lanes of a warp leave every wait together. If some ran on while others waited long, the
+// kernel could hang on an H200 with no wait left to time out.
 #pragma once
 
 #include <mnnvl/multimem.cuh>
@@ -124,6 +127,7 @@ class Round {
         failed_ = true;
       }
     }
+    __syncwarp();
   }
 
   // False if this thread has given up, now or earlier.
@@ -163,10 +167,14 @@ class Round {
   template <class Team, class Peer>
   __device__ __forceinline__ uint4 take(Peer peer, Phase phase, int64_t slot) {
     uint4* address = ptx::computed_once(own(slot));
+    const uint32_t lanes = __activemask();
     uint4 vector;
 #pragma unroll 1
-    for (int polls = 1; !has_arrived(vector = ptx::ld_relaxed_sys(address)) && !failed_; ++polls) {
-      if (polls >= Team::kEagerPolls) doze(peer(), phase, address);
+    for (int polls = 1;; ++polls) {
+      vector = ptx::ld_relaxed_sys(address);
+      const uint32_t waiting = __ballot_sync(lanes, !has_arrived(vector) && !failed_);
+      if (waiting == 0) break;
+      if (polls >= Team::kEagerPolls) doze(lanes, waiting, peer(), phase, address);
     }
     if (failed_) return splat(kNanWord);
     empty<Team>(address);
@@ -254,11 +262,11 @@ class Round {
     ptx::st_relaxed_sys(slot, splat(kEmptyWord));
   }
 
-  // Of the lanes that call together, one waits for its slot; then all should look again. A long
-  // wait then polls one slot instead of all.
-  __device__ __forceinline__ void doze(int peer, Phase phase, const uint4* slot) {
-    const uint32_t lanes = __activemask();
-    if (lanes >> lane() == 1) {
+  // `lanes` call together, and one of the `waiting` waits for its slot; then all should look again.
+  // A long wait then polls one slot instead of all.
+  __device__ __forceinline__ void doze(uint32_t lanes, uint32_t waiting, int peer, Phase phase,
+                                       const uint4* slot) {
+    if (waiting >> lane() == 1) {
       uint32_t polls = 0;
       await(peer, phase, [&] {
         // A multicast store reaches a slot by another address. Without a proxy fence a poll could
@@ -274,6 +282,7 @@ class Round {
   template <class Team>
   __device__ __forceinline__ void receive_batch(int first, int skipped, const uint4* slots,
                                                 uint4 (&vectors)[Team::kBatch]) {
+    const uint32_t lanes = __activemask();
 #pragma unroll 1
     for (int polls = 1;; ++polls) {
 #pragma unroll
@@ -284,12 +293,14 @@ class Round {
       int smallest = 0;
 #pragma unroll
       for (const uint4& vector : vectors) smallest = min(smallest, smallest_word(vector));
-      if (smallest != static_cast<int>(kEmptyWord) || failed_) return;
+      const uint32_t waiting =
+          __ballot_sync(lanes, smallest == static_cast<int>(kEmptyWord) && !failed_);
+      if (waiting == 0) return;
       if (polls < Team::kEagerPolls) continue;
       int late = 0;
 #pragma unroll
       for (int i = 1; i < Team::kBatch; ++i) late = has_arrived(vectors[i]) ? late : i;
-      doze(first + late, kContribution, slots + late * kLine);
+      doze(lanes, waiting, first + late, kContribution, slots + late * kLine);
     }
   }
 

@@ -36,18 +36,13 @@ struct Tile {
 
 // One step of a tile, as the tensor cores read it.
 struct Operands {
-  uint4 weights[2][kBlock][kLineVectors];
+  uint4 weights[4][kBlock / 2][kLineVectors];  // Gate and up have two quarters each.
   uint4 rows[kTileRows][kLineVectors];
 };
 
 struct alignas(16) Scales {
-  float rows[kTileRows];  // In the order of `place_of`.
-  float weights[2][2];    // By warpgroup and half.
-
-  // A lane of the math warps needs those of two rows in every eight, and loads four at once.
-  __device__ __forceinline__ static int place_of(int row) {
-    return (row & ~14) | (row & 6) << 1 | (row & 8) >> 2;
-  }
+  float rows[kTileRows];
+  float weights[4];
 };
 
 struct alignas(1024) Shared {

@@ -102,7 +102,14 @@ __device__ __forceinline__ void load_box(void* shared, const void* map, int3 cor
       : "memory");
 }
 
-// Four 8 × 8 matrices of 16-bit values, transposed. Lane 8 m + r gives row r of matrix m.
+// Four 8 × 8 matrices of 16-bit values. Lane 8 m + r says where row r of matrix m goes.
+__device__ __forceinline__ void store_matrices(void* shared_row, uint4 matrices) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
+                   shared_address(shared_row)),
+               "r"(matrices.x), "r"(matrices.y), "r"(matrices.z), "r"(matrices.w)
+               : "memory");
+}
+
 __device__ __forceinline__ void store_transposed(void* shared_row, uint4 matrices) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(
                    shared_address(shared_row)),
@@ -156,25 +163,20 @@ __device__ __forceinline__ uint64_t swizzled_matrix(const void* shared) {
 #define MNNVL_VALUES_32 MNNVL_VALUES_16, MNNVL_EIGHT(8)
 #define MNNVL_VALUES_48 MNNVL_VALUES_32, MNNVL_EIGHT(16)
 #define MNNVL_VALUES_64 MNNVL_VALUES_48, MNNVL_EIGHT(24)
-#define MNNVL_VALUES_80 MNNVL_VALUES_64, MNNVL_EIGHT(32)
-#define MNNVL_VALUES_96 MNNVL_VALUES_80, MNNVL_EIGHT(40)
-#define MNNVL_VALUES_112 MNNVL_VALUES_96, MNNVL_EIGHT(48)
-#define MNNVL_VALUES_128 MNNVL_VALUES_112, MNNVL_EIGHT(56)
+#define MNNVL_VALUES_128 \
+  MNNVL_VALUES_64, MNNVL_EIGHT(32), MNNVL_EIGHT(40), MNNVL_EIGHT(48), MNNVL_EIGHT(56)
 #define MNNVL_NAMES_16 "%3, %4, %5, %6, %7, %8, %9, %10"
 #define MNNVL_NAMES_32 MNNVL_NAMES_16 ", %11, %12, %13, %14, %15, %16, %17, %18"
 #define MNNVL_NAMES_48 MNNVL_NAMES_32 ", %19, %20, %21, %22, %23, %24, %25, %26"
 #define MNNVL_NAMES_64 MNNVL_NAMES_48 ", %27, %28, %29, %30, %31, %32, %33, %34"
-#define MNNVL_NAMES_80 MNNVL_NAMES_64 ", %35, %36, %37, %38, %39, %40, %41, %42"
-#define MNNVL_NAMES_96 MNNVL_NAMES_80 ", %43, %44, %45, %46, %47, %48, %49, %50"
-#define MNNVL_NAMES_112 MNNVL_NAMES_96 ", %51, %52, %53, %54, %55, %56, %57, %58"
-#define MNNVL_NAMES_128 MNNVL_NAMES_112 ", %59, %60, %61, %62, %63, %64, %65, %66"
+#define MNNVL_NAMES_128                                                              \
+  MNNVL_NAMES_64                                                                     \
+  ", %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50" \
+  ", %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63, %64, %65, %66"
 MNNVL_WGMMA(16)
 MNNVL_WGMMA(32)
 MNNVL_WGMMA(48)
 MNNVL_WGMMA(64)
-MNNVL_WGMMA(80)
-MNNVL_WGMMA(96)
-MNNVL_WGMMA(112)
 MNNVL_WGMMA(128)
 
 // Keeps the compiler from moving uses of `values` across this point.

@@ -65,12 +65,16 @@ __device__ __forceinline__ void compute_tiles(const Args& args) {
     const Tile& tile = block.tiles[turn.place()];
     const Gemm gemm = static_cast<Gemm>(uniform(tile.gemm));
     if (gemm == kGemms) return;
+    const int rows = uniform(tile.rows), steps = args.shape.depth(gemm) / kBlock;
     Sums sums = {};
-    multiply(sums, gemm, uniform(tile.rows), args.shape.depth(gemm) / kBlock, stage);
-    if (gemm == kFirst) {
-      activate_and_quantize(args, tile, sums, gain);
+    if (rows > kNarrowRows) {
+      multiply_wide(sums, steps, stage);
+      gemm == kFirst ? activate_wide(args, {args, tile}, sums, gain)
+                     : send_wide({args, tile}, sums);
     } else {
-      send_results(args, tile, sums);
+      multiply_narrow(sums, gemm, rows, steps, stage);
+      gemm == kFirst ? activate_narrow(args, {args, tile}, sums, gain)
+                     : send_narrow({args, tile}, sums);
     }
     turn.signal(block.finished);
   }

@@ -42,7 +42,7 @@ __device__ __forceinline__ void load_weights(const Args& args) {
 #pragma unroll
       for (int box = 0; box < 2; ++box) {
         corners[box].x = done;
-        ptx::load_box(block.operands[stage.place()].weights[box], map, corners[box], filled,
+        ptx::load_box(block.operands[stage.place()].weights[2 * box], map, corners[box], filled,
                       policy);
       }
       if (done == max(depth - kStepsOfNotice * kBlock, 0)) ptx::mbarrier_arrive(&block.wants_tile);
@@ -50,15 +50,16 @@ __device__ __forceinline__ void load_weights(const Args& args) {
   }
 }
 
-// The scales, one a step, of the 64 weight rows that a warpgroup multiplies in one half of a step.
+// The scales, one a step, of a quarter of the tile's weights.
 __device__ __forceinline__ const float* weight_scales_of(const Args& args, const Tile& tile,
-                                                         int warpgroup, int half) {
+                                                         int quarter) {
   const int hidden = args.shape.hidden / kBlock, inner = args.shape.intermediate / kBlock;
   if (tile.gemm == kSecond) {
-    const int row = tile.expert * hidden + min(2 * tile.column + warpgroup, hidden - 1);
+    const int row = tile.expert * hidden + min(2 * tile.column + quarter / 2, hidden - 1);
     return args.weight_scales[kSecond] + row * inner;
   }
-  const int row = args.interleaved ? 2 * tile.column + warpgroup : half * inner + tile.column;
+  const int row =
+      args.interleaved ? 2 * tile.column + quarter % 2 : quarter / 2 * inner + tile.column;
   return args.weight_scales[kFirst] + (2 * tile.expert * inner + row) * hidden;
 }
 
@@ -74,7 +75,7 @@ __device__ __forceinline__ void load_rows(const Args& args) {
     const Tile& tile = block.tiles[turn.place()];
     if (tile.gemm == kGemms) return;
     const int rows = tile.rows, steps = args.shape.depth(tile.gemm) / kBlock;
-    const float* weight_scales = weight_scales_of(args, tile, thread / 2 % 2, thread % 2);
+    const float* weight_scales = weight_scales_of(args, tile, thread % 4);
     uint32_t lines[kTileRows / kAtOnce], scale_lines[kTileRows / kRowThreads];
 #pragma unroll
     for (int i = 0; i < kTileRows / kAtOnce; ++i) lines[i] = tile.lines[first_row + i * kAtOnce];
@@ -95,11 +96,10 @@ __device__ __forceinline__ void load_rows(const Args& args) {
       Scales& scales = block.scales[stage.place()];
 #pragma unroll
       for (int i = 0; i < kTileRows / kRowThreads; ++i) {
-        ptx::copy_async_if(i * kRowThreads < rows - thread,
-                           &scales.rows[Scales::place_of(thread) + i * kRowThreads],
+        ptx::copy_async_if(i * kRowThreads < rows - thread, &scales.rows[thread + i * kRowThreads],
                            ptx::lines_after(args.memory + step * sizeof(float), scale_lines[i]));
       }
-      ptx::copy_async_if(thread < 4, scales.weights[0] + thread, weight_scales + step);
+      ptx::copy_async_if(thread < 4, scales.weights + thread, weight_scales + step);
       ptx::mbarrier_arrive_after_copies(&block.filled[stage.place()]);
     }
   }

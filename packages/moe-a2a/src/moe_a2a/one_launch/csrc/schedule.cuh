@@ -130,12 +130,10 @@ class Scheduler {
     const uint32_t sharing = min(kTurnUnits, units - units_before);
     index -= units_before * across;
     const uint32_t unit = units_before + index % sharing;
-    // Equal units, in the sixteens that the tensor cores take.
-    const uint32_t sixteens = ceil_div(rows, 16u), each = sixteens / units, more = sixteens % units;
-    const uint32_t first_row = 16 * (unit * each + min(unit, more));
+    const uint32_t first_row = unit * kTileRows;
     if (lane() == 0) {
       tile.expert = expert, tile.unit = first_unit + unit, tile.column = index / sharing;
-      tile.rows = min(16 * (each + (unit < more)), rows - first_row);
+      tile.rows = min(kTileRows, rows - first_row);
       tile.has_sole_use = units == 1;
     }
     return first_row;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "block.cuh"
+#include "quantize.cuh"
 
 namespace moe_a2a::one_launch {
 
@@ -40,7 +41,8 @@ __device__ __forceinline__ void for_each_pick(const Picks& picks, Visit visit) {
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
       const int token = first + i * stride;
-      if (token < picks.tokens && slots[i] >= 0) visit(slots[i], token, pick);
+      if (token >= picks.tokens) return;
+      if (slots[i] >= 0) visit(slots[i], token, pick);
     }
   }
 }
@@ -89,9 +91,21 @@ __device__ __forceinline__ uint32_t lanes_that_send(const Args& args, Route rout
   return __ballot_sync(kWholeWarp, route.rank >= 0 && is_due && lane() == __ffs(to_same_rank) - 1);
 }
 
-// The first `blocks` call this. A warp takes 1024 values of a token at a time.
+// Sixteen BF16 values, of which eight neighbouring lanes make a block.
+__device__ __forceinline__ formats::Quantized<uint4, float> quantize(const uint4 (&vectors)[2]) {
+  float halves[2][8], quotients[16];
+  formats::unpack<__nv_bfloat16>(vectors[0], halves[0]);
+  formats::unpack<__nv_bfloat16>(vectors[1], halves[1]);
+  const auto& values = reinterpret_cast<const float (&)[16]>(halves);
+  const BlockScale block = BlockScale::exactly(formats::shared_amax(values, kBlock / 16));
+#pragma unroll
+  for (int i = 0; i < 16; ++i) quotients[i] = block.divide(values[i]);
+  return {formats::to_e4m3(quotients), block.scale};
+}
+
+// The first `blocks` call this. A warp takes 2048 values of a token at a time.
 __device__ __forceinline__ void send_rows(const Args& args, Phase phase, int blocks) {
-  constexpr int kLaneValues = 16, kParts = 2, kLanesPerScale = kBlock / kLaneValues;
+  constexpr int kLaneValues = 16, kParts = 4, kLanesPerScale = kBlock / kLaneValues;
   constexpr int kPartValues = kLaneValues * kWarpSize, kPieceValues = kParts * kPartValues;
   const Shape& shape = args.shape;
   const uint32_t pieces = ceil_div(shape.hidden, kPieceValues), tasks = args.picks.tokens * pieces;
@@ -107,6 +121,11 @@ __device__ __forceinline__ void send_rows(const Args& args, Phase phase, int blo
           reinterpret_cast<const uint4*>(source + min(column(part), shape.hidden - kLaneValues));
       loaded[part][0] = ptx::ld_at_once(vectors), loaded[part][1] = ptx::ld_at_once(vectors + 1);
     }
+    if (const uint32_t next = task + kWarps * blocks; next < tasks) {
+      const int start =
+          min(next % pieces * kPieceValues + lane() * kPieceValues / kWarpSize, shape.hidden - 1);
+      ptx::prefetch_line_to_l2(args.x + int64_t{next / pieces} * shape.hidden + start);
+    }
     const Route route = routes_of(args, token);
     uint32_t senders = lanes_that_send(args, route, phase);
     if (senders == 0) continue;
@@ -115,11 +134,8 @@ __device__ __forceinline__ void send_rows(const Args& args, Phase phase, int blo
     float scale = 0;  // Lane i ends with that of the piece's block i.
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      float halves[2][kLaneValues / 2];
-      formats::unpack<__nv_bfloat16>(loaded[part][0], halves[0]);
-      formats::unpack<__nv_bfloat16>(loaded[part][1], halves[1]);
-      const auto quantized =
-          formats::quantize_block_fp8(reinterpret_cast<float (&)[kLaneValues]>(halves));
+      if (first + part * kPartValues >= shape.hidden) break;
+      const auto quantized = quantize(loaded[part]);
       codes[part] = quantized.values;
       const float of_block = __shfl_sync(kWholeWarp, quantized.scale, lane() * kLanesPerScale);
       if (lane() * kBlock / kPartValues == part) scale = of_block;
