@@ -1,6 +1,6 @@
 """Times allreduce-fusion beside FlashInfer, and its other fusions beside torch.compile.
 
-    python benchmarks/compare_allreduce.py flashinfer PEER_FOLDER [--ranks 8 --ranks 4] [--json]
+    python benchmarks/compare_allreduce.py flashinfer PEER_FOLDER [--ranks 8 --ranks 2] [--json]
     python benchmarks/compare_allreduce.py unfused [--json]
     python benchmarks/compare_allreduce.py host [--json]
 
@@ -148,7 +148,7 @@ def report(title: str, rows: Sequence[dict[str, Any]], json: bool, **summary: An
 @app.command()
 def flashinfer(
     folder: Annotated[Path, typer.Argument(exists=True, file_okay=False)],
-    ranks: Annotated[list[int], typer.Option(help="4 or 8.")] = [8, 4],  # noqa: B006
+    ranks: Annotated[list[int], typer.Option(help="2, 4 or 8.")] = [8, 4, 2],  # noqa: B006
     tokens: Annotated[list[int], typer.Option(min=1)] = [1, 8, 32, 128, 512, 2048],  # noqa: B006
     json: JsonOption = False,
 ) -> None:

@@ -1,7 +1,9 @@
 """Times a block-FP8 `MoELayer` beside DeepGEMM's Mega MoE, from BF16 input to BF16 output.
 
     benchmarks/peer/build_deep_gemm.sh DIR
-    PYTHONPATH=DIR LD_PRELOAD=DIR/lane_sms.so python benchmarks/compare_one_launch.py [--ranks 2]
+    export PYTHONPATH=DIR LD_PRELOAD=DIR/lane_sms.so
+    PEER_SMS=16 python benchmarks/compare_one_launch.py
+    PEER_SMS=64 python benchmarks/compare_one_launch.py --ranks 2
 
 All ranks share one GPU, each on a lane of SMs, so this does not measure NVLink. DeepGEMM takes
 quantised input, so one more kernel quantises its rows and copies its ids and weights. Four tokens
@@ -127,7 +129,8 @@ class Peer:
 
         def on_rank(context: RankContext) -> tuple[float, float]:
             rank, inputs = context.rank, views_of(buffers[context.rank])[:4]
-            os.environ["PEER_SMS"] = str(available_sms(context.device))
+            if os.environ["PEER_SMS"] != str(sms := available_sms(context.device)):
+                raise ValueError(f"a lane has {sms} SMs: set PEER_SMS to that")
             space = SimpleNamespace(
                 buffer=buffers[rank],
                 handle=SimpleNamespace(buffer_ptrs=[it.data_ptr() for it in buffers]),
@@ -199,4 +202,5 @@ def main(
 
 
 if __name__ == "__main__":
+    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # Lanes need a queue each.
     typer.run(main)

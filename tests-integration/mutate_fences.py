@@ -21,11 +21,12 @@ ROOT = Path(__file__).resolve().parents[1]
 MUTATIONS = [
     (r"(?<!void )(?:\w+::)?\bfence_(?:release|acquire|proxy|before|after)\w*\(\)", "void()"),
     (r"(?<=ptx::)(st|ld)_(?:release|acquire)_sys", r"\1_relaxed_sys"),
-    (r'("(?:st|ld|atom)\.)(?:release|acquire|acq_rel)\.', r"\1relaxed."),
+    (r'("(?:st|ld|atom|red)\.)(?:release|acquire|acq_rel)\.', r"\1relaxed."),
     (r'("(?:fence\.(?:release|acquire)|(?:st|ld|multimem\.\w+)\.\w+)\.)sys', r"\1gpu"),
 ]
 #: Which checks a change in a file concerns, by the first name that is in its path.
 CHECKS = {
+    "one_launch": "layer",
     "two_sided": "two_sided",
     "allreduce_fusion": "all_reduce",
     "multimem": "all_reduce",

@@ -11,7 +11,7 @@ import pytest
 from ptx_flow import kernels_in
 
 from allreduce_fusion._round import abi
-from moe_a2a import kernels, two_sided
+from moe_a2a import kernels, one_launch, two_sided
 
 RELEASE, ACQUIRE = "fence.release.sys", "fence.acquire.sys"
 FAULT = "st.release.sys.global.u32"  # The watchdog's record.
@@ -19,6 +19,7 @@ PUBLISH = "st.release.sys.global.u64"
 RELAY = {"st.release.gpu.global.u64", "ld.acquire.gpu.global.u64"}
 WAVES = {"st.release.cta.shared.s32", "ld.acquire.cta.shared.s32"}
 ARRIVE = "atom.acq_rel.gpu.global.inc.u32"
+TILES = {"red.release.gpu.global.add.u32", "ld.acquire.gpu.global.u32"}
 ASYNC, ASYNC_SHARED, ALIAS = (f"fence.proxy.{it}" for it in ("async", "async.shared::cta", "alias"))
 PUTS = {
     "fence.proxy.fabric::generic.alias.release.sys",
@@ -41,13 +42,20 @@ ORDERINGS = {
     },
     "cft": {"cft_dispatch": {ACQUIRE, RELEASE, *PUTS, ASYNC}, "": {ACQUIRE, *PUTS, ARRIVE}},
     "two_sided": {"8exchange": {PUBLISH, "ld.acquire.sys.global.u64"}, "": set()},
+    "layer": {"": {ACQUIRE, RELEASE, ARRIVE, ASYNC_SHARED, *TILES}},
     "all_reduce_bfloat16": {"pipelined.*TwoShot": {PUBLISH, ACQUIRE, ALIAS}, "": {ALIAS}},
 }
 SOURCES = {
     "two_sided" if library.name.endswith("two_sided") else source.stem: dataclasses.replace(
         library, sources=[source]
     )
-    for library in (kernels.GENERAL, kernels.CFT, *two_sided.kernel_libraries(), abi.LIBRARY)
+    for library in (
+        kernels.GENERAL,
+        kernels.CFT,
+        *two_sided.kernel_libraries(),
+        abi.LIBRARY,
+        one_launch.ONE_LAUNCH,
+    )
     for source in library.sources
 }
 FLAG_STORE, FLAG_POLL = r"^st\..*// flag", r"^ld\..*// flag"
@@ -60,7 +68,8 @@ def compiled(source, name=""):
     if name:
         found = [it for it in compiled(source) if re.search(name, it.name)]
     else:
-        found = kernels_in(SOURCES[source].ptx("sm_100a"))
+        library = SOURCES[source]
+        found = kernels_in(library.ptx("sm_100a" if library.fits("sm_100a") else "sm_90a"))
     assert found
     return found
 
@@ -82,7 +91,7 @@ def test_each_kernel_orders_memory_at_the_scopes_of_its_protocol(source):
         assert narrow <= {"ld.relaxed.gpu.global.u32"}, kernel.name
 
 
-@pytest.mark.parametrize("source", ["sentinel", "fence_dispatch", "fence_combine", "cft"])
+@pytest.mark.parametrize("source", ["sentinel", "fence_dispatch", "fence_combine", "cft", "layer"])
 def test_a_release_stands_between_every_flag_and_what_it_publishes(source):
     publishers = [it for it in compiled(source) if it.count(RELEASE) or it.count(FLAG_STORE)]
     assert publishers
@@ -94,7 +103,7 @@ def test_a_release_stands_between_every_flag_and_what_it_publishes(source):
 
 @pytest.mark.parametrize(
     ("source", "name"),
-    [(it, "") for it in ("sentinel", "fence_dispatch", "fence_combine", "cft")]
+    [(it, "") for it in ("sentinel", "fence_dispatch", "fence_combine", "cft", "layer")]
     + [("all_reduce_bfloat16", "pipelined.*TwoShot")],
 )
 def test_an_acquire_follows_every_poll_before_another_warp_is_told(source, name):
@@ -128,6 +137,21 @@ def test_cft_orders_its_puts_with_ordinary_accesses():
     (dispatch,) = compiled("cft", "cft_dispatch")
     record = r"^st\.shared\.v4"
     assert_all_are(dispatch.first_after(record, r"^fence|^fabric|^bar"), ASYNC_SHARED)
+
+
+def test_the_one_launch_layer_passes_rows_between_warps_blocks_and_proxies():
+    (kernel,) = compiled("layer")
+    signal, multiply = r"^mbarrier\.arrive\.", r"wgmma\.mma_async"
+    # A flag follows the arrival of every block, and that a barrier of the block's own warps.
+    assert_all_are(kernel.first_after(ARRIVE, rf"{RELEASE}|{FLAG_STORE}|vote\."), "vote.sync")
+    assert_all_are(kernel.last_before(ARRIVE, rf"{BLOCK_BARRIER}|^st\.global"), ".sync")
+    assert_all_are(kernel.first_after(FLAG_POLL, f"{ACQUIRE}|{signal}"), ACQUIRE)
+    assert_all_are(kernel.last_before(r"^red\.release", "mbarrier"), "test_wait")
+    assert_all_are(kernel.last_before(multiply, rf"{ASYNC_SHARED}|mbarrier\.try"), ASYNC_SHARED)
+    assert_all_are(
+        kernel.last_before(r"cp\.async\.bulk", rf"{ASYNC_SHARED}|mbarrier\.init|atom\.shared"),
+        ASYNC_SHARED,
+    )
 
 
 def test_two_sided_links_release_and_acquire_for_the_whole_warp():

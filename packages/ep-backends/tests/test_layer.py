@@ -122,7 +122,7 @@ def test_a_nan_stays_in_its_token(device, kind):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["bf16", "fp8", "fp8_portable"])
-def test_on_a_gpu_a_token_has_the_same_bits_in_any_batch_and_the_host_never_waits(kind):
+def test_on_one_rank_a_token_has_the_same_bits_in_any_batch_and_the_host_never_waits(kind):
     model = MODELS[kind](1)
 
     def on_rank(context):

@@ -10,6 +10,7 @@ from test_layer_recovery import among
 
 from ep_backends._layer import portable
 from mnnvl_memory import InvalidSetupError, PeerTimeoutError
+from mnnvl_memory.devices import bytes_at
 from mnnvl_memory.local import run_ranks
 from mnnvl_memory.timing import capture_graph
 from moe_a2a.one_launch import _rounds
@@ -51,7 +52,7 @@ def test_shapes_at_the_edges(ranks, shape, options):
     verify_on_ranks(model, ranks, 50, lambda rank: [model.batch(50 - 9 * rank, rank)] * 2)
 
 
-def test_tiles_of_every_width_and_experts_of_many_tiles():
+def test_tiles_of_every_width_on_one_rank():
     model = model_of(3, 384, 256, 1)
 
     def batches(rank):
@@ -60,7 +61,10 @@ def test_tiles_of_every_width_and_experts_of_many_tiles():
             yield batch._replace(ids=batch.ids * (tokens > 2000))
 
     verify_on_ranks(model, 1, 2500, batches)
-    model = model_of(2, 256, 128, 2, num_sms=2)  # So few blocks that the GEMMs take many turns.
+
+
+def test_so_few_blocks_that_the_two_gemms_take_many_turns():
+    model = model_of(4, 256, 128, 4, num_sms=2)
     verify_on_ranks(model, 2, 1500, lambda rank: [model.batch(1500, rank)])
 
 
@@ -186,6 +190,22 @@ def test_experts_give_nan_while_their_layer_has_failed():
     run_ranks(on_rank, 1, device="cuda")
 
 
+def test_an_engine_may_take_back_what_torch_gave_the_layer_at_creation():
+    """vLLM creates it while it loads weights, and restores only those after a deep sleep."""
+    model = model_of(4, 128, 128, 2)
+
+    def on_rank(context):
+        weights, region = model.pack(range(4), context.device), torch.cuda.MemPool()
+        with torch.cuda.use_mem_pool(region):
+            layer = model.create(context, weights=weights)
+        for segment in region.snapshot():
+            bytes_at(segment["address"], segment["total_size"], context.device).zero_()
+        with layer:
+            model.verify([run(context, layer, model.batch(5, 0))])
+
+    run_ranks(on_rank, 1, device="cuda")
+
+
 def test_auto_leaves_the_kernel_to_layers_that_have_the_gpu_to_themselves(monkeypatch):
     fp8, bf16 = Model.random(8, 384, 256, 4, fp8=True), Model.random(8, 128, 64, 4)
 
@@ -209,7 +229,7 @@ def test_auto_leaves_the_kernel_to_layers_that_have_the_gpu_to_themselves(monkey
     run_ranks(on_rank, 1, device="cuda")
 
 
-def test_it_runs_in_a_compiled_graph_on_one_rank():
+def test_it_runs_in_a_compiled_graph():
     model = model_of(4, 384, 128, 2)
 
     def on_rank(context):

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import threading
+from collections import defaultdict
 from typing import TypeAlias
 
 import torch
 
-from ._memory.driver import call, cu
+from ._memory.driver import call, context_of, cu
 
 __all__ = [
     "DeviceLike",
@@ -14,10 +16,16 @@ __all__ = [
     "bytes_at",
     "create_tensor_from_cuda_memory",
     "current_stream_handle",
+    "lasting_word",
     "resolve_device",
 ]
 
 DeviceLike: TypeAlias = torch.device | str | int | None
+
+_WORD_STRIDE = 128  # A cache line of its own.
+_WORDS_PER_BLOCK = 512
+_spare_words: defaultdict[torch.device, list[int]] = defaultdict(list)
+_words_lock = threading.Lock()
 
 
 def resolve_device(device: DeviceLike = None) -> torch.device:
@@ -67,3 +75,20 @@ def bytes_at(address: int, size: int, device: torch.device, owner: object = None
     storage._owner = owner  # type: ignore[attr-defined]
     with torch.inference_mode(False):
         return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
+def lasting_word(device: torch.device) -> torch.Tensor:
+    """One int32 zero, for state that kernels read.
+
+    It comes from the driver, since an engine's sleep mode takes back what torch has allocated. It
+    is never reused, since a kernel can outlive its owner.
+    """
+    if device.type != "cuda":
+        return torch.zeros(1, dtype=torch.int32, device=device)
+    with _words_lock, context_of(device):
+        if not (spare := _spare_words[device]):
+            size = _WORDS_PER_BLOCK * _WORD_STRIDE
+            block = int(call("cuMemAlloc", size))
+            spare.extend(range(block, block + size, _WORD_STRIDE))
+        address = spare.pop()
+    return bytes_at(address, 4, device).view(torch.int32).zero_()

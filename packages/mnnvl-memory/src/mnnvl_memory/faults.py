@@ -6,7 +6,6 @@ import ctypes
 import enum
 import logging
 import threading
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
@@ -15,8 +14,7 @@ import torch
 
 from . import _watcher, settings
 from ._errors import PeerMismatchError, PeerTimeoutError, TransferError
-from ._memory import driver
-from .devices import bytes_at
+from .devices import lasting_word
 
 __all__ = [
     "DEFAULT_TIMEOUT_SEC",
@@ -41,8 +39,6 @@ class WarnAfter(float):
 
 DEFAULT_TIMEOUT_SEC = _Unchosen(300)
 _LONGEST_WAIT_SEC = 86400
-_FLAG_BYTES = 128  # A cache line of its own.
-_FLAGS_PER_BLOCK = 512
 
 
 class Fault(enum.IntEnum):
@@ -93,27 +89,6 @@ def resolve_timeout(timeout_sec: float) -> float:
     return timeout_sec if isinstance(timeout_sec, WarnAfter) else checked
 
 
-_spare_flags: defaultdict[torch.device, list[int]] = defaultdict(list)
-_flags_lock = threading.Lock()
-
-
-def _new_flag(device: torch.device) -> torch.Tensor:
-    """A word for kernels to trip.
-
-    It comes from the driver, since an engine's sleep mode takes back what torch has allocated. It
-    is never reused, since a kernel can outlive its workspace.
-    """
-    if device.type != "cuda":
-        return torch.zeros(1, dtype=torch.int32, device=device)
-    with _flags_lock, driver.context_of(device):
-        if not (spare := _spare_flags[device]):
-            size = _FLAGS_PER_BLOCK * _FLAG_BYTES
-            block = int(driver.call("cuMemAlloc", size))
-            spare.extend(range(block, block + size, _FLAG_BYTES))
-        address = spare.pop()
-    return bytes_at(address, 4, device).view(torch.int32).zero_()
-
-
 class FaultMonitor:
     """Holds a workspace's first fault until `reset`. Reading it never touches the stream.
 
@@ -138,7 +113,7 @@ class FaultMonitor:
         self._who = "this rank" if rank is None else f"rank {rank}"
         self._exits = settings.ON_FAULT.read() == "exit"
         with torch.inference_mode(False):
-            self._tripped = _new_flag(device)
+            self._tripped = lasting_word(device)
             self._record_bytes = torch.zeros(
                 ctypes.sizeof(_FaultRecord),
                 dtype=torch.uint8,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mnnvl_memory import formats
-from mnnvl_memory.devices import available_sms
+from mnnvl_memory.devices import available_sms, lasting_word
 from mnnvl_memory.kernels import LoadedKernels
 from mnnvl_memory.sizes import ceil_div
 
@@ -57,7 +57,7 @@ class Experts:
             #: The rows that each expert has computed. Its owner may zero it.
             self.load = w13.new_zeros(groups, dtype=torch.int64)
             #: What the activation is multiplied by: see `set_trusted`.
-            self.gain = w13.new_ones(1, dtype=torch.float32)
+            self.gain = lasting_word(w13.device).view(torch.float32).fill_(1)
 
     def load_kernels(self) -> None:
         """Call this before the first call. A kernel that only reads the attributes needs none."""
