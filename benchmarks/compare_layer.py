@@ -9,9 +9,11 @@ measure NVLink. Every timed layer's output is checked against one process.
 
 from __future__ import annotations
 
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated, Any
 
 import torch
@@ -116,10 +118,15 @@ def time_balance(problem: Problem, spare: int, hot: int) -> Row:
         by_rank = layer.expert_load().sum(dim=1).double()
         return float(by_rank.max() / by_rank.mean())
 
-    with problem.layer() as layer:
-        row = {"uniform µs": problem.time_layer(layer, uniform)}
-    with problem.layer(spare) as layer:
-        row["uniform, spare slots µs"] = problem.time_layer(layer, uniform)
+    with problem.layer() as plain, problem.layer(spare) as spared:
+        for layer in plain, spared:
+            problem.time_layer(layer, uniform)
+        # In turns, since the GPU's clock drifts by more than they differ.
+        turns = [
+            [problem.time(partial(layer, *uniform)) for layer in (plain, spared)] for _ in range(5)
+        ]
+        medians = map(statistics.median, zip(*turns, strict=True))
+        row = dict(zip(("uniform µs", "uniform, spare slots µs"), medians, strict=True))
     with problem.layer(spare) as layer:
         row["skewed µs"] = problem.time_layer(layer, problem.batch(1, hot))
         row["peak / mean"] = peak(layer)
@@ -129,7 +136,6 @@ def time_balance(problem: Problem, spare: int, hot: int) -> Row:
         # Other tokens than those that the placement was made for.
         row["skewed, after µs"] = problem.time_layer(layer, problem.batch(2, hot))
         row["peak / mean, after"] = peak(layer)
-        row["uniform, after µs"] = problem.time_layer(layer, uniform)
     return row
 
 

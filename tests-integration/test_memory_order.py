@@ -148,10 +148,8 @@ def test_the_one_launch_layer_passes_rows_between_warps_blocks_and_proxies():
     assert_all_are(kernel.first_after(FLAG_POLL, f"{ACQUIRE}|{signal}"), ACQUIRE)
     assert_all_are(kernel.last_before(r"^red\.release", "mbarrier"), "test_wait")
     assert_all_are(kernel.last_before(multiply, rf"{ASYNC_SHARED}|mbarrier\.try"), ASYNC_SHARED)
-    assert_all_are(
-        kernel.last_before(r"cp\.async\.bulk", rf"{ASYNC_SHARED}|mbarrier\.init|atom\.shared"),
-        ASYNC_SHARED,
-    )
+    sorted_picks = kernel.first_after(r"^atom\.shared", rf"{ASYNC_SHARED}|cp\.async\.bulk")
+    assert_all_are(sorted_picks, ASYNC_SHARED)
 
 
 def test_two_sided_links_release_and_acquire_for_the_whole_warp():

@@ -30,7 +30,7 @@ replace(
     ALLREDUCE, "int sm_count = get_sm_count();", None, 'int sm_count = atoi(getenv("PEER_SMS"));'
 )
 
-# The rest shortens the build: top-k 4 or 8, BF16 residual + RMSNorm, 4 or 8 ranks.
+# The rest shortens the build: top-k 4 or 8, BF16 residual + RMSNorm, 2, 4 or 8 ranks.
 replace(INTERNAL + "common/reduceKernelUtils.cuh", "#include <curand_kernel.h>", None, "")
 replace(
     INTERNAL + "kernels/moe/communication/moeAlltoAllKernels.cu",
@@ -50,7 +50,7 @@ replace(
 CASES = "".join(
     f"if (params.nranks == {n}) "
     f"{{ DISPATCH_ACC_TYPE(T, AllReduceFusionPattern::kARResidualRMSNorm, {n}); }}\n"
-    for n in (4, 8)
+    for n in (2, 4, 8)
 )
 replace(
     ALLREDUCE,

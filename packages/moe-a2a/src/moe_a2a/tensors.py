@@ -46,8 +46,8 @@ def check_output(
     device: torch.device,
 ) -> None:
     """Raise unless a kernel can write `tensor` as a dense array of this kind."""
-    actual = (tensor.shape, tensor.dtype, tensor.device, tensor.is_contiguous())
-    if actual != (shape, dtype, device, True):
+    is_alike = tensor.shape == shape and tensor.dtype is dtype and tensor.device == device
+    if not (is_alike and tensor.is_contiguous()):
         raise ValueError(
             f"{name} must be a contiguous {dtype} {list(shape)} on {device}, not "
             f"{tensor.dtype} {list(tensor.shape)} on {tensor.device}"

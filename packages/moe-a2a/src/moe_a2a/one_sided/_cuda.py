@@ -176,7 +176,8 @@ class CudaDispatch:
         self._slots = [
             (it, index, it.unit - 1) for it, index in zip(slots, cut.order, strict=False)
         ]
-        self._received = rank.memory.addresses_before_combine()
+        received = rank.memory.addresses_before_combine()
+        self._received = received.start, received.stop  # Asking a range takes twice as long.
         self._roll_call = rank.bind_roll_call("dispatch", args.step, options)
         self._shape = shape
 
@@ -192,13 +193,15 @@ class CudaDispatch:
         step.sends, step.waits = halves
         copies = []
         if halves[0]:
-            if ids.itemsize == 8 and self.protocol == "cft":  # The copy engine cannot narrow them.
-                ids, payloads = self._shape.with_narrow_ids(ids, payloads)
-            args.ids, args.has_wide_ids = ids.data_ptr(), ids.itemsize == 8
+            is_wide = ids.itemsize == 8
+            if is_wide and self.protocol == "cft":  # The copy engine cannot narrow them.
+                (ids, payloads), is_wide = self._shape.with_narrow_ids(ids, payloads), False
+            args.ids, args.has_wide_ids = ids.data_ptr(), is_wide
+            first_received, end_of_received = self._received
             for slot, index, misalignment in self._slots:
                 payload = payloads[index]
                 address = payload.data_ptr()
-                if address in self._received:
+                if first_received <= address < end_of_received:
                     raise received_input_error()
                 if address & misalignment or not payload.is_contiguous():
                     copies.append(payload.clone(memory_format=torch.contiguous_format))
@@ -290,10 +293,11 @@ class CudaCombine:
             args.stages_own_rows = self._converts or address in self._received
             if picks is not None:
                 args.picks = picks.data_ptr()
-        aligned = output
-        if output.data_ptr() & self._misalignment:
+        aligned, target = output, output.data_ptr()
+        if target & self._misalignment:
             aligned = torch.empty_like(output)
-        args.output = aligned.data_ptr()
+            target = aligned.data_ptr()
+        args.output = target
         if self._quantizer is not None and output_scales is not None:
             args.output_scales = output_scales.data_ptr()
             _set_global_scale(self._quantizer, global_scale)

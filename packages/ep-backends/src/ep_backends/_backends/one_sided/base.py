@@ -180,15 +180,16 @@ class OneSidedBase(Front[OneSidedRounds]):
         self._exchange.dispatch(step, ids, payloads, stats, global_scale, wait)
         views = step.payloads
         scales = step.scales if scale is None else views[-2]
-        # Callers change these objects, as with `set_()`. `.data` is the cheapest way to new ones.
-        return MoEEpDispatchResult(
-            views[-1].data,
-            views[0].data,
-            None if weights is None else views[1].data,
-            step.shape.rows,
-            None if scales is None else scales.data,
-            None if step.stats is None else step.stats.data,
-        )
+        # Callers change these objects, as with `set_()`. `.data` is the cheapest way to new ones,
+        # and this one to a frozen dataclass, whose constructor takes as long as all three.
+        result = object.__new__(MoEEpDispatchResult)
+        fields = result.__dict__
+        fields["hidden_states"], fields["topk_ids"] = views[-1].data, views[0].data
+        fields["topk_weights"] = None if weights is None else views[1].data
+        fields["tokens_per_rank"] = step.shape.rows
+        fields["hidden_states_scale"] = None if scales is None else scales.data
+        fields["eplb_gathered_stats"] = None if step.stats is None else step.stats.data
+        return result
 
     def _wait(self) -> None:
         self._exchange.wait()
