@@ -68,7 +68,8 @@ class Problem:
         return create_layer(*given, redundant_experts=spare, comm_backend=self.context.comm)
 
     def time(self, step: Callable[[], object]) -> float:
-        return time_step(self.context, step, 1 if self.context.device.type == "cpu" else 4)
+        repeats = max(4, 2048 // self.count)  # A graph must outlast the host's launch loop.
+        return time_step(self.context, step, 1 if self.context.device.type == "cpu" else repeats)
 
     def time_layer(self, layer: ep.MoELayer, batch: tuple[Tensor, Tensor, Tensor]) -> float:
         latest: dict[str, Tensor] = {}
