@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from mnnvl_memory.timing import capture_graph
 from moe_a2a import ExpertPlacement
 
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+GRANITE_RECORDING = Path(__file__).parents[3] / "benchmarks/data/granite_routing.safetensors"
 
 
 class Batch(NamedTuple):

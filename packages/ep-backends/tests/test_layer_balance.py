@@ -6,7 +6,8 @@ from unittest import mock
 
 import pytest
 import torch
-from layer_support import Model, Replayed, imbalance, run
+from layer_support import GRANITE_RECORDING, Model, Replayed, imbalance, run
+from safetensors import safe_open
 
 import ep_backends as ep
 from mnnvl_memory import SetupError
@@ -82,6 +83,27 @@ def test_one_rebalance_evens_out_three_hot_experts_and_a_graph_follows(device, f
             return results
 
     model.verify([it for results in run_ranks(on_rank, 4, device=device) for it in results])
+
+
+def test_one_rebalance_evens_out_the_most_skewed_layer_of_granite(device):
+    ranks, model = 8, Model.random(32, 32, 16, 8)
+    with safe_open(GRANITE_RECORDING, "pt") as file:
+        layers = file.get_tensor("topk_ids").int()
+    all_ids = max(layers, key=lambda ids: imbalance(ids.flatten().bincount().view(ranks, -1)))
+
+    def on_rank(context):
+        ids = all_ids[context.rank :: ranks].contiguous()
+        batch = model.batch(len(ids), context.rank)._replace(ids=ids)
+        with model.create(context, len(all_ids[::ranks]), redundant_experts=8) as layer:
+            replayed = Replayed(context, layer, batch)
+            results = [replayed(context, batch)]
+            assert imbalance(layer.expert_load()) > 1.5
+            layer.rebalance()
+            results.append(replayed(context, batch))
+            assert imbalance(layer.expert_load()) < 1.15
+            return results
+
+    model.verify([it for results in run_ranks(on_rank, ranks, device=device) for it in results])
 
 
 def test_only_slots_that_change_are_written_and_a_steady_load_moves_nothing():

@@ -1,16 +1,14 @@
 """One MoE layer of a real model, on its recorded tokens. Only `./run test -s granite` runs it."""
 
 import os
-from pathlib import Path
 
 import pytest
-from layer_support import Batch, Model, run, to_blocks
+from layer_support import GRANITE_RECORDING, Batch, Model, run, to_blocks
 from safetensors import safe_open
 
 import ep_backends as ep
 from mnnvl_memory.local import run_ranks
 
-RECORDING = Path(__file__).parents[3] / "benchmarks/data/granite_routing.safetensors"
 RANKS = 8
 
 pytestmark = pytest.mark.skipif(
@@ -36,7 +34,7 @@ def real_weights(name, layer, fp8):
     ("fp8", "backend"), [(False, "auto"), (True, "auto"), (True, "nvlink_one_sided")]
 )
 def test_a_real_layer_matches_fp64(device, fp8, backend):
-    with safe_open(RECORDING, "pt") as file:
+    with safe_open(GRANITE_RECORDING, "pt") as file:
         name, layer = file.metadata()["model"], int(file.get_tensor("sample_layers")[-1])
         parts = "hidden_states", "topk_ids", "topk_weights"
         x, ids, weights = (file.get_tensor(f"sample_{it}")[-1] for it in parts)
