@@ -6,6 +6,7 @@ import json
 import math
 import statistics
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -71,66 +72,74 @@ def print_beside_peer(title: str, sweeps: dict[str, list[Row]]) -> None:
     )
 
 
-def print_comparisons(results: Row) -> None:
-    print_beside_peer("Ranks x SMs", {"8 x 16": results["targets"], **results.get("lanes", {})})
-    if "in_use" in results:
-        print_beside_peer("With an expert, and with skewed routing", results["in_use"])
+def print_ratios(title: str, sweeps: dict[str, list[Row]]) -> None:
     table(
-        "Other shapes, in place / copied",
-        ["Shape", *(row["tokens"] for row in results["targets"])],
+        f"{title}, in place / copied",
+        ["Tokens a rank", *(row["tokens"] for row in next(iter(sweeps.values())))],
         [
             [name, *(" / ".join(ratio(row, it) for it in PLACES) for row in rows)]
-            for name, rows in results["shapes"].items()
+            for name, rows in sweeps.items()
         ],
     )
-    pipeline = [
-        (row["tokens"], min(row["peer"].values()), row["ours"]) for row in results["pipeline"]
-    ]
-    table(
-        f"The whole exchange: {statistics.geometric_mean(it[1] / it[2] for it in pipeline):.2f}×",
-        ["Tokens a rank", "FlashInfer + torch.compile", "Ours", "Ratio"],
-        [[tokens, us(peer), us(ours), f"{peer / ours:.2f}×"] for tokens, peer, ours in pipeline],
-    )
+
+
+def print_targets(rows: list[Row]) -> None:
+    print_beside_peer("Ranks x SMs", {"8 x 16": rows})
     table(
         "Workspace bytes",
         ["Tokens a rank", "Protocol", "FlashInfer", "Ours"],
         [
             [row["tokens"], name, peer["bytes"], peer["our_bytes"]]
-            for row in results["targets"]
+            for row in rows
             for name, peer in row["peer"].items()
         ],
     )
 
 
-def print_own_figures(results: Row) -> None:
+def print_pipeline(rows: list[Row]) -> None:
+    rounds = [(row["tokens"], min(row["peer"].values()), row["ours"]) for row in rows]
+    table(
+        f"The whole exchange: {statistics.geometric_mean(it[1] / it[2] for it in rounds):.2f}×",
+        ["Tokens a rank", "FlashInfer + torch.compile", "Ours", "Ratio"],
+        [[tokens, us(peer), us(ours), f"{peer / ours:.2f}×"] for tokens, peer, ours in rounds],
+    )
+
+
+def print_protocols(rows: list[Row]) -> None:
     names = ("fence", "cake", "sentinel")
     table(
         "Protocols, in place / copied",
         ["Tokens a rank", *names],
         [
             [row["tokens"], *(" / ".join(us(row[name][it]) for it in PLACES) for name in names)]
-            for row in results["protocols"]
+            for row in rows
         ],
     )
-    if "deep_ep" in results:
-        rounds = [(row["tokens"], row["low_latency"], row["grouped"]) for row in results["deep_ep"]]
-        table(
-            "Through DeepEP's interface",
-            ["Tokens a rank", "Low-latency calls", "Grouped calls", "Cost"],
-            [[tokens, us(low), us(own), f"{low / own:.2f}×"] for tokens, low, own in rounds],
-        )
-    for suite in ("sms", "scaling", "capacity", "host"):
-        typer.echo(f"\n{suite}: {results[suite]}")
+
+
+def print_deep_ep(rows: list[Row]) -> None:
+    rounds = [(row["tokens"], row["low_latency"], row["grouped"]) for row in rows]
     table(
-        "A model of 72 ranks",
-        ["Tokens a rank", "fence", "sentinel", "CFT"],
-        [[tokens, *projection(tokens)] for tokens in (1, 8, 32, 128, 2048)],
+        "Through DeepEP's interface",
+        ["Tokens a rank", "Low-latency calls", "Grouped calls", "Cost"],
+        [[tokens, us(low), us(own), f"{low / own:.2f}×"] for tokens, low, own in rounds],
     )
+
+
+PRINTERS: dict[str, Callable[[Any], None]] = {
+    "targets": print_targets,
+    "lanes": partial(print_beside_peer, "Ranks x SMs"),
+    "in_use": partial(print_ratios, "With an expert, and with skewed routing"),
+    "shapes": partial(print_ratios, "Other shapes"),
+    "pipeline": print_pipeline,
+    "protocols": print_protocols,
+    "deep_ep": print_deep_ep,
+}
 
 
 def draw(results: Row, folder: Path) -> None:
     caption = f"8 ranks on one {results['gpu']}: NVLink is not measured"
-    rows, budgets = results["targets"], results["sms"]
+    rows = results["targets"]
     panels = {
         f"µs a round, {place.replace('_', ' ')}": {
             "FlashInfer": [best_peer(row, place) for row in rows],
@@ -138,31 +147,35 @@ def draw(results: Row, folder: Path) -> None:
         }
         for place in PLACES
     }
+    folder.mkdir(parents=True, exist_ok=True)
     save_plot(
         folder / "a2a-tokens.png", caption, "tokens a rank", [it["tokens"] for it in rows], panels
     )
-    speeds = {
-        place.replace("_", " "): [100 * rows[-1]["ours"][place] / row[place] for row in budgets]
-        for place in PLACES
-    }
-    sms = [row["sms"] for row in budgets]
-    save_plot(
-        folder / "a2a-sms.png",
-        caption,
-        "SMs a rank",
-        sms,
-        {"% of default speed, 2048 tokens": speeds},
-    )
+    if budgets := results.get("sms"):
+        speeds = {
+            place.replace("_", " "): [100 * rows[-1]["ours"][place] / it[place] for it in budgets]
+            for place in PLACES
+        }
+        sms, title = [it["sms"] for it in budgets], "% of default speed, 2048 tokens"
+        save_plot(folder / "a2a-sms.png", caption, "SMs a rank", sms, {title: speeds})
 
 
 def main(results_file: Path, plots: Path = Path("docs/images")) -> None:
     results = json.loads(results_file.read_text())
     if results["version"] != VERSION:
         raise typer.BadParameter(f"{results_file} has version {results['version']}, not {VERSION}")
-    print_comparisons(results)
-    print_own_figures(results)
-    plots.mkdir(parents=True, exist_ok=True)
-    draw(results, plots)
+    for name, result in results.items():
+        if name in PRINTERS:
+            PRINTERS[name](result)
+        else:
+            typer.echo(f"\n{name}: {result}")
+    table(
+        "A model of 72 ranks",
+        ["Tokens a rank", "fence", "sentinel", "CFT"],
+        [[tokens, *projection(tokens)] for tokens in (1, 8, 32, 128, 2048)],
+    )
+    if "targets" in results:
+        draw(results, plots)
 
 
 if __name__ == "__main__":
