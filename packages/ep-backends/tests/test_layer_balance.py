@@ -100,7 +100,9 @@ def test_one_rebalance_evens_out_the_most_skewed_layer_of_granite(device):
             assert imbalance(layer.expert_load()) > 1.5
             layer.rebalance()
             results.append(replayed(context, batch))
-            assert imbalance(layer.expert_load()) < 1.15
+            load = layer.expert_load()
+            assert load.sum(dim=1).all()  # `imbalance` would overlook an idle rank.
+            assert imbalance(load) < 1.15
             return results
 
     model.verify([it for results in run_ranks(on_rank, ranks, device=device) for it in results])
