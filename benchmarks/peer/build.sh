@@ -18,13 +18,14 @@ internal=$data/csrc/nv_internal
 python "$here/patch.py" $data
 
 ffi=$(python -c "import importlib.util as u; print(u.find_spec('tvm_ffi').submodule_search_locations[0])")
+wheel_libraries=$(dirname "$(command -v nvcc)")/../lib  # nvcc from PyPI does not look there.
 compile() {
   nvcc -std=c++17 -O3 -use_fast_math -DNDEBUG -w -Xcompiler -fPIC --expt-relaxed-constexpr \
     -static-global-template-stub=false -gencode arch=compute_90a,code=sm_90a \
     -DENABLE_BF16 -DFLASHINFER_ENABLE_{F16,BF16,FP8_E4M3,FP8_E5M2} \
     -I$data/{include,csrc,spdlog/include,cutlass/include} -I$internal -I$internal/include \
     -I"$ffi/include" -I"$(dirname "$(find cublas -name cublasLt.h)")" \
-    -shared -L"$ffi/lib" -ltvm_ffi "$@"
+    -shared -L"$ffi/lib" -L"$wheel_libraries" -ltvm_ffi "$@"
 }
 compile -o "$out/a2a.so" $data/csrc/nvlink_one_sided_{alltoall,sentinel}.cu \
   $internal/tensorrt_llm/kernels/moe/communication/moeAlltoAllKernels.cu \
