@@ -8,6 +8,7 @@
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 
+#include <cfloat>
 #include <cstdint>
 #include <cstring>
 #include <mnnvl/peers.cuh>
@@ -221,13 +222,35 @@ __device__ __forceinline__ Bytes<N> quantize_fp8(const float (&values)[N], float
   return to_e4m3(scaled);
 }
 
+// Divides a block's values by its scale, with one reciprocal for all. A product alone would tip the
+// many BF16 values that lie half way between two codes, so one correction rounds it as `/` would.
+class BlockDivisor {
+ public:
+  __device__ explicit BlockDivisor(float scale)
+      : boost_(scale < 0x1p-40f ? 0x1p80f : 1.0f),
+        inverse_(1.0f / (scale * boost_)),
+        finite_scale_(fminf(scale * boost_, FLT_MAX)) {}
+
+  __device__ __forceinline__ float divide(float value) const {
+    const float boosted = value * boost_, estimate = boosted * inverse_;
+    const float remainder = fmaf(-estimate, finite_scale_, boosted);
+    return copysignf(fmaf(remainder, inverse_, estimate), value);  // The sum would turn -0 into +0.
+  }
+
+ private:
+  const float boost_;  // Keeps the inverse from overflowing, and the remainder from underflowing.
+  const float inverse_;
+  const float finite_scale_;
+};
+
 template <int N>
 __device__ __forceinline__ Quantized<Bytes<N>, float> quantize_block_fp8(const float (&values)[N]) {
   const float scale = shared_amax(values, kBlockFp8Size / N) / kE4m3Max;
   if (scale == 0.0f) return {};
+  const BlockDivisor divisor(scale);
   float scaled[N];
 #pragma unroll
-  for (int i = 0; i < N; ++i) scaled[i] = values[i] / scale;
+  for (int i = 0; i < N; ++i) scaled[i] = divisor.divide(values[i]);
   return {to_e4m3(scaled), scale};
 }
 

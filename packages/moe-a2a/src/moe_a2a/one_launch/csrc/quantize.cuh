@@ -1,4 +1,4 @@
-// Block FP8 without a division for each value, which would keep the tensor cores waiting.
+// The activations' block FP8, without a division, which would keep the tensor cores waiting.
 #pragma once
 
 #include <cfloat>
@@ -15,18 +15,6 @@ struct BlockScale {
   __device__ static BlockScale roughly(float amax) {
     const float scale = amax * (1 / formats::kE4m3Max);
     return {scale, scale >= FLT_MIN ? __fdividef(1.0f, scale) : 0.0f};
-  }
-
-  __device__ static BlockScale exactly(float amax) {
-    const float scale = amax / formats::kE4m3Max;
-    return {scale, scale >= FLT_MIN ? __frcp_rn(scale) : 0.0f};
-  }
-
-  // One correction gives the rounded quotient. BF16 values often lie half way between two codes,
-  // and so fall as in formats::quantize_block_fp8.
-  __device__ __forceinline__ float divide(float value) const {
-    const float estimate = value * inverse;
-    return fmaf(fmaf(-estimate, scale, value), inverse, estimate);
   }
 };
 

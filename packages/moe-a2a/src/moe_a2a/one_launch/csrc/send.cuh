@@ -2,7 +2,6 @@
 #pragma once
 
 #include "block.cuh"
-#include "quantize.cuh"
 
 namespace moe_a2a::one_launch {
 
@@ -93,14 +92,10 @@ __device__ __forceinline__ uint32_t lanes_that_send(const Args& args, Route rout
 
 // Sixteen BF16 values, of which eight neighbouring lanes make a block.
 __device__ __forceinline__ formats::Quantized<uint4, float> quantize(const uint4 (&vectors)[2]) {
-  float halves[2][8], quotients[16];
+  float halves[2][8];
   formats::unpack<__nv_bfloat16>(vectors[0], halves[0]);
   formats::unpack<__nv_bfloat16>(vectors[1], halves[1]);
-  const auto& values = reinterpret_cast<const float (&)[16]>(halves);
-  const BlockScale block = BlockScale::exactly(formats::shared_amax(values, kBlock / 16));
-#pragma unroll
-  for (int i = 0; i < 16; ++i) quotients[i] = block.divide(values[i]);
-  return {formats::to_e4m3(quotients), block.scale};
+  return formats::quantize_block_fp8(reinterpret_cast<const float (&)[16]>(halves));
 }
 
 // The first `blocks` call this. A warp takes 2048 values of a token at a time.
