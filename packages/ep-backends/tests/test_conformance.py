@@ -184,6 +184,7 @@ def test_rows_grouped_by_expert(variant, device, ranks, experts):
         Round((1, 2), 1024, top_k=3, alignment=1),
         Round((70, 0, 9), 45, top_k=3, alignment=16, routing="dirty", weights=torch.bfloat16),
         Round(0, top_k=1, alignment=4),
+        Round((5, 2), 256, top_k=3, alignment=2, combine=F16),
         Round(6, 128, top_k=2, alignment=128, format="MXFP8", layout=SfLayout.layout_128x4),
         Round((400, 3), 20, top_k=3, alignment=1, routing="one_expert", combine=F32, weights=F16),
     ]

@@ -104,8 +104,7 @@ def cut_combine(
     blocks = min(tasks, options.sms)
     workers = _grid.workers_for(tasks, blocks, _MOST_STAGING_WORKERS, gated=True)
     _grid.check_task_count(tasks, _MOST_WAVES * blocks * workers)
-    wire = "" if _grid.has_whole_vectors(shape.row_bytes) else "narrow_"
-    kernel = f"fence_combine_{'fp8_' if shape.low_precision else wire}{name}"
+    kernel = f"fence_combine_{_staging_variant(shape)}{name}"
     in_place = None
     if _grid.can_be_pushed(shape):
         grid = Grid(blocks, _grid.workers_for(tasks, blocks, _MOST_PULLING_WORKERS))
@@ -117,3 +116,12 @@ def cut_combine(
         prefetches=options.budgeted and is_long and not shape.grouped,
         span=span,
     )
+
+
+def _staging_variant(shape: CombineShape) -> str:
+    if shape.low_precision:
+        return "fp8_"
+    if not _grid.has_whole_vectors(shape.row_bytes):
+        return "narrow_"
+    is_usual = shape.grouped and not shape.weighs_late and shape.dtype.itemsize == 2
+    return "grouped_" if is_usual else ""

@@ -25,6 +25,10 @@ constexpr int kPicksInFlight = 4;
 constexpr int kWavesAhead = 2;  // Enough to hide a release; more would not stay in L2.
 [[maybe_unused]] constexpr int kWideSpan = 4;
 
+// What a kernel can stage. The usual grouped step has its own, because the code for weights that
+// come late slows it even when that does not run.
+enum Sources { kAnySource, kWeighedPicks };
+
 // For lane i, the presence bits of source `base + i` for the group that holds `token`.
 __device__ __forceinline__ uint32_t presence_word(const Step& step, int base, int token) {
   const bool exists = base + lane() < step.ranks() && token < step.rows.value;
@@ -86,7 +90,7 @@ __device__ __forceinline__ void stage_rows(const CombineArgs& args,
 }
 
 // Stages, for each source, the weighted sum of its token's picks among the grouped rows.
-template <class Wire>
+template <class Wire, Sources kSources>
 __device__ __forceinline__ void stage_weighted_sums(const CombineArgs& args,
                                                     const Piece<typename Wire::Bits>& piece) {
   const Step& step = args.step;
@@ -106,7 +110,7 @@ __device__ __forceinline__ void stage_weighted_sums(const CombineArgs& args,
     Pick pick = {-1};
     if (place.quotient < step.ranks()) {
       pick = args.picks[step.row(place.quotient, piece.token) * step.top_k() + place.remainder];
-      if (args.weights_offset != 0) {
+      if (kSources == kAnySource && args.weights_offset != 0) {
         LateWeight weight(args, place.quotient, piece.token, place.remainder);
         if (pick.slot >= 0) pick.weight *= weight.await(step);
       }
@@ -272,11 +276,14 @@ __device__ __forceinline__ void acquire_waves(const CombineArgs& args, Progress&
 }
 
 // A worker stages a task of each wave, and pulls a task of the wave a few before.
-template <class Wire, int kSpan>
+template <class Wire, int kSpan, Sources kSources>
 __device__ __forceinline__ void stage_and_pull(const CombineArgs& args, Progress& progress) {
   const Step& step = args.step;
   const Share share = worker_share(step);
-  if (kSpan == 1 && args.weights != nullptr) LateWeight::send_all(args, reversed(share));
+  const bool is_grouped = kSources == kWeighedPicks || (kSpan == 1 && args.picks != nullptr);
+  if (kSources == kAnySource && kSpan == 1 && args.weights != nullptr) {
+    LateWeight::send_all(args, reversed(share));
+  }
   PullQueue queue(step);
   uint32_t presence = presence_word(step, 0, step.pieces.divide(share.first).quotient);
   const int tasks = step.control->most_tokens * step.pieces.value;
@@ -291,8 +298,8 @@ __device__ __forceinline__ void stage_and_pull(const CombineArgs& args, Progress
           presence_word(step, 0, step.pieces.divide(task + share.stride).quotient);
       if (task < tasks) {
         const Piece<typename Wire::Bits> piece(args, task, kSpan);
-        kSpan > 1 || args.picks == nullptr ? stage_rows<Wire, kSpan>(args, piece, presence)
-                                           : stage_weighted_sums<Wire>(args, piece);
+        is_grouped ? stage_weighted_sums<Wire, kSources>(args, piece)
+                   : stage_rows<Wire, kSpan>(args, piece, presence);
       }
       if (args.prefetches && task + share.stride < tasks) {
         const Piece<typename Wire::Bits> next(args, task + share.stride, kSpan);
@@ -316,7 +323,7 @@ __device__ __forceinline__ void stage_and_pull(const CombineArgs& args, Progress
   }
 }
 
-template <class Wire, int kSpan = 1>
+template <class Wire, int kSpan = 1, Sources kSources = kAnySource>
 __global__ void __maxnreg__(80) fence_combine(const __grid_constant__ CombineArgs args) {
   __shared__ Progress progress;
   const Step& step = args.step;
@@ -327,7 +334,7 @@ __global__ void __maxnreg__(80) fence_combine(const __grid_constant__ CombineArg
   __syncthreads();
   enter_grid(args);
   if (is_control_warp()) return acquire_waves(args, progress);
-  if (!is_gate_warp(step)) return stage_and_pull<Wire, kSpan>(args, progress);
+  if (!is_gate_warp(step)) return stage_and_pull<Wire, kSpan, kSources>(args, progress);
   if (step.sends && args.stages) release_waves(args, progress);
 }
 
@@ -338,6 +345,8 @@ const Registered registered[] = {
     {"fence_combine_bfloat16", fence_combine<ExactWire<__nv_bfloat16>>},
     {"fence_combine_float16", fence_combine<ExactWire<__half>>},
     {"fence_combine_float32", fence_combine<ExactWire<float>>},
+    {"fence_combine_grouped_bfloat16", fence_combine<ExactWire<__nv_bfloat16>, 1, kWeighedPicks>},
+    {"fence_combine_grouped_float16", fence_combine<ExactWire<__half>, 1, kWeighedPicks>},
 #if MOE_A2A_RANKS <= 2 || MOE_A2A_TOP_K <= 2
     {"fence_combine_in_place_spanning_bfloat16", fence_combine_in_place<__nv_bfloat16, kWideSpan>},
     {"fence_combine_in_place_spanning_float16", fence_combine_in_place<__half, kWideSpan>},
