@@ -18,14 +18,14 @@ struct Picks {
   uint32_t phase;  // Where this rank's tickets start.
   bool ids_are_int64;
 
-  // -1 for an id that names no expert.
+  // -1 for an id that names no expert. No branch waits for a load, so many can be in flight.
   __device__ __forceinline__ int slot(uint32_t token, int pick) const {
     const uint32_t index = token * top_k + pick;
     const int64_t id = ids_are_int64 ? static_cast<const int64_t*>(ids)[index]
                                      : static_cast<const int32_t*>(ids)[index];
-    if (id < 0 || id >= experts) return -1;
+    const int unknown = -(static_cast<uint64_t>(id) >= experts), expert = id & ~unknown;
     const uint32_t ticket = (token * kTokenStep + phase) >> (32 - kTicketBits);
-    return table == nullptr ? id : table[(id << kTicketBits) + ticket];
+    return (table == nullptr ? expert : table[(expert << kTicketBits) + ticket]) | unknown;
   }
 };
 
