@@ -16,7 +16,7 @@ from . import _abi
 LAYOUT_VERSION = 1
 _ALIGNMENT = 1024
 # The rows for an eighth of each rank's experts travel first. Those experts then run for longer
-# than the other rows take on a link. Rounding up would let one spare slot delay the first tile.
+# than the other rows take on a link.
 _EARLY_PART = 8
 
 
@@ -69,7 +69,7 @@ class LayerLayout:
             starts_pitch=self.most_local + 1,
             row_lines=_lines(self.hidden),
             inner_lines=_lines(self.intermediate),
-            early_experts=max(round(self.most_local / _EARLY_PART), 1),
+            early_experts=ceil_div(self.most_local, _EARLY_PART),
         )
 
     @functools.cached_property
