@@ -122,11 +122,11 @@ def time_balance(problem: Problem, spare: int, hot: int) -> Row:
     with problem.layer() as plain, problem.layer(spare) as spared:
         for layer in plain, spared:
             problem.time_layer(layer, uniform)
-        # In turns, since the GPU's clock drifts by more than they differ.
-        turns = [
-            [problem.time(partial(layer, *uniform)) for layer in (plain, spared)] for _ in range(5)
-        ]
-        medians = map(statistics.median, zip(*turns, strict=True))
+        # The GPU's clock drifts by more than they differ, so each goes first as often as the other.
+        times: dict[ep.MoELayer, list[float]] = {plain: [], spared: []}
+        for layer in (plain, spared, spared, plain) * 4:
+            times[layer].append(problem.time(partial(layer, *uniform)))
+        medians = map(statistics.median, times.values())
         row = dict(zip(("uniform µs", "uniform, spare slots µs"), medians, strict=True))
     with problem.layer(spare) as layer:
         row["skewed µs"] = problem.time_layer(layer, problem.batch(1, hot))
