@@ -12,7 +12,7 @@ import torch
 from engine_support import BF16, EXPERTS, HIDDEN, RANKS, TOP_K
 from test_vllm import start_vllm
 
-from ep_backends._mega_layer import MegaLayer
+from ep_backends._engines.mega_layer import MegaLayer
 from mnnvl_memory.local import run_ranks
 from mnnvl_memory.workspace import Workspace
 

@@ -6,7 +6,8 @@ from unittest import mock
 
 import pytest
 
-from ep_backends import _deep_ep_plugin, deep_ep
+from ep_backends import deep_ep
+from ep_backends._engines import _deep_ep_plugin
 
 
 @pytest.fixture(autouse=True)

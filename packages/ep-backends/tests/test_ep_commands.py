@@ -270,7 +270,7 @@ def test_against_gives_no_time_to_a_wrong_answer(against):
 @pytest.mark.parametrize(
     ("option", "fault", "reason"),
     [
-        ("--backend=cake", "overlay", "not FlashInfer's own, but from ep_backends.plugin"),
+        ("--backend=cake", "overlay", "not FlashInfer's own, but from ep_backends._engines.moe_ep"),
         ("--backend=torch_distributed", "registry", "not FlashInfer's own, but from ep_backends"),
         ("--expert-size=32", "", "no grouped dispatch"),
     ],

@@ -8,8 +8,8 @@ import torch
 from layer_support import Model, Replayed, run
 
 import ep_backends as ep
-from ep_backends import _mega_plugin
-from ep_backends._mega_layer import MegaLayer
+from ep_backends._engines import mega_plugin
+from ep_backends._engines.mega_layer import MegaLayer
 from mnnvl_memory import InvalidSetupError
 from mnnvl_memory.local import run_ranks
 
@@ -206,12 +206,12 @@ def test_a_call_fills_the_given_output_and_refuses_what_it_cannot_honour():
 
 @pytest.fixture
 def flashinfer():
-    _mega_plugin._log_once.cache_clear()
+    mega_plugin._log_once.cache_clear()
     return SimpleNamespace(MoEEpMegaLayer=TheirLayer, Sm90PullFp8MegaMoeConfig=BlockFp8Config)
 
 
 def test_block_fp8_is_ours_and_the_log_says_so_once(flashinfer, caplog):
-    (choose,) = _mega_plugin.replacements(flashinfer).values()
+    (choose,) = mega_plugin.replacements(flashinfer).values()
 
     def on_rank(context):
         for clamp in None, 7.0:
@@ -236,7 +236,7 @@ def test_block_fp8_is_ours_and_the_log_says_so_once(flashinfer, caplog):
     ],
 )
 def test_anything_else_reaches_flashinfer_unchanged(flashinfer, caplog, changes, reason):
-    (choose,) = _mega_plugin.replacements(flashinfer).values()
+    (choose,) = mega_plugin.replacements(flashinfer).values()
     context = SimpleNamespace(world_size=1, rank=0, device="cpu")
     given = arguments(context, **{"weights": object(), **changes})
     layer = choose(*given)
@@ -248,5 +248,5 @@ def test_anything_else_reaches_flashinfer_unchanged(flashinfer, caplog, changes,
 
 def test_a_class_that_does_not_fit_is_left_alone(flashinfer, caplog, monkeypatch):
     monkeypatch.setattr(TheirLayer, "destroy", lambda self, wait=True: None)
-    assert _mega_plugin.replacements(flashinfer) == {}
+    assert mega_plugin.replacements(flashinfer) == {}
     assert "MoEEpMegaLayer.destroy takes wait, and ours does not" in caplog.text

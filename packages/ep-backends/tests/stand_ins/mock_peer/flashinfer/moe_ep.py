@@ -95,7 +95,7 @@ def create_communication(bootstrap, params, backend, **options):
 
 
 if FAULT == "overlay":
-    from ep_backends import plugin
+    from ep_backends._engines import moe_ep
 
     # What the plugin puts here, without its check of the signatures that this mock leaves out.
-    globals().update(plugin._replacements(sys.modules[__name__]))
+    globals().update(moe_ep._replacements(sys.modules[__name__]))

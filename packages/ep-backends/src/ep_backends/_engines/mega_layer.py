@@ -17,7 +17,7 @@ from mnnvl_memory.devices import resolve_device
 from mnnvl_memory.settings import whole_number
 from mnnvl_memory.votes import bounded, vote
 
-from . import BootstrapConfig, MoEEpCommParams, MoELayer, MoEWeightPack
+from .. import BootstrapConfig, MoEEpCommParams, MoELayer, MoEWeightPack
 
 # Fields of `MoEEpTensors` for other formats. Leaving one out in silence would change the result.
 _FOREIGN_INPUTS = (

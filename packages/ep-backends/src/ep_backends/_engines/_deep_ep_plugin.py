@@ -9,7 +9,7 @@ import sys
 
 from mnnvl_memory import settings
 
-from . import deep_ep
+from .. import deep_ep
 
 logger = logging.getLogger("ep_backends.plugin")
 

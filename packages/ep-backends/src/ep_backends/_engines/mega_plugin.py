@@ -12,7 +12,7 @@ from typing import Any
 
 from mnnvl_memory.overlay import misfits
 
-from ._mega_layer import MegaLayer
+from .mega_layer import MegaLayer
 
 logger = logging.getLogger("ep_backends.plugin")
 

@@ -1,0 +1,1 @@
+"""What changes with the releases of vLLM, SGLang and FlashInfer. `plugin` is the way in."""
