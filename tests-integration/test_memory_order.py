@@ -6,6 +6,7 @@ No run on one GPU can tell `.gpu` from `.sys`. `mutate_fences.py` shows that the
 import dataclasses
 import functools
 import re
+from pathlib import Path
 
 import pytest
 from ptx_flow import kernels_in
@@ -28,6 +29,7 @@ PUTS = {
     "mbarrier.try_wait.parity.phase_type::primary.acquire.cta.shared::cta.b64",
     ASYNC_SHARED,
 }
+ALL_REDUCE = {"pipelined.*TwoShot": {PUBLISH, ACQUIRE, ALIAS}, "": {ALIAS}}
 #: For each source, the ordering instructions of its kernels, by the first name that matches.
 ORDERINGS = {
     "roll_call": {"": {ACQUIRE, RELEASE}},
@@ -43,8 +45,15 @@ ORDERINGS = {
     "cft": {"cft_dispatch": {ACQUIRE, RELEASE, *PUTS, ASYNC}, "": {ACQUIRE, *PUTS, ARRIVE}},
     "two_sided": {"8exchange": {PUBLISH, "ld.acquire.sys.global.u64"}, "": set()},
     "layer": {"": {ACQUIRE, RELEASE, ARRIVE, ASYNC_SHARED, *TILES}},
-    "all_reduce_bfloat16": {"pipelined.*TwoShot": {PUBLISH, ACQUIRE, ALIAS}, "": {ALIAS}},
+    "all_reduce_bfloat16": ALL_REDUCE,
+    "bfloat16_only": ALL_REDUCE,
+    "by_token": ALL_REDUCE,
 }
+#: Sources whose kernels are those of a listed source, for another dtype.
+TWINS = {"all_reduce_half", "all_reduce_float"}
+#: Sources with no kernel, or with kernels that wait for no peer and publish nothing.
+LOCAL = {"bindings", "received_rows", "activate", "route"}
+SLOW = {"bfloat16_only", "by_token"}
 SOURCES = {
     "two_sided" if library.name.endswith("two_sided") else source.stem: dataclasses.replace(
         library, sources=[source]
@@ -79,7 +88,14 @@ def assert_all_are(instructions, opcode):
     assert [it for it in instructions if opcode not in it] == []
 
 
-@pytest.mark.parametrize("source", ORDERINGS)
+def test_every_source_is_checked_here_or_exempt():
+    sources = Path(__file__).parents[1].glob("packages/*/src/**/*.cu")
+    assert {it.stem for it in sources} == {*ORDERINGS, *TWINS, *LOCAL} - {"two_sided"}
+
+
+@pytest.mark.parametrize(
+    "source", [pytest.param(it, marks=[pytest.mark.slow] * (it in SLOW)) for it in ORDERINGS]
+)
 def test_each_kernel_orders_memory_at_the_scopes_of_its_protocol(source):
     for kernel in compiled(source):
         wanted = next(it for name, it in ORDERINGS[source].items() if re.search(name, kernel.name))

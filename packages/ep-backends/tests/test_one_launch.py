@@ -219,7 +219,7 @@ def test_auto_leaves_the_kernel_to_layers_that_have_the_gpu_to_themselves(monkey
         for reason, model, options in (
             ("needs block-FP8", bf16, {}),
             ("does not take sync_protocol", fp8, {"sync_protocol": "fence"}),
-            ("at most 256 experts a rank", Model.random(257, 128, 128, 1, fp8=True), {}),
+            ("at most 256 experts per rank", Model.random(257, 128, 128, 1, fp8=True), {}),
         ):
             with pytest.raises(InvalidSetupError, match=reason):
                 chosen(model, backend="one_launch", **options)

@@ -106,10 +106,11 @@ class OneLaunch:
         tensors = x, ids.contiguous(), weights.float().contiguous(), x.new_empty(x.shape)
         capacity = self.params.max_tokens_per_rank
         if most_tokens <= capacity:
-            self._kernel(*tensors)
+            self._kernel(*tensors, 0)
         else:
             for start in range(0, most_tokens, capacity):
-                self._kernel(*(it[start : start + capacity] for it in tensors))
+                x, ids, weights, output = (it[start : start + capacity] for it in tensors)
+                self._kernel(x, ids, weights, output, 0)
         return tensors[-1]
 
     def recover(self, active_ranks: Iterable[int], comm: CommBackend) -> None:

@@ -64,9 +64,10 @@ class Args(Structure):
         ("shape", Shape),
         ("activation", Activation),
         ("rank", c_int32),
+        ("label", c_uint32),
         ("late_senders", c_int32),
         ("interleaved", c_bool),
-        ("padding", c_bool * 55),  # ctypes cannot align a struct to 64 bytes.
+        ("padding", c_bool * 51),  # ctypes cannot align a struct to 64 bytes.
     )
 
 

@@ -13,7 +13,7 @@ from mnnvl_memory.sizes import ceil_div, round_up
 from . import _abi
 
 #: Ranks compare this at creation. Raise it with any change to the regions or to the protocol.
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 _ALIGNMENT = 1024
 # The rows for an eighth of each rank's experts travel first. Those experts then run for longer
 # than the other rows take on a link.
@@ -44,13 +44,13 @@ class LayerLayout:
         """What is more than the kernel's tables hold; empty if nothing is."""
         limits = {
             "ranks": (self.world_size, _abi.MAX_RANKS),
-            "experts a rank": (self.most_local, _abi.MAX_LOCAL_EXPERTS),
+            "experts per rank": (self.most_local, _abi.MAX_LOCAL_EXPERTS),
             "experts and ranks together": (
                 self.world_size * (self.most_local + 1),
                 _abi.MAX_STARTS,
             ),
-            "picks a token": (self.top_k, 32),
-            "picks a rank": (self.max_tokens * self.top_k, 1 << _abi.OWNER_SHIFT),
+            "picks per token": (self.top_k, 32),
+            "picks per rank": (self.max_tokens * self.top_k, 1 << _abi.OWNER_SHIFT),
         }
         beyond = (f"at most {most} {name}" for name, (it, most) in limits.items() if it > most)
         return " and ".join(beyond)

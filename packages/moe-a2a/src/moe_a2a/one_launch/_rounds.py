@@ -23,6 +23,7 @@ _BOX = (BLOCK_FP8_SIZE // _GROUP_ROWS, _GROUP_ROWS, BLOCK_FP8_SIZE)
 # From so many values on, the rows take a link long enough to hide some behind the first experts.
 _SPLIT_VALUES = 1 << 19
 _BLOCKS_PER_LATE_SENDER = 4
+_MUST_MATCH = "the order of the layers' calls, and their `runtime_max_tokens_per_rank`,"
 
 
 def obstacle(layout: LayerLayout, experts: Experts) -> str:
@@ -46,7 +47,9 @@ class LayerRounds:
         self, workspace: Tensor, layout: LayerLayout, rank: int, timeout_sec: float
     ) -> None:
         self.workspace, self.layout, self.rank = workspace, layout, rank
-        self.monitor = FaultMonitor(workspace.device, timeout_sec, _abi.PHASES, rank=rank)
+        self.monitor = FaultMonitor(
+            workspace.device, timeout_sec, _abi.PHASES, must_match=_MUST_MATCH, rank=rank
+        )
         self.kernels = LoadedKernels(
             _abi.ONE_LAUNCH, workspace.device, max_shared_bytes=_abi.SHARED_BYTES
         )
@@ -102,9 +105,13 @@ class LayerKernel:
             "layer", args, blocks, _abi.THREADS, _abi.SHARED_BYTES, pdl
         )
 
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, output: Tensor) -> None:
-        """One round. All are contiguous, the rows aligned to 16 bytes, and `weights` FP32."""
+    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, output: Tensor, label: int) -> None:
+        """One round. All are contiguous, the rows aligned to 16 bytes, and `weights` FP32.
+
+        `label` has 32 bits. If the ranks' labels differ, the round fails on all of them.
+        """
         args = self._args
+        args.label = label
         if self._routes is None:
             args.picks = Picks.of(ids, self._layout.slots)
         else:

@@ -4,6 +4,7 @@
 #include <cuda_bf16.h>
 
 #include <mnnvl/formats.cuh>
+#include <mnnvl/pipeline.cuh>
 #include <mnnvl/watchdog.cuh>
 
 #include "picks.cuh"
@@ -74,10 +75,6 @@ struct Shape {
   }
 };
 
-struct alignas(64) TensorMap {
-  uint64_t opaque[16];
-};
-
 struct Args {
   TensorMap weights[kGemms];  // [groups of rows, rows in a group, depth]: see loaders.cuh
   const float* weight_scales[kGemms];
@@ -94,9 +91,10 @@ struct Args {
   Shape shape;
   SwiGlu activation;
   int32_t rank;
+  uint32_t label;        // Whose round this is. All ranks must give the same.
   int32_t late_senders;  // The blocks that send the later experts' rows. With none, all are early.
   bool interleaved;      // The rows of w13 alternate 8 gate and 8 up.
-  bool padding[55];
+  bool padding[51];
 
   template <class T = char>
   __device__ __forceinline__ T* local(int64_t offset) const {

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "args.cuh"
-#include "hopper.cuh"
 
 namespace moe_a2a::one_launch {
 

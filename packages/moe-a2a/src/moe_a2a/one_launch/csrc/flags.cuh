@@ -2,6 +2,9 @@
 //
 // Blocks release to their own GPU, and the last one releases once to all ranks. Ordering is
 // transitive, so its flag covers every block's stores.
+//
+// A flag has the round's label in its high half, and the round's number in its low half. Every rank
+// writes every flag in every round, so that number may wrap.
 #pragma once
 
 #include "block.cuh"
@@ -17,16 +20,17 @@ __device__ __forceinline__ bool is_last_to_finish(const Args& args, Phase phase,
 
 // A rank that has failed says nothing more, so that no peer takes its results for whole.
 __device__ __forceinline__ void announce(const Args& args, Phase first, Phase last) {
-  const uint64_t round = shared().round;
+  const uint64_t flag = uint64_t{args.label} << 32 | static_cast<uint32_t>(shared().round);
   __syncwarp();
   const bool has_failed = args.watchdog.has_tripped();
+  __syncwarp();  // No lane sees a failure that another lane's flag has led to.
   ptx::fence_release_sys();
 #pragma unroll 1
   for (int peer = lane(); peer < args.shape.ranks; peer += kWarpSize) {
     if (has_failed || !shared().is_active(peer)) continue;
     Control& theirs = *args.peers.at<Control>(peer, 0);
     for (int phase = first; phase <= last; ++phase) {
-      ptx::st_flag_relaxed_sys(&theirs.flags[phase][args.rank], round);
+      ptx::st_flag_relaxed_sys(&theirs.flags[phase][args.rank], flag);
     }
   }
 }
@@ -38,21 +42,30 @@ __device__ __forceinline__ Watchdog patient_watchdog(const Args& args) {
   return watchdog;
 }
 
-// False if a rank is missing, or the workspace has failed.
+// False if a rank is missing or has another label, or if the workspace has failed.
 __device__ __forceinline__ bool await_all_ranks(const Args& args, Phase phase) {
   const uint64_t round = shared().round;
   bool arrived = true;
+  int stranger = -1;
 #pragma unroll 1
   for (int peer = lane(); peer < args.shape.ranks; peer += kWarpSize) {
     if (!shared().is_active(peer)) continue;
-    const uint64_t* flag = &args.control().flags[phase][peer];
+    uint64_t flag;
     const Watchdog watchdog = peer == args.rank ? patient_watchdog(args) : args.watchdog;
-    arrived &= watchdog.wait({peer, phase, round},
-                             [&] { return ptx::ld_flag_relaxed_sys(flag) == round; });
+    arrived &= watchdog.wait({peer, phase, round}, [&] {
+      flag = ptx::ld_flag_relaxed_sys(&args.control().flags[phase][peer]);
+      return static_cast<uint32_t>(flag) == static_cast<uint32_t>(round);
+    });
+    if (flag >> 32 != args.label) stranger = peer;
   }
   ptx::fence_acquire_sys();
   __syncwarp();
-  return __all_sync(kWholeWarp, arrived);
+  if (!__all_sync(kWholeWarp, arrived)) return false;
+  // Only now, with its own flags on their way, may this rank fall silent.
+  if (phase != kRoutes || __all_sync(kWholeWarp, stranger < 0)) return true;
+  if (stranger >= 0) args.watchdog.trip(Fault::kMismatch, {stranger, phase, round});
+  __syncwarp();
+  return false;
 }
 
 }  // namespace moe_a2a::one_launch

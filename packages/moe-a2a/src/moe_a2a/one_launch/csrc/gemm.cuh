@@ -8,6 +8,7 @@
 #pragma once
 
 #include "block.cuh"
+#include "wgmma.cuh"
 
 namespace moe_a2a::one_launch {
 

@@ -11,7 +11,11 @@
 // rank's routes, which were sent after that rank's last sums. The set of ranks changes only in a
 // recovery, which gives them new memory.
 //
-// A wait that times out ends the block's tiles. The rank then announces nothing, and gives NaN.
+// Layers share a workspace, so flags carry a label. If two ranks' labels differ, every rank finds
+// one unlike its own among the routes flags, before it computes anything.
+//
+// That, or a wait that times out, ends the block's tiles. The rank then announces nothing more, and
+// gives NaN.
 #include <mnnvl/registry.cuh>
 
 #include "epilogues.cuh"
