@@ -11,9 +11,6 @@ from unittest import mock
 
 import torch
 
-import allreduce_fusion.plugin
-from mnnvl_memory.faults import WarnAfter
-
 RANKS, HIDDEN, EXPERTS, TOP_K = 2, 256, 8, 2
 BF16 = torch.bfloat16
 
@@ -57,11 +54,10 @@ def run_script(script, **environment):
 
 @contextlib.contextmanager
 def one_rank_late(rank):
-    """Shortens the ten minutes, and gives a function that delays rank 1 by more than that."""
-    assert allreduce_fusion.plugin._PATIENCE == 600
+    """Gives a function that delays rank 1 for long enough to be logged."""
     log = BufferingHandler(1000)
     logging.getLogger("mnnvl_memory").addHandler(log)
-    with mock.patch.object(allreduce_fusion.plugin, "_PATIENCE", WarnAfter(0.5)):
+    with mock.patch.dict("os.environ", MNNVL_WARN_SEC="0.5"):
         yield lambda: time.sleep(3 * rank)
     if rank == 0:
         assert any("waited over 0.5 s for rank 1" in it.getMessage() for it in log.buffer)

@@ -16,7 +16,6 @@ import allreduce_fusion.plugin
 import ep_backends as ep
 import ep_backends.plugin
 from mnnvl_memory import settings
-from mnnvl_memory.faults import WarnAfter
 from mnnvl_memory.local import run_ranks
 
 RANKS, TOKENS, HIDDEN = 2, 4, 64
@@ -204,12 +203,12 @@ def test_under_the_plugin_the_all_reduce_only_warns_unless_a_timeout_is_set(
             comm.create_allreduce_fusion_workspace("auto", *shape, torch.bfloat16, **options),
             finalize.MNNVLCuteDSLMoEFinalizeAllReduceWorkspace(*shape, 1, **options),
         )
-        return {(it.timeout_sec, isinstance(it.timeout_sec, WarnAfter)) for it in workspaces}
+        return {it.timeout_sec for it in workspaces}
 
-    assert timeouts() == {(600, True)}
+    assert timeouts() == {86400}
     monkeypatch.setenv("MNNVL_TIMEOUT_SEC", "7")
-    assert timeouts() == {(7, False)}
-    assert timeouts(timeout_sec=3) == {(3, False)}
+    assert timeouts() == {7}
+    assert timeouts(timeout_sec=3) == {3}
 
 
 @pytest.mark.gpu

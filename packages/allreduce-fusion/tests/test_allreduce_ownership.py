@@ -16,7 +16,6 @@ from allreduce_fusion import (
 )
 from allreduce_fusion._round.abi import Transport
 from mnnvl_memory import PeerTimeoutError, SetupError, formats
-from mnnvl_memory.faults import WarnAfter
 from mnnvl_memory.host_signals import HostSignals
 from mnnvl_memory.local import run_ranks
 
@@ -172,9 +171,11 @@ def test_the_environment_sets_what_the_caller_leaves_open(monkeypatch):
         timeout()
 
 
-def test_a_rank_that_is_only_warned_about_is_still_awaited(device, caplog):
+def test_a_rank_that_is_only_warned_about_is_still_awaited(device, caplog, monkeypatch):
+    monkeypatch.setenv("MNNVL_WARN_SEC", "0.1")
+
     def rank(context):
-        with create(context, 4, 256, timeout_sec=WarnAfter(0.1)) as workspace:
+        with create(context, 4, 256) as workspace:
             it = Sum(context, 0, 4, 256)
             context.synchronize()
             time.sleep(context.rank)

@@ -13,7 +13,7 @@ import mnnvl_memory
 from mnnvl_memory import CommBackend, all_ranks_agree
 from mnnvl_memory.comm import resolve_comm
 from mnnvl_memory.devices import DeviceLike, resolve_device
-from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, resolve_timeout
+from mnnvl_memory.faults import resolve_timeout
 from mnnvl_memory.operators import new_handle
 from mnnvl_memory.settings import NUM_SMS, choice, flag, whole_number
 from mnnvl_memory.votes import require_equal, require_same_layout, vote
@@ -39,7 +39,7 @@ class Settings(NamedTuple):
     comm_backend: CommBackend | None
     backend: str
     device: DeviceLike
-    timeout_sec: float
+    timeout_sec: float | None
     num_sms: int | None
     in_switch_reduction: bool = False
 
@@ -240,7 +240,7 @@ class TRTLLMAllReduceFusionWorkspace(AllReduceFusionWorkspace):
         group: dist.ProcessGroup | None = None,
         *,
         device: DeviceLike = None,
-        timeout_sec: float = DEFAULT_TIMEOUT_SEC,
+        timeout_sec: float | None = None,
         num_sms: int | None = None,
     ) -> None:
         ranks = (tp_size, tp_rank, group, comm_backend)
@@ -272,7 +272,7 @@ class MNNVLAllReduceFusionWorkspace(AllReduceFusionWorkspace):
         comm_backend: CommBackend | None = None,
         *,
         device: DeviceLike = None,
-        timeout_sec: float = DEFAULT_TIMEOUT_SEC,
+        timeout_sec: float | None = None,
         num_sms: int | None = None,
     ) -> None:
         def size_buffer(ranks: int) -> int:
@@ -354,7 +354,7 @@ def create_allreduce_fusion_workspace(
     process_group: dist.ProcessGroup | None = None,
     use_fp32_lamport: bool = False,
     device: DeviceLike = None,
-    timeout_sec: float = DEFAULT_TIMEOUT_SEC,
+    timeout_sec: float | None = None,
     num_sms: int | None = None,
     in_switch_reduction: bool = False,
 ) -> AllReduceFusionWorkspace:

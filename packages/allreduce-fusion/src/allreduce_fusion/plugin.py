@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from types import ModuleType
 from typing import Any
 
-from mnnvl_memory import faults, settings
+from mnnvl_memory import settings
 from mnnvl_memory.engines import adopt_defaults, start_plugin
 from mnnvl_memory.overlay import Overlay, misfits
 
@@ -30,7 +30,7 @@ Function = Callable[..., Any]
 
 _CREATE = "create_allreduce_fusion_workspace"
 # FlashInfer waits for ever, so engines let a rank be minutes late while it compiles.
-_PATIENCE = faults.WarnAfter(600)
+_PATIENCE_SEC = 86400
 
 
 def install() -> None:
@@ -54,7 +54,7 @@ def register() -> None:
 
 
 def _patiently(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {"timeout_sec": settings.TIMEOUT_SEC.read() or _PATIENCE, **arguments}
+    return {"timeout_sec": settings.TIMEOUT_SEC.read() or _PATIENCE_SEC, **arguments}
 
 
 def _patient(kind: Any) -> type:

@@ -20,7 +20,6 @@ __all__ = [
     "DEFAULT_TIMEOUT_SEC",
     "Fault",
     "FaultMonitor",
-    "WarnAfter",
     "Watchdog",
     "check_timeout",
     "resolve_timeout",
@@ -28,17 +27,7 @@ __all__ = [
 
 logger = logging.getLogger(__name__)
 
-
-class _Unchosen(int):
-    """A default that can be told from an equal argument, which wins over the environment."""
-
-
-class WarnAfter(float):
-    """A timeout after which a late rank is only logged. The round fails after a day."""
-
-
-DEFAULT_TIMEOUT_SEC = _Unchosen(300)
-_LONGEST_WAIT_SEC = 86400
+DEFAULT_TIMEOUT_SEC = 300.0
 
 
 class Fault(enum.IntEnum):
@@ -76,17 +65,17 @@ class Watchdog(ctypes.Structure):
     )
 
 
-def check_timeout(timeout_sec: float) -> None:
-    """Raise ValueError unless `timeout_sec` is a usable timeout."""
-    settings.seconds("timeout_sec", timeout_sec)
+def check_timeout(timeout_sec: float | None) -> None:
+    """Raise ValueError unless `timeout_sec` is None or a usable timeout."""
+    if timeout_sec is not None:
+        settings.seconds("timeout_sec", timeout_sec)
 
 
-def resolve_timeout(timeout_sec: float) -> float:
-    """The timeout in force: the caller's choice, else `MNNVL_TIMEOUT_SEC`, else the default."""
-    if isinstance(timeout_sec, _Unchosen):
-        timeout_sec = settings.TIMEOUT_SEC.read() or timeout_sec
-    checked = settings.seconds("timeout_sec", timeout_sec)
-    return timeout_sec if isinstance(timeout_sec, WarnAfter) else checked
+def resolve_timeout(timeout_sec: float | None) -> float:
+    """The timeout in force: `timeout_sec`, else `MNNVL_TIMEOUT_SEC`, else the default."""
+    if timeout_sec is None:
+        return settings.TIMEOUT_SEC.read() or DEFAULT_TIMEOUT_SEC
+    return settings.seconds("timeout_sec", timeout_sec)
 
 
 class FaultMonitor:
@@ -100,14 +89,14 @@ class FaultMonitor:
     def __init__(
         self,
         device: torch.device,
-        timeout_sec: float,
+        timeout_sec: float | None,
         phases: Sequence[str],
         *,
         must_match: str = "the shape of the round",
         rank: int | None = None,
     ) -> None:
-        self._warn_sec = timeout_sec = resolve_timeout(timeout_sec)
-        self.timeout_sec = _LONGEST_WAIT_SEC if isinstance(timeout_sec, WarnAfter) else timeout_sec
+        self.timeout_sec = resolve_timeout(timeout_sec)
+        self._warn_sec = settings.WARN_SEC.read()
         self._phases = phases
         self._must_match = must_match
         self._who = "this rank" if rank is None else f"rank {rank}"

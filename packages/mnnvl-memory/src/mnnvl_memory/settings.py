@@ -28,6 +28,7 @@ __all__ = [
     "SYNC_PROTOCOL",
     "TIMEOUT_SEC",
     "TRACEBACK",
+    "WARN_SEC",
     "Setting",
     "check_all",
     "choice",
@@ -136,6 +137,7 @@ SYNC_PROTOCOL = Setting(
 )
 TIMEOUT_SEC = Setting[float | None]("MNNVL_TIMEOUT_SEC", _parse_seconds, None)
 TRACEBACK = Setting("MNNVL_TRACEBACK", flag, False)
+WARN_SEC = Setting("MNNVL_WARN_SEC", _parse_seconds, 30.0)
 
 
 def check_all() -> None:

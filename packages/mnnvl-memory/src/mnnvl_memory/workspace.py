@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Iterable, Sequence
 from typing import Generic, Protocol, TypeVar
 
@@ -12,12 +13,20 @@ from ._memory.peer_memory import PeerMemory, unmap_mnnvl_memory
 from .comm import CommBackend, as_comm
 from .votes import vote
 
-__all__ = ["Rounds", "Workspace"]
+__all__ = ["Rounds", "State", "Workspace"]
 
-_SUSPENDED = "the workspace is suspended until checkpoint_restore"
-_UNTIL_RECOVERY = "all ranks must call recover"
-_HALF_RECOVERED = f"a recovery has failed and must be repeated: {_UNTIL_RECOVERY}"
-_CLOSED = "the workspace is destroyed"
+
+class State(enum.Enum):
+    """Where a workspace is in its life. Each value says why no round can run in that state.
+
+    A fault in a round changes no state: the rounds keep it, and raise it from their `check`.
+    """
+
+    READY = ""
+    SUSPENDED = "the workspace is suspended until checkpoint_restore"
+    OUT_OF_STEP = "all ranks must call recover"
+    HALF_RECOVERED = "a recovery has failed and must be repeated: all ranks must call recover"
+    CLOSED = "the workspace is destroyed"
 
 
 class Rounds(Protocol):
@@ -54,8 +63,9 @@ class Workspace(Generic[R]):
         self.rank, self.world_size = comm.Get_rank(), comm.Get_size()
         #: The ranks that share the memory: all, unless a recovery left some out.
         self.connected_ranks = tuple(range(self.world_size))
-        #: Why no round can run; empty while one can. A fault is not noted here: see `check`.
-        self.unusable = ""
+        self._state, self._cause = State.READY, ""
+        # The rounds while the state is READY, so that a call tests one attribute.
+        self._runnable: R | None = None
         self._memory = memory
         self._place = (self.rank, self.world_size)
         try:
@@ -67,10 +77,20 @@ class Workspace(Generic[R]):
             raise
 
     @property
+    def state(self) -> State:
+        """Its state on this rank. A fault in a round is not noted here: see `check`."""
+        return self._state
+
+    @property
+    def unusable(self) -> str:
+        """Why no round can run in this state, for an error; empty while one can."""
+        return f"{self._cause}: {self._state.value}" if self._cause else self._state.value
+
+    @property
     def rounds(self) -> R:
         """The rounds, in any state but closed."""
         if self._rounds is None:
-            raise RuntimeError(_CLOSED)
+            raise RuntimeError(self.unusable)
         return self._rounds
 
     @property
@@ -80,23 +100,24 @@ class Workspace(Generic[R]):
 
     def ready(self) -> R:
         """The rounds, if one can run. Otherwise this raises the reason."""
-        rounds = self._rounds
-        if rounds is not None:
-            rounds.check()
-        if rounds is None or self.unusable:
+        rounds = self._runnable
+        if rounds is None:
+            self.check()
             raise RuntimeError(self.unusable)
+        rounds.check()
         return rounds
 
     def check(self) -> None:
         """Raise the first fault, without waiting for the stream. A closed workspace has none."""
         if self._rounds is not None:
             self._rounds.check()
-        if self.unusable.endswith(_UNTIL_RECOVERY):
+        if self._state in (State.OUT_OF_STEP, State.HALF_RECOVERED):
             raise RuntimeError(self.unusable)
 
     def fail(self, cause: str) -> None:
         """Refuse all rounds until `recover`, since this rank may be out of step."""
-        self.unusable = self.unusable or f"{cause}: {_UNTIL_RECOVERY}"
+        if self._state is State.READY:
+            self._enter(State.OUT_OF_STEP, cause)
 
     def is_intact(self) -> bool:
         """Whether it is as good as new on this rank: ready, between rounds and with all ranks."""
@@ -114,15 +135,15 @@ class Workspace(Generic[R]):
 
     def restart_alone(self, restart: Callable[[], None]) -> None:
         """Start afresh on this rank, by a `restart` that needs no other. It ends a failure too."""
-        if self._memory is None or not self._memory.mapped or self.unusable is _HALF_RECOVERED:
+        if self._memory is None or not self._memory.mapped or self._state is State.HALF_RECOVERED:
             raise RuntimeError(self.unusable)
         release.finish_work(self._memory.device)
         restart()
-        self.unusable = ""
+        self._enter(State.READY)
 
     def suspend(self) -> None:
         """Free the physical memory and keep the addresses. Collective and repeatable."""
-        if self.unusable is _SUSPENDED:
+        if self._state is State.SUSPENDED:
             return
         rounds, memory = self.rounds, self._memory
         vote(self.comm, "preparing a checkpoint", lambda: self.ready().require_idle("a checkpoint"))
@@ -132,14 +153,14 @@ class Workspace(Generic[R]):
                 unmap_mnnvl_memory(memory, rounds.check)
         finally:
             if memory is None or not memory.mapped:
-                self.unusable = _SUSPENDED
+                self._enter(State.SUSPENDED)
 
     def resume(self, comm: CommBackend | dist.ProcessGroup) -> None:
         """Undo `suspend`, with the ranks that were active. Collective and repeatable."""
-        if self.unusable is not _SUSPENDED:
-            if self.unusable:
-                raise RuntimeError(self.unusable)
+        if self._state is State.READY:
             return
+        if self._state is not State.SUSPENDED:
+            raise RuntimeError(self.unusable)
         comm = as_comm(comm)
 
         def require_same_place() -> None:
@@ -164,17 +185,18 @@ class Workspace(Generic[R]):
         given = self.connected_ranks if ranks is None else ranks
 
         def list_survivors() -> tuple[int, ...]:
-            if self.unusable is _CLOSED:
-                raise RuntimeError(_CLOSED)
+            if self._state is State.CLOSED:
+                raise RuntimeError(self.unusable)
             return tuple(sorted({int(rank) for rank in given}))
 
         survivors = vote(comm, "recovering", list_survivors)
-        before, self.unusable = self.unusable, _HALF_RECOVERED
+        before = self._state, self._cause
+        self._enter(State.HALF_RECOVERED)
         try:
             self._reconnect(survivors, comm)
         except Exception:
             if self._memory is not None and self._memory.mapped:  # It was refused at the start.
-                self.unusable = before
+                self._enter(*before)
             raise
         self._start(survivors)
 
@@ -187,9 +209,13 @@ class Workspace(Generic[R]):
         held: list[object] = [self._memory, self._rounds]
         device = None if self._memory is None else self._memory.device
         self._memory = self._rounds = None
-        self.unusable = _CLOSED
+        self._enter(State.CLOSED)
         if device is not None:
             release.drop_when_idle(device, held)
+
+    def _enter(self, state: State, cause: str = "") -> None:
+        self._state, self._cause = state, cause
+        self._runnable = self._rounds if state is State.READY else None
 
     def _reconnect(self, ranks: tuple[int, ...], comm: CommBackend) -> None:
         if self._memory is not None:
@@ -200,4 +226,4 @@ class Workspace(Generic[R]):
     def _start(self, active_ranks: Sequence[int]) -> None:
         # The vote is also the barrier that keeps peers out until every rank is initialised.
         vote(self.comm, "initialising the workspace", lambda: self.rounds.reset(active_ranks))
-        self.unusable = ""
+        self._enter(State.READY)

@@ -12,7 +12,6 @@ from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import CommBackend, formats
 from mnnvl_memory.devices import DeviceLike
-from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC
 from mnnvl_memory.operators import split_scale
 from mnnvl_memory.settings import whole_number
 
@@ -107,7 +106,7 @@ class AllGatherDualNormWorkspace(_AllGatherWorkspace):
         comm_backend: CommBackend | None = None,
         backend: str = "auto",
         device: DeviceLike = None,
-        timeout_sec: float = DEFAULT_TIMEOUT_SEC,
+        timeout_sec: float | None = None,
         num_sms: int | None = None,
     ) -> None:
         super().__init__(
@@ -148,7 +147,7 @@ class AllGatherNormQuantWorkspace(_AllGatherWorkspace):
         comm_backend: CommBackend | None = None,
         backend: str = "auto",
         device: DeviceLike = None,
-        timeout_sec: float = DEFAULT_TIMEOUT_SEC,
+        timeout_sec: float | None = None,
         num_sms: int | None = None,
     ) -> None:
         super().__init__(

@@ -11,7 +11,6 @@ from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import CommBackend
 from mnnvl_memory.devices import DeviceLike
-from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC
 from mnnvl_memory.settings import whole_number
 
 from .._round.abi import MAX_NORMED_EXPERTS
@@ -42,7 +41,7 @@ class MoEFinalizeAllReduceWorkspace(Workspace):
         comm_backend: CommBackend | None = None,
         backend: str = "auto",
         device: DeviceLike = None,
-        timeout_sec: float = DEFAULT_TIMEOUT_SEC,
+        timeout_sec: float | None = None,
         num_sms: int | None = None,
     ) -> None:
         def size_buffer(ranks: int) -> int:

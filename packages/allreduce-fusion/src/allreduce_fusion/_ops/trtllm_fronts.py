@@ -13,7 +13,6 @@ from torch import Tensor
 
 from mnnvl_memory import CommBackend, formats
 from mnnvl_memory.devices import DeviceLike
-from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC
 from mnnvl_memory.operators import owner_of
 
 from .._workspace import AllReduceFusionWorkspace, TRTLLMAllReduceFusionWorkspace
@@ -38,7 +37,7 @@ def trtllm_create_ipc_workspace_for_all_reduce_fusion(
     use_symm_dev_mem: bool = False,
     *,
     device: DeviceLike = None,
-    timeout_sec: float = DEFAULT_TIMEOUT_SEC,
+    timeout_sec: float | None = None,
 ) -> tuple[Any, ...]:
     """A `TRTLLMAllReduceFusionWorkspace`, where FlashInfer has IPC handles, and `workspace_ptrs`.
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from mnnvl_memory import CommBackend, PeerGroup, PeerMemory
-from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, resolve_timeout
+from mnnvl_memory.faults import resolve_timeout
 from mnnvl_memory.votes import require_same_layout
 from mnnvl_memory.workspace import Workspace
 from moe_a2a import get_moe_commworkspace_size_per_rank
@@ -36,7 +36,7 @@ class NVLinkTwoSidedConfig:
     backend_name: str = "nvlink_two_sided"
     comm_backend: CommBackend | None = None
     _: KW_ONLY
-    timeout_sec: float = DEFAULT_TIMEOUT_SEC
+    timeout_sec: float | None = None
     extra_payload_bytes_per_token: int = 0
     eplb_stats_num_experts: int = 0
     workspace_name: str = ""
@@ -46,7 +46,7 @@ class _FifoRounds(Rounds):
     #: Of the open round.
     routing: Routing
 
-    def __init__(self, memory: PeerMemory, timeout_sec: float) -> None:
+    def __init__(self, memory: PeerMemory, timeout_sec: float | None) -> None:
         super().__init__()
         rows = memory.as_torch_strided_tensor(torch.uint8)
         self.fifos = FifoWorkspace(rows, memory.rank, timeout_sec=timeout_sec)

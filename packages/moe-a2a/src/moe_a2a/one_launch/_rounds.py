@@ -44,7 +44,7 @@ class LayerRounds:
     """Rounds over `workspace`: uint8 `[ranks, bytes]`. See `mnnvl_memory.workspace.Rounds`."""
 
     def __init__(
-        self, workspace: Tensor, layout: LayerLayout, rank: int, timeout_sec: float
+        self, workspace: Tensor, layout: LayerLayout, rank: int, timeout_sec: float | None
     ) -> None:
         self.workspace, self.layout, self.rank = workspace, layout, rank
         self.monitor = FaultMonitor(

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from mnnvl_memory.devices import available_sms
-from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, FaultMonitor
+from mnnvl_memory.faults import FaultMonitor
 from mnnvl_memory.settings import whole_number
 
 from .. import grouping
@@ -80,7 +80,7 @@ class Exchange:
         layout: WorkspaceLayout,
         rank: int,
         *,
-        timeout_sec: float = DEFAULT_TIMEOUT_SEC,
+        timeout_sec: float | None = None,
     ) -> None:
         _check_workspace(workspace, layout, rank)
         self.layout, self.rank, self.device = layout, rank, workspace.device

@@ -13,7 +13,6 @@ import torch
 from mnnvl_memory import settings
 from mnnvl_memory.deprecation import Deprecation
 from mnnvl_memory.devices import available_sms
-from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC
 from mnnvl_memory.operators import inference_only
 
 from ..quantization import GlobalScale, SfLayout, check_global_scale, output_quantization
@@ -110,7 +109,7 @@ def moe_a2a_initialize(
     *,
     backend: str | None = None,
     geometry: tuple[int, int, int] | None = None,
-    timeout_sec: float = DEFAULT_TIMEOUT_SEC,
+    timeout_sec: float | None = None,
     num_sms: int | None = None,
 ) -> torch.Tensor:
     """Prepare this rank's row of `workspace`, uint8 `[ep_size, bytes]`, and return the metainfo.

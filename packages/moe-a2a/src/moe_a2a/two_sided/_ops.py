@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import torch
 
-from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC
 from mnnvl_memory.operators import inference_only
 
 from ._layout import COMM_FIFOS, PREPARE_FIFOS, Layout
@@ -45,7 +44,7 @@ def moe_initialize_workspace(
     ep_rank: int,
     ep_size: int,
     *,
-    timeout_sec: float = DEFAULT_TIMEOUT_SEC,
+    timeout_sec: float | None = None,
 ) -> FifoWorkspace:
     """Ready `workspace`, `[ep_size, words]` of peer memory, for `moe_prepare` and `moe_comm`.
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, FaultMonitor
+from mnnvl_memory.faults import FaultMonitor
 
 from ..tensors import MAX_TOP_K, SUMMABLE_DTYPES, check_device, check_output, check_rows
 from ._cuda import CudaTransport
@@ -73,7 +73,7 @@ class FifoWorkspace:
     """
 
     def __init__(
-        self, memory: torch.Tensor, rank: int, *, timeout_sec: float = DEFAULT_TIMEOUT_SEC
+        self, memory: torch.Tensor, rank: int, *, timeout_sec: float | None = None
     ) -> None:
         if memory.dim() != 2 or memory.stride(1) != 1 or memory.device.type not in ("cpu", "cuda"):
             raise ValueError("the workspace must be [ep_size, words], dense, on a GPU or the CPU")

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY, dataclass, replace
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, TypeVar
 
 from mnnvl_memory import CommBackend, settings
 from mnnvl_memory.deprecation import Deprecation
-from mnnvl_memory.faults import DEFAULT_TIMEOUT_SEC, check_timeout
+from mnnvl_memory.faults import check_timeout
 from moe_a2a import Thresholds
 from moe_a2a.one_sided import LowPrecision, WorkspaceLayout, check_low_precision
 
@@ -15,6 +15,7 @@ from ..._checks import check_counts, dispatch_row_capacity
 from ..._params import MoEEpCommParams
 
 _SYNC_PROTOCOLS = ("auto", "fence", "sentinel")
+_BY_SIZE = (None, "auto")
 _DEFAULTS = Thresholds()
 # Automatic and tuned choices stay within this, so the workspace's size does not depend on them.
 _AUTOMATIC_SENTINEL_TOKENS = 128
@@ -26,10 +27,6 @@ _LAMPORT_MAX_TOKENS = Deprecation(
     since="ep-backends 0.1.0",
     replacement="sentinel_max_tokens",
 )
-
-
-class _Unchosen(str):
-    """A default that can be told from an equal argument, which wins over the environment."""
 
 
 def _make_flags(config: object, *names: str) -> None:
@@ -50,7 +47,7 @@ class _CommonConfig:
     num_sms: int | None = None
     workspace_name: str = ""
 
-    def _check_common(self, timeout_sec: float) -> None:
+    def _check_common(self, timeout_sec: float | None) -> None:
         check_counts(self, "extra_payload_bytes_per_token", "eplb_stats_num_experts")
         _make_flags(self, "enable_rank_mask", "enable_pdl")
         if self.num_sms is not None:
@@ -68,7 +65,7 @@ class CakeAlltoAllConfig(_CommonConfig):
     backend_name: str = "cake"
     enable_pdl: bool | None = None
     _: KW_ONLY
-    timeout_sec: float = DEFAULT_TIMEOUT_SEC
+    timeout_sec: float | None = None
 
     def __post_init__(self) -> None:
         self._check_common(self.timeout_sec)
@@ -96,7 +93,7 @@ class NVLinkOneSidedConfig(_CommonConfig):
         num_sms: The most SMs that a step may use.
         workspace_name: Instances share a workspace only if their names are equal.
 
-    Where they are not given, `cft`, `timeout_sec`, `sync_protocol` and `num_sms` follow the
+    Where they are None, `cft`, `timeout_sec`, `sync_protocol` and `num_sms` follow the
     environment: see docs/settings.md.
     """
 
@@ -106,29 +103,22 @@ class NVLinkOneSidedConfig(_CommonConfig):
     cft_max_tokens_for_combine: int | None = _DEFAULTS.cft_max_tokens_for_combine
     lamport: bool | None = None
     lamport_max_tokens: int | None = None
-    timeout_sec: float = DEFAULT_TIMEOUT_SEC
+    timeout_sec: float | None = None
     enable_pdl: bool | None = None
     _: KW_ONLY
-    sync_protocol: Literal["auto", "fence", "sentinel"] = "auto"
+    sync_protocol: Literal["auto", "fence", "sentinel"] | None = None
     sentinel_max_tokens: int | None = None
-
-    def __new__(cls, *_: Any, **named: Any) -> Self:
-        config = super().__new__(cls)
-        vars(config)["_names_protocol"] = "sync_protocol" in named
-        return config
 
     def __post_init__(self) -> None:
         self._check_common(self.timeout_sec)
         _make_flags(self, "cft", "lamport")
         check_counts(self, "cft_max_tokens_for_dispatch", "cft_max_tokens_for_combine")
         check_counts(self, "sentinel_max_tokens", "lamport_max_tokens")
-        protocol: Any = settings.choice("sync_protocol", self.sync_protocol, _SYNC_PROTOCOLS)
-        is_named = vars(self).pop("_names_protocol", True)
-        is_chosen = is_named and type(self.sync_protocol) is not _Unchosen
-        self.sync_protocol = protocol if is_chosen else _Unchosen(protocol)  # type: ignore[assignment]
+        if (protocol := self.sync_protocol) is not None:
+            self.sync_protocol = settings.choice("sync_protocol", protocol, _SYNC_PROTOCOLS)  # type: ignore[assignment]
         if self.lamport is not None:
             _LAMPORT.warn(stacklevel=3)
-            if not self.lamport and self.sync_protocol == "auto":
+            if not self.lamport and self.sync_protocol in _BY_SIZE:
                 self.sync_protocol = "fence"
         if self.lamport_max_tokens is not None:
             _LAMPORT_MAX_TOKENS.warn(stacklevel=3)
@@ -145,11 +135,10 @@ def with_environment(config: Config) -> Config:
     chosen: dict[str, Any] = {"num_sms": config.num_sms or settings.NUM_SMS.read()}
     if isinstance(config, NVLinkOneSidedConfig):
         protocol, cft = settings.SYNC_PROTOCOL.read(), settings.CFT.read()
-        is_open = config.sync_protocol == "auto"
-        if is_open and type(config.sync_protocol) is _Unchosen:
+        if config.sync_protocol is None:
             asks_for_sentinel = config.lamport or config.sentinel_max_tokens is not None
             chosen["sync_protocol"] = "auto" if asks_for_sentinel else protocol
-        if is_open and config.cft is None:
+        if config.sync_protocol in _BY_SIZE and config.cft is None:
             chosen["cft"] = cft
     return replace(config, **chosen)
 
@@ -160,7 +149,7 @@ def thresholds_for(config: OneSidedConfig, capacity: int, automatic: Thresholds)
         return Thresholds(0, 0, 0)
 
     def cft_limit(name: str) -> int:
-        if config.cft is not None or config.sync_protocol != "auto":
+        if config.cft is not None or config.sync_protocol not in _BY_SIZE:
             return capacity if config.cft else 0
         given, default = getattr(config, name), getattr(_DEFAULTS, name)
         return int(min(getattr(automatic, name), default) if given in (None, default) else given)
