@@ -12,7 +12,8 @@ import pytest
 from ptx_flow import kernels_in
 
 from allreduce_fusion._round import abi
-from moe_a2a import kernels, one_launch, two_sided
+from moe_a2a import one_launch, two_sided
+from moe_a2a.one_sided._kernels import CFT, GENERAL
 
 RELEASE, ACQUIRE = "fence.release.sys", "fence.acquire.sys"
 FAULT = "st.release.sys.global.u32"  # The watchdog's record.
@@ -59,8 +60,8 @@ SOURCES = {
         library, sources=[source]
     )
     for library in (
-        kernels.GENERAL,
-        kernels.CFT,
+        GENERAL,
+        CFT,
         *two_sided.kernel_libraries(),
         abi.LIBRARY,
         one_launch.ONE_LAUNCH,

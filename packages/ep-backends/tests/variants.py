@@ -11,27 +11,28 @@ import torch
 import ep_backends
 from ep_backends._backends.one_sided import rounds
 from mnnvl_memory.kernels import KernelLibrary, LoadedKernels, architecture_of
-from moe_a2a import kernels, two_sided
+from moe_a2a import two_sided
 from moe_a2a.one_sided import _cft_setup, _kernels
+from moe_a2a.one_sided._kernels import CFT, GENERAL, Geometry
 
 TIMEOUT_SEC = 15
 _STAND_INS = Path(__file__).with_name("stand_ins")
-_PRODUCT_SOURCES = kernels.GENERAL.sources[0].parent
+_PRODUCT_SOURCES = GENERAL.sources[0].parent
 CFT_STAND_IN = KernelLibrary(
     "moe_a2a_cft_stand_in",
-    kernels.CFT.sources,
+    CFT.sources,
     defines={"MOE_A2A_FABRIC_STAND_IN": 1},
     include_dirs=[_STAND_INS],
 )
 INTERFERENCE = KernelLibrary(
     "interference",
-    [kernels.GENERAL.sources[0], _STAND_INS / "interference.cu"],
+    [GENERAL.sources[0], _STAND_INS / "interference.cu"],
     include_dirs=[_PRODUCT_SOURCES],
 )
 _ALL_SHARED_BYTES = 227 << 10
 FAILING_ENDPOINT = 0xBAD
 # Cake is compiled for these, and falls back on the general kernels for other shapes.
-CAKE_GEOMETRIES = [kernels.Geometry(ranks, 8, 14336, 14336) for ranks in (4, 8)]
+CAKE_GEOMETRIES = [Geometry(ranks, 8, 14336, 14336) for ranks in (4, 8)]
 
 _ONE_SIDED = {
     "auto": {},
@@ -64,7 +65,7 @@ PEER_MEMORY = ONE_SIDED + on("cpu", "two_sided") + on("cuda", "two_sided")
 
 def libraries():
     exact = [geometry.library() for geometry in CAKE_GEOMETRIES]
-    return [kernels.GENERAL, *two_sided.kernel_libraries(), CFT_STAND_IN, INTERFERENCE, *exact]
+    return [GENERAL, *two_sided.kernel_libraries(), CFT_STAND_IN, INTERFERENCE, *exact]
 
 
 def prepare(monkeypatch, variant, device, *, first_endpoint=0):

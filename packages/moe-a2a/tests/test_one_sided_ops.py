@@ -8,11 +8,15 @@ import torch
 import moe_a2a
 from mnnvl_memory import PeerGroup, PeerMemory, PeerTimeoutError, ThreadBackend, formats
 from mnnvl_memory.local import run_ranks
-from moe_a2a.exchange import Exchange, usable_sms
-from moe_a2a.layout import WorkspaceLayout
-from moe_a2a.one_sided import _ops
-from moe_a2a.protocols import Options
-from moe_a2a.shapes import CombineShape, DispatchShape
+from moe_a2a.one_sided import (
+    CombineShape,
+    DispatchShape,
+    Exchange,
+    Options,
+    WorkspaceLayout,
+    _ops,
+    usable_sms,
+)
 
 BF16 = torch.bfloat16
 

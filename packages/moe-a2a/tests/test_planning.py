@@ -8,12 +8,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from moe_a2a import ExpertPlacement, Thresholds
-from moe_a2a.layout import WorkspaceLayout
-from moe_a2a.one_sided import _abi
-from moe_a2a.one_sided._protocols import fence
-from moe_a2a.protocols import Options, combine_protocol, dispatch_protocol, sentinel_limit
+from moe_a2a.one_sided import (
+    CombineShape,
+    DispatchShape,
+    Options,
+    WorkspaceLayout,
+    _abi,
+    sentinel_limit,
+)
+from moe_a2a.one_sided._protocols import combine_protocol, dispatch_protocol, fence
 from moe_a2a.quantization import Quantization
-from moe_a2a.shapes import CombineShape, DispatchShape
 
 BF16 = torch.bfloat16
 seeded = settings(derandomize=True, database=None, deadline=None)

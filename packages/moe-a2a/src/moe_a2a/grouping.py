@@ -23,7 +23,6 @@ __all__ = [
     "GroupedRows",
     "Groups",
     "check_grouping",
-    "group_rows",
     "grouped_capacity",
     "scale_matrix",
     "sum_picks",
@@ -185,21 +184,6 @@ class Groups:
         else:
             shape = matrix.rows, matrix.row_bytes
             buffers[:, formats.scale_offsets(*shape, matrix.layout, device=linear.device)] = linear
-
-
-def group_rows(
-    rows: torch.Tensor,
-    scales: torch.Tensor | None,
-    ids: torch.Tensor,
-    weights: torch.Tensor,
-    experts: range,
-    alignment: int,
-    sf_layout: int,
-) -> GroupedRows:
-    """`Groups`, filled at once."""
-    groups = Groups(GroupLayout(experts, alignment, sf_layout), rows, scales, ids, weights)
-    groups.fill()
-    return groups.result
 
 
 def sum_picks(

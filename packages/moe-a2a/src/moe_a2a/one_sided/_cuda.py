@@ -23,7 +23,7 @@ from ._protocols._options import Options
 from ._rank import Halves, RankMemory, received_input_error
 from ._shapes import ALL_RANKS, CombineShape, DispatchShape, signature
 
-logger = logging.getLogger("moe_a2a.exchange")
+logger = logging.getLogger(__name__)
 
 
 def _set_global_scale(quantizer: Quantizer, scale: GlobalScale) -> None:

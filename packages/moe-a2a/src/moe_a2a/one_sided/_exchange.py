@@ -131,10 +131,6 @@ class Exchange:
             for counts in (_abi.Control.roll_calls, _abi.Control.finished_rounds):
                 self._memory.control(counts, torch.int64).fill_(epoch * _abi.EPOCH_ROUNDS)
 
-    def disable(self, reason: str) -> None:
-        """Refuse everything until `reset`, because the memory is gone."""
-        self._state, self.round, self._unfinished = reason, None, ()
-
     def load_exact_kernels(self, geometry: Geometry) -> bool:
         """Compile and load the kernels for one geometry. False if the general ones must do."""
         return self._end.load_exact_kernels(geometry)
@@ -177,8 +173,6 @@ class Exchange:
             byte.bitwise_and_(0xFF ^ 1 << bit) if left_out else byte.bitwise_or_(1 << bit)
 
     def counters(self) -> Counters:
-        if self._state not in (_IDLE, _DISPATCH_SENT, _OPEN, _COMBINE_SENT):
-            raise self._out_of_order("reading the counters")
         return self._counters.read()
 
     def require_idle(self, action: str) -> None:
@@ -323,22 +317,6 @@ class Exchange:
         self._end.mark_empty_rows(
             dispatch.shape, ids, invalid_id, dispatch.options._replace(pdl=pdl)
         )
-
-    def group_rows(
-        self,
-        rows: torch.Tensor,
-        scales: torch.Tensor | None,
-        ids: torch.Tensor,
-        weights: torch.Tensor,
-        experts: range,
-        alignment: int,
-        sf_layout: int,
-    ) -> grouping.GroupedRows:
-        """`grouping.group_rows` over payloads of the open round."""
-        layout = grouping.GroupLayout(experts, alignment, sf_layout)
-        groups = grouping.Groups(layout, rows, scales, ids, weights)
-        self.fill_groups(groups)
-        return groups.result
 
     def fill_groups(self, groups: grouping.Groups) -> None:
         """`groups.fill()`, if its sources are payloads of the open round."""
