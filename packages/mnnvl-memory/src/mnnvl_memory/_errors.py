@@ -27,11 +27,15 @@ class PeerMismatchError(RuntimeError):
 
 
 class PeerTimeoutError(TimeoutError, RuntimeError):
-    """A peer did not arrive in time. The workspace stays failed until it is recovered."""
+    """A peer did not arrive in time. The workspace stays failed until it is recovered.
+
+    `peer` is -1 if the transport cannot tell which.
+    """
 
     def __init__(self, peer: int, phase: str, round: int, timeout_sec: float) -> None:
+        who = f"rank {peer}" if peer >= 0 else "a rank"
         super().__init__(
-            f"rank {peer} did not arrive within {timeout_sec:g} s in the {phase} phase of round "
+            f"{who} did not arrive within {timeout_sec:g} s in the {phase} phase of round "
             f"{round}; it is lost, late, or itself waiting for a rank that is"
         )
         self.peer = peer

@@ -1,0 +1,238 @@
+"""A process group as a transport, for ranks that share no memory.
+
+An exchange opens with `agree`: headers of one size, whatever the call, so that ranks which differ
+all find out before any row moves. No wait outlasts the workspace's timeout. One that ends by it
+leaves transfers half done, so the group is closed, and a recovery needs a new one.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import timedelta
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ._errors import PeerMismatchError, SetupError
+from .comm import CommBackend
+from .faults import Fault, FaultMonitor
+from .votes import bounded, vote
+
+__all__ = ["Wire"]
+
+_UNKNOWN = -1
+_TAG = 0x4D4E  # Keeps gloo from pairing our messages with the application's.
+_SPIN_SEC, _NAP_SEC = 0.01, 0.001
+# Groups with a transfer that never finished, and the member that it waited for.
+_closed: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+
+
+class Wire:
+    """Exchanges over `group` (default: the world), which holds the ranks of `comm`. Collective.
+
+    Tensors are on `device`. Faults go to `monitor`, and errors call the group's members by their
+    numbers in `ranks`. A single rank needs no group.
+    """
+
+    def __init__(
+        self,
+        comm: CommBackend,
+        group: dist.ProcessGroup | None,
+        device: torch.device,
+        monitor: FaultMonitor,
+        ranks: Sequence[int] | None = None,
+    ) -> None:
+        self._index, self._size = comm.Get_rank(), comm.Get_size()
+        self._ranks = range(self._size) if ranks is None else ranks
+        self._monitor = monitor
+        self._phase = self._round = 0
+        self._carrier_device, self._is_gloo = device, True
+        self.group = group
+        vote(comm, "choosing a process group", lambda: self._choose(device))
+        if not self._is_gloo:
+            bounded("connecting the process group", self._connect)
+
+    def agree(
+        self,
+        phase: int,
+        round: int,
+        facts: Mapping[str, object],
+        counts: Sequence[int] | None = None,
+    ) -> list[int]:
+        """Open an exchange. Each member is told its entry of `counts`; returns what each told us.
+
+        Unless all pass equal `facts`, all raise `PeerMismatchError`, and the wire stays usable.
+        `phase` and `round` are for the monitor's messages, until the next call.
+        """
+        self._phase, self._round = phase, round
+        own = {name: str(value) for name, value in facts.items()}
+        text = json.dumps(own).encode()
+        digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
+        ones = [1] * self._size
+        headers = [(count, digest, len(text)) for count in counts or [0] * self._size]
+        arrived = self.all_to_all(torch.tensor(headers, device="cpu"), ones, ones)
+        told, digests, lengths = arrived.T.tolist()
+        if any(it != digest for it in digests):
+            mine = torch.tensor(list(text * self._size), dtype=torch.uint8, device="cpu")
+            texts = self.all_to_all(mine, [len(text)] * self._size, lengths).split(lengths)
+            other = next(index for index, it in enumerate(digests) if it != digest)
+            raise self._mismatch(own, other, json.loads(bytes(texts[other].tolist())))
+        return told  # type: ignore[no-any-return]
+
+    def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """Send each member its `sent` rows, in order. Returns the `received` rows of each."""
+        if self._size == 1:
+            return rows.clone()
+        with self._exchange() as group:
+            outgoing = rows.detach().to(self._carrier_device).contiguous()
+            incoming = outgoing.new_empty(sum(received), *rows.shape[1:])
+            if self._is_gloo:
+                self._swap(group, outgoing.split(list(sent)), incoming.split(list(received)))
+            else:
+                counts = list(received), list(sent)
+                self._finish(dist.all_to_all_single(incoming, outgoing, *counts, group, True))
+            return incoming.to(rows.device)
+
+    def all_gather(self, rows: Tensor) -> Tensor:
+        """Every member's `rows`, which have one shape, along a new first dimension."""
+        if self._size == 1:
+            return rows[None].clone()
+        with self._exchange() as group:
+            outgoing = rows.detach().to(self._carrier_device).contiguous()
+            incoming = outgoing.new_empty(self._size, *rows.shape)
+            if self._is_gloo:
+                self._swap(group, [outgoing] * self._size, incoming.unbind())
+            elif rows.numel():
+                self._finish(dist.all_gather(list(incoming.unbind()), outgoing, group, True))
+            return incoming.to(rows.device)
+
+    def _choose(self, device: torch.device) -> None:
+        if self._size == 1:
+            return
+        if self.group is None and not dist.is_initialized():
+            raise ValueError("it needs a process group, and torch.distributed is not initialised")
+        group = self.group = self.group or dist.group.WORLD
+        claimed = (self._index, self._size)
+        if claimed != (actual := (dist.get_rank(group), dist.get_world_size(group))):
+            raise ValueError(f"this is (rank, size) {claimed}, and in the process group {actual}")
+        if group in _closed:
+            raise ValueError("an exchange has failed on this process group: pass a new one")
+        backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        if backends.get(device.type, "gloo") == "gloo":
+            self._carrier_device = torch.device("cpu")
+        if self._carrier_device.type not in backends:
+            raise ValueError(f"a process group of {backends} cannot carry CPU tensors")
+        self._is_gloo = backends[self._carrier_device.type] == "gloo"
+
+    def _connect(self) -> None:
+        """NCCL connects ranks in the first call of each kind, and no timeout ends that."""
+        words = torch.zeros(2, self._size, device=self._carrier_device)
+        dist.all_to_all_single(words[0], words[1], group=self.group)
+        dist.all_gather(list(words[0].split(1)), words[1, :1], self.group)
+        words.cpu()
+
+    @contextlib.contextmanager
+    def _exchange(self) -> Iterator[dist.ProcessGroup]:
+        group, monitor = self.group, self._monitor
+        assert group is not None
+        monitor.check()
+        if group in _closed:  # By another workspace.
+            self._give_up(_closed[group])
+        # A backend's own threads cannot write to inference tensors.
+        with monitor.all_or_failed(self._phase, self._round), torch.inference_mode(False):
+            try:
+                yield group
+            except BaseException:
+                _closed.setdefault(group, _UNKNOWN)
+                raise
+
+    def _swap(
+        self, group: dist.ProcessGroup, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
+    ) -> None:
+        """Gloo's exchange, as one message for each pair, so that a wait knows whom it is for.
+
+        A wait that runs out closes the group's connections, and leaves no thread behind.
+        """
+        started, lost = time.monotonic(), []
+        pending: list[tuple[int, dist.Work]] = []
+        posts: list[tuple[Any, Sequence[Tensor]]] = [(group.recv, incoming), (group.send, outgoing)]
+        for post, parts in posts:
+            for member, part in enumerate(parts):
+                if member != self._index and part.numel():
+                    try:
+                        pending.append((member, post([part], member, _TAG)))
+                    except RuntimeError:
+                        lost.append(member)
+        incoming[self._index].copy_(outgoing[self._index])
+        # The others are served even after one is lost, or they would blame this rank.
+        for member, work in pending:
+            left_sec = max(started + self._monitor.timeout_sec - time.monotonic(), _NAP_SEC)
+            try:
+                with self._noting_lateness(member, started):
+                    work.wait(timedelta(seconds=left_sec))
+            except RuntimeError:
+                lost.append(member)
+        if lost:
+            self._give_up(lost[0])
+
+    @contextlib.contextmanager
+    def _noting_lateness(self, member: int, started: float) -> Iterator[None]:
+        """Gloo's wait cannot be paused, so a timer reports a rank that is late but not yet lost."""
+        monitor = self._monitor
+        if monitor.watchdog.warn_ns == monitor.watchdog.timeout_ns:
+            yield
+            return
+        waited_sec = monitor.watchdog.warn_ns / 1e9 + _NAP_SEC
+        place = (waited_sec, self._ranks[member], self._phase, self._round)
+        timer = threading.Timer(started + waited_sec - time.monotonic(), monitor.note_wait, place)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+
+    def _finish(self, work: dist.Work) -> None:
+        """Wait for a collective of NCCL, which does not say whom it waits for."""
+        started = time.monotonic()
+        member = 1 - self._index if self._size == 2 else _UNKNOWN
+        while not work.is_completed():
+            if (waited_sec := time.monotonic() - started) > self._monitor.timeout_sec:
+                self._give_up(member)
+            self._monitor.note_wait(waited_sec, self._rank_of(member), self._phase, self._round)
+            time.sleep(0 if waited_sec < _SPIN_SEC else _NAP_SEC)
+        try:
+            work.wait()
+        except RuntimeError:
+            self._give_up(member)
+
+    def _give_up(self, member: int) -> NoReturn:
+        assert self.group is not None
+        if self.group not in _closed:
+            _closed[self.group] = member
+            if not self._is_gloo:  # Or its kernel would wait on, and so would the process's exit.
+                with contextlib.suppress(SetupError):
+                    bounded("closing the process group", self.group.abort)
+        self._monitor.fail(Fault.TIMEOUT, self._rank_of(member), self._phase, self._round)
+
+    def _rank_of(self, member: int) -> int:
+        return _UNKNOWN if member == _UNKNOWN else self._ranks[member]
+
+    def _mismatch(
+        self, own: Mapping[str, str], member: int, theirs: Mapping[str, str]
+    ) -> PeerMismatchError:
+        rank, peer = self._ranks[self._index], self._ranks[member]
+        differences = [
+            f"{name} is {theirs.get(name, 'unset')} on rank {peer} and "
+            f"{own.get(name, 'unset')} on rank {rank}"
+            for name in {**own, **theirs}
+            if own.get(name) != theirs.get(name)
+        ]
+        return PeerMismatchError(f"rank {peer} disagrees with this rank: {'; '.join(differences)}")
