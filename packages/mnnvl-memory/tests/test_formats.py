@@ -183,3 +183,33 @@ def test_kernels_and_torch_convert_e4m3_alike(dtype):
     restored = run_probe(x, 5, ScaleLayout.LINEAR, x)[0].view(dtype)
     expected = formats.to_e4m3(x).to(dtype)
     torch.testing.assert_close(restored, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "hidden", "value_bytes", "scale_bytes", "error"),
+    [
+        ("bf16", 7, 14, 0, 2**-8),
+        ("fp16", 7, 14, 0, 2**-11),
+        ("fp8", 7, 7, 0, 2**-4),
+        ("block_fp8", 130, 130, 8, 2**-4),
+        ("block_fp8_pow2", 130, 130, 8, 2**-4),
+        ("ue8m0", 520, 520, 8, 2**-4),
+        ("mxfp8", 64, 64, 2, 2**-4),
+        ("mxfp4", 64, 32, 2, 2**-2),
+        ("nvfp4", 64, 32, 4, 2**-2),
+    ],
+)
+def test_a_row_takes_the_bytes_that_the_table_says_and_comes_back(
+    name, hidden, value_bytes, scale_bytes, error
+):
+    row = formats.ROW_FORMATS[name]
+    x = torch.randn(3, hidden, generator=torch.Generator().manual_seed(0))
+    values, scales = row.quantize(x, GLOBAL_SCALE)
+    assert (values.dtype, scales.dtype) == (row.values_dtype, row.scales_dtype)
+    assert (values[0].nbytes, scales[0].nbytes) == (value_bytes, scale_bytes)
+    assert (row.value_bytes(hidden), row.row_bytes(hidden)) == (
+        value_bytes,
+        value_bytes + scale_bytes,
+    )
+    back = row.dequantize(values.view(torch.uint8), scales.view(torch.uint8), GLOBAL_SCALE)
+    assert (back - x).abs().max() <= error * x.abs().max()

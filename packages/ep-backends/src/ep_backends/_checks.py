@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -11,14 +11,12 @@ from moe_a2a import SfLayout
 from moe_a2a.quantization import Format, Quantization
 from moe_a2a.tensors import MAX_TOP_K, SUMMABLE_DTYPES, check_rows, check_stats
 
-from ._params import MoEEpCommParams, QuantFormat, as_quant_format
+from ._params import ROW_FORMAT_OF, MoEEpCommParams, QuantFormat, as_quant_format
 
-_DISPATCH_FORMATS: dict[QuantFormat, Format] = {
-    QuantFormat.DeepSeekFp8: "block_fp8",
-    QuantFormat.DeepSeekFp8Pow2: "block_fp8_pow2",
-    QuantFormat.DeepSeekFp8Ue8m0: "ue8m0",
-    QuantFormat.MXFP8: "mxfp8",
-    QuantFormat.NVFP4: "nvfp4",
+_DISPATCH_FORMATS = {
+    member: cast(Format, row.name)
+    for member, row in ROW_FORMAT_OF.items()
+    if row.block and member != QuantFormat.MXFP4
 }
 
 

@@ -10,8 +10,8 @@ import torch
 import torch.distributed as dist
 
 from mnnvl_memory.devices import DeviceLike
+from mnnvl_memory.formats import ROW_FORMATS
 from mnnvl_memory.settings import whole_number
-from mnnvl_memory.sizes import ceil_div
 
 
 class QuantFormat(enum.IntEnum):
@@ -33,28 +33,25 @@ class QuantFormat(enum.IntEnum):
     DeepSeekFp8Ue8m0 = 65
 
 
-# Bits a value, values a scale, and bytes a scale.
-_ROW_SHAPES = {
-    QuantFormat.BF16: (16, 1, 0),
-    QuantFormat.FP16: (16, 1, 0),
-    QuantFormat.FP8PerTensor: (8, 1, 0),
-    QuantFormat.DeepSeekFp8: (8, 128, 4),
-    QuantFormat.DeepSeekFp8Pow2: (8, 128, 4),
-    QuantFormat.DeepSeekFp8Ue8m0: (8, 512, 4),
-    QuantFormat.MXFP8: (8, 32, 1),
-    QuantFormat.NVFP4: (4, 16, 1),
-    QuantFormat.MXFP4: (4, 32, 1),
+ROW_FORMAT_OF = {
+    QuantFormat.BF16: ROW_FORMATS["bf16"],
+    QuantFormat.FP16: ROW_FORMATS["fp16"],
+    QuantFormat.FP8PerTensor: ROW_FORMATS["fp8"],
+    QuantFormat.DeepSeekFp8: ROW_FORMATS["block_fp8"],
+    QuantFormat.DeepSeekFp8Pow2: ROW_FORMATS["block_fp8_pow2"],
+    QuantFormat.DeepSeekFp8Ue8m0: ROW_FORMATS["ue8m0"],
+    QuantFormat.MXFP8: ROW_FORMATS["mxfp8"],
+    QuantFormat.NVFP4: ROW_FORMATS["nvfp4"],
+    QuantFormat.MXFP4: ROW_FORMATS["mxfp4"],
 }
-
-
-_FORMATS_BY_NAME = {member.name.lower(): member for member in _ROW_SHAPES}
+_FORMATS_BY_NAME = {member.name.lower(): member for member in ROW_FORMAT_OF}
 
 
 def as_quant_format(member: Any) -> QuantFormat:
     """Our member with the name of `member`, which may be FlashInfer's, or the name itself."""
     found = _FORMATS_BY_NAME.get(str(getattr(member, "name", member)).lower())
     if found is None:
-        known = ", ".join(it.name for it in _ROW_SHAPES)
+        known = ", ".join(it.name for it in ROW_FORMAT_OF)
         raise ValueError(f"{member!r} is not a QuantFormat for rows: use one of {known}")
     return found
 
@@ -128,18 +125,15 @@ class MoEEpCommParams:
     @property
     def dispatch_bytes_per_token(self) -> int:
         """The bytes of a dispatched row and its scales."""
-        _, block, scale_bytes = self._row_shape
-        return self._value_bytes + ceil_div(self.hidden_size, block) * scale_bytes
-
-    @property
-    def _row_shape(self) -> tuple[int, int, int]:
         if self.dispatch_format is None:
-            return 8 * self.token_dtype.itemsize, 1, 0
-        return _ROW_SHAPES[as_quant_format(self.dispatch_format)]
+            return self._value_bytes
+        return ROW_FORMAT_OF[as_quant_format(self.dispatch_format)].row_bytes(self.hidden_size)
 
     @property
     def _value_bytes(self) -> int:
-        return ceil_div(self.hidden_size * self._row_shape[0], 8)
+        if self.dispatch_format is None:
+            return self.hidden_size * self.token_dtype.itemsize
+        return ROW_FORMAT_OF[as_quant_format(self.dispatch_format)].value_bytes(self.hidden_size)
 
     @property
     def combine_bytes_per_token(self) -> int:

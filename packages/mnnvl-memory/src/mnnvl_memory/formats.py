@@ -4,11 +4,15 @@ Quantisers work along the last dimension and return `(values, scales)`, one scal
 consecutive values. Arithmetic is FP32; conversions round to nearest even and saturate. A block that
 holds a NaN gets a NaN scale and leaves its neighbours alone. A block of zeros gives zeros, whatever
 scale comes with it.
+
+`ROW_FORMATS` is the one table of the formats in which rows travel between ranks.
 """
 
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -21,6 +25,8 @@ __all__ = [
     "E4M3_MAX",
     "MX_BLOCK_SIZE",
     "NVFP4_BLOCK_SIZE",
+    "ROW_FORMATS",
+    "RowFormat",
     "ScaleLayout",
     "dequantize_block_fp8",
     "dequantize_fp8",
@@ -197,6 +203,141 @@ def quantize_nvfp4(x: Tensor, global_scale: Tensor | float) -> tuple[Tensor, Ten
 def dequantize_nvfp4(values: Tensor, scales: Tensor, global_scale: Tensor | float) -> Tensor:
     steps = _from_e4m3(scales) / _scalar(global_scale, values)
     return _scaled(from_e2m1(values), steps, NVFP4_BLOCK_SIZE)
+
+
+@dataclass(frozen=True)
+class RowFormat:
+    """How a row's values and scales are stored, and how torch converts to and from them."""
+
+    name: str
+    values_dtype: torch.dtype
+    #: From whole blocks and the global scale, which only "fp8" and "nvfp4" read, and back.
+    encode: Callable[[Tensor, Tensor | float], tuple[Tensor, Tensor]]
+    decode: Callable[[Tensor, Tensor, Tensor | float], Tensor]
+    scales_dtype: torch.dtype = torch.uint8
+    #: The values per element of the scales; 0 if a row has no scales.
+    block: int = 0
+    #: The values per element of `values_dtype`.
+    packing: int = 1
+    #: Whether a row may end within a block.
+    is_ragged: bool = False
+
+    def value_bytes(self, hidden: int) -> int:
+        """The bytes of a row of `hidden` values, without its scales."""
+        return ceil_div(hidden, self.packing) * self.values_dtype.itemsize
+
+    def scale_columns(self, hidden: int) -> int:
+        """The elements of `scales_dtype` per row."""
+        return ceil_div(hidden, self.block) if self.block else 0
+
+    def row_bytes(self, hidden: int) -> int:
+        """The bytes of a row and its scales."""
+        return self.value_bytes(hidden) + self.scale_columns(hidden) * self.scales_dtype.itemsize
+
+    def quantize(self, rows: Tensor, global_scale: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
+        """The values, and `scale_columns` scales per row."""
+        hidden = rows.shape[-1]
+        values, scales = self.encode(self._in_whole_blocks(rows), global_scale)
+        return values[..., :hidden].contiguous(), scales
+
+    def dequantize(
+        self, values: Tensor, scales: Tensor, global_scale: Tensor | float = 1.0
+    ) -> Tensor:
+        """FP32 rows. The values and scales may be given as their bytes."""
+        values = values.view(self.values_dtype)
+        scales = scales.view(self.scales_dtype) if self.block else scales
+        hidden = values.shape[-1] * self.packing
+        return self.decode(self._in_whole_blocks(values), scales, global_scale)[..., :hidden]
+
+    def _in_whole_blocks(self, rows: Tensor) -> Tensor:
+        padding = -rows.shape[-1] % self.block if self.is_ragged else 0
+        return torch.nn.functional.pad(rows, (0, padding)) if padding else rows
+
+
+def _without_scales(values: Tensor) -> tuple[Tensor, Tensor]:
+    return values, values.new_empty((*values.shape[:-1], 0), dtype=torch.uint8)
+
+
+def _plain(name: str, dtype: torch.dtype) -> RowFormat:
+    return RowFormat(
+        name, dtype, lambda x, _: _without_scales(x.to(dtype)), lambda x, _, __: x.float()
+    )
+
+
+def _block_fp8_by_exponents(
+    name: str,
+    scales_dtype: torch.dtype,
+    block: int,
+    store: Callable[[Tensor], Tensor],
+    read: Callable[[Tensor], Tensor],
+) -> RowFormat:
+    """Block FP8 whose scales are powers of two, which `store` makes from their exponents."""
+
+    def encode(x: Tensor, _: Tensor | float) -> tuple[Tensor, Tensor]:
+        values, exponents = quantize_mxfp8(x, block_size=BLOCK_FP8_SIZE)
+        return values, store(exponents)
+
+    def decode(values: Tensor, scales: Tensor, _: Tensor | float) -> Tensor:
+        return dequantize_block_fp8(values, read(scales))
+
+    return RowFormat(name, torch.float8_e4m3fn, encode, decode, scales_dtype, block, is_ragged=True)
+
+
+ROW_FORMATS = {
+    it.name: it
+    for it in (
+        _plain("bf16", torch.bfloat16),
+        _plain("fp16", torch.float16),
+        RowFormat(
+            "fp8",
+            torch.float8_e4m3fn,
+            lambda x, scale: _without_scales(quantize_fp8(x, scale)),
+            lambda values, _, scale: dequantize_fp8(values, scale),
+        ),
+        RowFormat(
+            "block_fp8",
+            torch.float8_e4m3fn,
+            lambda x, _: quantize_block_fp8(x),
+            lambda values, scales, _: dequantize_block_fp8(values, scales),
+            torch.float32,
+            BLOCK_FP8_SIZE,
+            is_ragged=True,
+        ),
+        _block_fp8_by_exponents(
+            "block_fp8_pow2", torch.float32, BLOCK_FP8_SIZE, from_e8m0, lambda scales: scales
+        ),
+        # Four exponents to an int32, the first in the lowest byte.
+        _block_fp8_by_exponents(
+            "ue8m0", torch.int32, 4 * BLOCK_FP8_SIZE, lambda it: it.view(torch.int32), from_e8m0
+        ),
+        RowFormat(
+            "mxfp8",
+            torch.float8_e4m3fn,
+            lambda x, _: quantize_mxfp8(x),
+            lambda values, scales, _: dequantize_mxfp8(values, scales),
+            torch.uint8,
+            MX_BLOCK_SIZE,
+        ),
+        RowFormat(
+            "mxfp4",
+            torch.uint8,
+            lambda x, _: quantize_mxfp4(x),
+            lambda values, scales, _: dequantize_mxfp4(values, scales),
+            torch.uint8,
+            MX_BLOCK_SIZE,
+            packing=2,
+        ),
+        RowFormat(
+            "nvfp4",
+            torch.uint8,
+            quantize_nvfp4,
+            dequantize_nvfp4,
+            torch.float8_e4m3fn,
+            NVFP4_BLOCK_SIZE,
+            packing=2,
+        ),
+    )
+}
 
 
 def _scalar(value: Tensor | float, beside: Tensor) -> Tensor:

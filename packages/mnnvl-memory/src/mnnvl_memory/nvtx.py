@@ -10,7 +10,7 @@ import torch
 
 from .settings import NVTX
 
-__all__ = ["P", "T", "annotate"]
+__all__ = ["annotate"]
 
 P = ParamSpec("P")
 T = TypeVar("T")

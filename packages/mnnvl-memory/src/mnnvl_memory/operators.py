@@ -16,8 +16,6 @@ import torch
 
 __all__ = [
     "TOKEN",
-    "P",
-    "T",
     "define",
     "detached",
     "inference_only",

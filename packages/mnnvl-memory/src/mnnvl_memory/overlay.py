@@ -19,17 +19,14 @@ from typing import Any
 from . import settings
 
 __all__ = [
-    "SWITCH",
     "IncompatibleFlashInferError",
     "Overlay",
     "is_switched_on",
-    "logger",
     "misfits",
 ]
 
 logger = logging.getLogger(__name__)
 
-SWITCH = settings.ENGINE_PLUGIN.name
 _ENGINES = ("vllm", "sglang")
 
 

@@ -13,7 +13,7 @@ import torch
 from ._memory.driver import call
 from .local import RankContext
 
-__all__ = ["capture_graph", "logger", "time_step"]
+__all__ = ["capture_graph", "time_step"]
 
 logger = logging.getLogger(__name__)
 

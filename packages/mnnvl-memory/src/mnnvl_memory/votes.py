@@ -16,7 +16,6 @@ from .comm import CommBackend
 from .settings import SETUP_TIMEOUT_SEC
 
 __all__ = [
-    "T",
     "all_ranks_agree",
     "allgather",
     "bounded",

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import enum
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Literal, TypeAlias
 
 import torch
 
 from mnnvl_memory import formats
+from mnnvl_memory.formats import ROW_FORMATS
 from mnnvl_memory.settings import choice
-from mnnvl_memory.sizes import ceil_div, round_up
+from mnnvl_memory.sizes import round_up
 
 from . import _scale_structs
 from .tensors import as_bytes
@@ -100,26 +101,6 @@ class ScaleMatrix:
         return _scale_structs.ScaleMatrix(self.layout, self.row_bytes, padded_rows)
 
 
-class _Traits(NamedTuple):
-    values_dtype: torch.dtype
-    values_per_byte: int
-    scales_dtype: torch.dtype
-    #: The values for each element of the scales.
-    block: int
-    #: Whether a row may end within a block.
-    is_ragged: bool = False
-
-
-_TRAITS = {
-    "block_fp8": _Traits(torch.float8_e4m3fn, 1, torch.float32, formats.BLOCK_FP8_SIZE, True),
-    "block_fp8_pow2": _Traits(torch.float8_e4m3fn, 1, torch.float32, formats.BLOCK_FP8_SIZE, True),
-    "ue8m0": _Traits(torch.float8_e4m3fn, 1, torch.int32, 4 * formats.BLOCK_FP8_SIZE, True),
-    "mxfp8": _Traits(torch.float8_e4m3fn, 1, torch.uint8, formats.MX_BLOCK_SIZE),
-    "mxfp4": _Traits(torch.uint8, 2, torch.uint8, formats.MX_BLOCK_SIZE),
-    "nvfp4": _Traits(torch.uint8, 2, torch.float8_e4m3fn, formats.NVFP4_BLOCK_SIZE),
-}
-
-
 @dataclass(frozen=True)
 class Quantization:
     """Rows of `hidden` values of `dtype`, turned into `format` with scales in `layout`."""
@@ -130,46 +111,30 @@ class Quantization:
     layout: SfLayout = SfLayout.layout_linear
 
     def __post_init__(self) -> None:
-        block = _TRAITS[self.format].block
-        if self.hidden % block and not _TRAITS[self.format].is_ragged:
+        row = ROW_FORMATS[self.format]
+        if self.hidden % row.block and not row.is_ragged:
             raise ValueError(
-                f"{self.format} needs rows of a multiple of {block}, not {self.hidden}"
+                f"{self.format} needs rows of a multiple of {row.block}, not {self.hidden}"
             )
         self.scales(0)  # Raises if the layout does not suit the format.
 
     @property
     def values_dtype(self) -> torch.dtype:
-        return _TRAITS[self.format].values_dtype
+        return ROW_FORMATS[self.format].values_dtype
 
     @property
     def row_bytes(self) -> int:
-        return self.hidden // _TRAITS[self.format].values_per_byte
+        return ROW_FORMATS[self.format].value_bytes(self.hidden)
 
     def scales(self, rows: int) -> ScaleMatrix:
-        traits = _TRAITS[self.format]
-        return ScaleMatrix(
-            rows, ceil_div(self.hidden, traits.block), traits.scales_dtype, self.layout
-        )
+        row = ROW_FORMATS[self.format]
+        return ScaleMatrix(rows, row.scale_columns(self.hidden), row.scales_dtype, self.layout)
 
     def apply(
         self, rows: torch.Tensor, global_scale: GlobalScale
     ) -> tuple[torch.Tensor, torch.Tensor]:
         """Values and linear scales, computed by torch."""
-        if self.format == "nvfp4":
-            return formats.quantize_nvfp4(rows, global_scale)
-        if self.format == "mxfp8":
-            return formats.quantize_mxfp8(rows)
-        if self.format == "mxfp4":
-            return formats.quantize_mxfp4(rows)
-        if padding := -self.hidden % _TRAITS[self.format].block:
-            rows = torch.nn.functional.pad(rows, (0, padding))
-        if self.format == "block_fp8":
-            values, scales = formats.quantize_block_fp8(rows)
-        else:
-            values, exponents = formats.quantize_mxfp8(rows, block_size=formats.BLOCK_FP8_SIZE)
-            packs = self.format == "ue8m0"
-            scales = exponents.view(torch.int32) if packs else formats.from_e8m0(exponents)
-        return values[..., : self.hidden].contiguous(), scales
+        return ROW_FORMATS[self.format].quantize(rows, global_scale)
 
     def mirror(self, rows: int) -> _scale_structs.Quantizer:
         return _scale_structs.Quantizer(
@@ -202,7 +167,9 @@ def output_quantization(
     asked = (output_dtype, output_scales.dtype)
     candidates: tuple[Format, ...] = ("mxfp8", "mxfp4", "nvfp4")
     named = [
-        it for it in candidates if (_TRAITS[it].values_dtype, _TRAITS[it].scales_dtype) == asked
+        it
+        for it in candidates
+        if (ROW_FORMATS[it].values_dtype, ROW_FORMATS[it].scales_dtype) == asked
     ]
     if not named:
         raise ValueError(

@@ -97,11 +97,9 @@ def empty_scales(
     if quantizer == Quantizer.GROUP_FP8:
         words = ceil_div(hidden // _group_size(group_size, hidden), 4)
         return rows.new_empty_strided((tokens, words), (1, round_up(tokens, 4)), dtype=torch.int32)
-    block, dtype = formats.MX_BLOCK_SIZE, torch.uint8
-    if quantizer == Quantizer.NVFP4:
-        block, dtype = formats.NVFP4_BLOCK_SIZE, torch.float8_e4m3fn
-        if layout == formats.ScaleLayout.LINEAR:
-            return rows.new_empty((*batch, hidden // block), dtype=dtype)
+    block, dtype = quantizer.row_format.block, quantizer.row_format.scales_dtype
+    if quantizer == Quantizer.NVFP4 and layout == formats.ScaleLayout.LINEAR:
+        return rows.new_empty((*batch, hidden // block), dtype=dtype)
     return rows.new_empty(formats.scale_count(tokens, hidden // block, layout), dtype=dtype)
 
 
@@ -165,9 +163,8 @@ def _check_block_scales(
     layout: int,
 ) -> None:
     tokens, hidden = math.prod(shape[:-1]), shape[-1]
-    block, kind = formats.MX_BLOCK_SIZE, torch.float8_e8m0fnu
-    if quantizer == Quantizer.NVFP4:
-        block, kind = formats.NVFP4_BLOCK_SIZE, torch.float8_e4m3fn
+    block = quantizer.row_format.block
+    kind = torch.float8_e4m3fn if quantizer == Quantizer.NVFP4 else torch.float8_e8m0fnu
     if hidden % block:
         raise ValueError(f"{quantizer.name} needs a hidden size divisible by {block}, not {hidden}")
     size = formats.scale_count(tokens, hidden // block, layout)

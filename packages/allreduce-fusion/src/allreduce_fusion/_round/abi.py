@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from mnnvl_memory.faults import Watchdog
+from mnnvl_memory.formats import ROW_FORMATS, RowFormat
 from mnnvl_memory.kernels import KernelLibrary
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
@@ -41,6 +42,11 @@ class Quantizer(enum.IntEnum):
     GROUP_FP8 = 3
     NVFP4 = 4
     MXFP8 = 5
+
+    @property
+    def row_format(self) -> RowFormat:
+        """For NVFP4 and MXFP8, whose rows are in a format that the whole stack shares."""
+        return ROW_FORMATS[self.name.lower()]
 
 
 def _fields(kind: Any, names: str) -> tuple[tuple[str, Any], ...]:

@@ -85,10 +85,7 @@ class Quantization(NamedTuple):
             values = formats.to_e4m3(groups / formats.from_e8m0(exponents))
             _write_packed_exponents(exponents[..., 0], self.scale_out)
         else:
-            if self.quantizer == Quantizer.NVFP4:
-                values, scales = formats.quantize_nvfp4(normed, self.scale)
-            else:
-                values, scales = formats.quantize_mxfp8(normed)
+            values, scales = self.quantizer.row_format.quantize(normed, self.scale)
             formats.write_scales(scales, self.scale_out, self.layout)
         _write(self.quant_out, values)
 

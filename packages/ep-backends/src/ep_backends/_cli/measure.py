@@ -22,7 +22,7 @@ from .. import MoEEpCommParams, MoEEpCommunication, MoELayer
 from .._layer.one_launch import OneLaunch
 from .backends import Backend, config_of, create_backend, create_layer, experts_for, protocols_of
 from .experts import LocalExperts, relative_error
-from .workload import CODECS, Format, KnownRound, Tokens, no_pause
+from .workload import QUANT_FORMATS, Format, KnownRound, Tokens, no_pause
 
 _Round = Callable[[Callable[[], None]], None]  # Given what to do between its steps.
 
@@ -74,7 +74,7 @@ class Workload:
     def params(self) -> MoEEpCommParams:
         dtype = torch.float16 if self.format == Format.FP16 else torch.bfloat16
         sizes = (self.num_experts, self.top_k, max(self.tokens), self.hidden_size)
-        return MoEEpCommParams(*sizes, dtype, CODECS[self.format].quant_format)
+        return MoEEpCommParams(*sizes, dtype, QUANT_FORMATS[self.format])
 
     def create_backend(self, context: RankContext, **options: Any) -> MoEEpCommunication:
         options["extra_payload_bytes_per_token"] = self.extra_payload_bytes

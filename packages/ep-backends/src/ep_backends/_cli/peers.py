@@ -15,7 +15,7 @@ from mnnvl_memory.local import RankContext
 from .. import MoEEpCommunication, MoEEpDispatchResult
 from .backends import Backend, bootstrap_of
 from .measure import Timer, Workload, timer_for
-from .workload import CODECS
+from .workload import QUANT_FORMATS
 
 _FLASHINFER_CONFIGS = {
     Backend.ONE_SIDED: "NVLinkOneSidedConfig",
@@ -26,7 +26,7 @@ _FLASHINFER_CONFIGS = {
 
 def _create_theirs(flashinfer: FlashInfer, context: RankContext, work: Workload) -> Any:
     ours = work.params
-    row_format = CODECS[work.format].quant_format.name
+    row_format = QUANT_FORMATS[work.format].name
     params = flashinfer.create(
         "moe_ep.MoEEpCommParams",
         num_experts=ours.num_experts,

@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mnnvl_memory import formats
-
-from .. import MoEEpCommParams, MoEEpCommunication, QuantFormat
+from .. import MoEEpCommParams, MoEEpCommunication
+from .._params import ROW_FORMAT_OF
 
 
 class Format(enum.StrEnum):
@@ -24,31 +22,10 @@ class Format(enum.StrEnum):
     MXFP4 = "mxfp4"
 
 
-class Codec(NamedTuple):
-    quant_format: QuantFormat
-    #: From values to rows and their scales, and back.
-    encode: Callable[[Tensor], tuple[Tensor, Tensor | None]]
-    decode: Callable[[Tensor, Tensor], Tensor]
-
-
-CODECS = {
-    Format.BF16: Codec(QuantFormat.BF16, lambda x: (x.bfloat16(), None), lambda x, _: x),
-    Format.FP16: Codec(QuantFormat.FP16, lambda x: (x.half(), None), lambda x, _: x),
-    Format.FP8: Codec(
-        QuantFormat.FP8PerTensor, lambda x: (formats.to_e4m3(x), None), lambda x, _: x.float()
-    ),
-    Format.BLOCK_FP8: Codec(
-        QuantFormat.DeepSeekFp8,
-        formats.quantize_block_fp8,
-        lambda x, scales: formats.dequantize_block_fp8(x, scales.view(torch.float32)),
-    ),
-    Format.MXFP8: Codec(QuantFormat.MXFP8, formats.quantize_mxfp8, formats.dequantize_mxfp8),
-    Format.NVFP4: Codec(
-        QuantFormat.NVFP4,
-        lambda x: formats.quantize_nvfp4(x, 1.0),
-        lambda x, scales: formats.dequantize_nvfp4(x, scales, 1.0),
-    ),
-    Format.MXFP4: Codec(QuantFormat.MXFP4, formats.quantize_mxfp4, formats.dequantize_mxfp4),
+QUANT_FORMATS = {
+    Format(row.name.replace("_", "-")): member
+    for member, row in ROW_FORMAT_OF.items()
+    if row.name.replace("_", "-") in tuple(Format)
 }
 
 
@@ -76,13 +53,12 @@ class Tokens:
         self.ids = scores.topk(params.top_k).indices.int().to(device)
         # Sixty-fourths, whose sums are exact in any order.
         self.weights = (torch.randint(1, 64, self.ids.shape, generator=generator) / 64).to(device)
-        self.codec = CODECS[row_format]
-        self.rows, scales = self.codec.encode(values)
+        self._format = ROW_FORMAT_OF[QUANT_FORMATS[row_format]]
+        self.rows, scales = self._format.quantize(values)
+        self.scale_bytes = scales.shape[1] * scales.itemsize
+        scale_bytes = scales.flatten().view(torch.uint8).view(count, self.scale_bytes)
         side = torch.randint(256, (count, extra_bytes), generator=generator).byte().to(device)
-        self.scale_bytes = 0 if scales is None else scales.shape[1] * scales.itemsize
-        if scales is not None:
-            scale_bytes = scales.flatten().view(torch.uint8).view(count, self.scale_bytes)
-            side = torch.cat([scale_bytes, side], dim=1)
+        side = torch.cat([scale_bytes, side], dim=1)
         self.side = side if side.shape[1] else None
 
     @property
@@ -92,10 +68,8 @@ class Tokens:
 
     def decode(self, rows: Tensor, side: Tensor | None) -> Tensor:
         """The values of rows in this format, be they these or received ones."""
-        if side is None or not self.scale_bytes:
-            return self.codec.decode(rows, rows)
-        scales = side[:, : self.scale_bytes].clone(memory_format=torch.contiguous_format)
-        return self.codec.decode(rows, scales)
+        scales = (rows if side is None else side)[:, : self.scale_bytes]
+        return self._format.dequantize(rows, scales.clone(memory_format=torch.contiguous_format))
 
 
 def no_pause() -> None:

@@ -31,7 +31,7 @@ from ._options import (
 )
 from ._output import console, print_json, progress, report_selftest, save_plot
 from ._peers import FlashInfer, PeerResult, time_peers
-from ._ranks import Hardware, T, ranks_take_turns, run_on_ranks
+from ._ranks import Hardware, ranks_take_turns, run_on_ranks
 
 __all__ = [
     "AgainstOption",
@@ -48,7 +48,6 @@ __all__ = [
     "ProcessesOption",
     "RanksOption",
     "SaveOption",
-    "T",
     "TimeoutOption",
     "TokensOption",
     "ValidateOption",

@@ -2,7 +2,7 @@
 
 from ._cache import cache_directory, compiling_allowed
 from ._launch import BoundKernel, LoadedKernels
-from ._library import ARCHITECTURES, KernelLibrary, architecture_of, logger
+from ._library import ARCHITECTURES, KernelLibrary, architecture_of
 from ._tensor_maps import TensorMap
 
 __all__ = [
@@ -14,5 +14,4 @@ __all__ = [
     "architecture_of",
     "cache_directory",
     "compiling_allowed",
-    "logger",
 ]

@@ -110,10 +110,6 @@ class KernelLibrary:
         """Whether this is meant for `architecture`. One for all of `ARCHITECTURES` is portable."""
         return architecture in self.architectures or set(ARCHITECTURES) <= set(self.architectures)
 
-    def kernel_names(self, architecture: str) -> list[str]:
-        """What `LoadedKernels.bind` takes. Builds if need be, and needs no GPU."""
-        return list(registered_kernels(_load_module(self.build(architecture))))
-
     def ptx(self, architecture: str) -> str:
         """The PTX of all sources, to see which instructions a build holds."""
         texts = []

@@ -12,7 +12,7 @@ from ._lanes import reserve_hardware_queues
 from ._processes import run_processes
 from ._threads import run_threads
 
-__all__ = ["RankContext", "T", "run_ranks"]
+__all__ = ["RankContext", "run_ranks"]
 
 T = TypeVar("T")
 

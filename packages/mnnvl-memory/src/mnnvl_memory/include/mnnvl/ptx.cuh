@@ -117,10 +117,6 @@ __device__ __forceinline__ uint64_t ld_flag_relaxed_sys(const uint64_t* address)
   return value;
 }
 
-__device__ __forceinline__ void fence_acq_rel_sys() {
-  asm volatile("fence.acq_rel.sys;" ::: "memory");
-}
-
 // With relaxed stores after it, this is one release for all of them.
 __device__ __forceinline__ void fence_release_sys() {
   asm volatile("fence.release.sys;" ::: "memory");
