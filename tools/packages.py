@@ -24,6 +24,7 @@ class Package:
     name: str
     version: Version
     requirements: list[str]
+    extras: dict[str, list[str]]
     user_modules: list[str]
     sibling_modules: list[str]
 
@@ -36,6 +37,7 @@ class Package:
             project["name"],
             Version(project["version"]),
             project.get("dependencies", []),
+            project.get("optional-dependencies", {}),
             public.get("user-modules", []),
             public.get("sibling-modules", []),
         )
@@ -47,6 +49,10 @@ class Package:
     @property
     def sources(self) -> Path:
         return self.folder / "src"
+
+    @property
+    def changelog(self) -> str:
+        return "".join(it.read_text() for it in self.folder.glob("CHANGELOG.md"))
 
 
 def read_packages(root: Path) -> dict[str, Package]:

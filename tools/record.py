@@ -6,6 +6,7 @@ the package's git tree, which survives a rebase. The stubs need no history at al
 
 from __future__ import annotations
 
+import contextlib
 import json
 import subprocess
 from dataclasses import dataclass
@@ -68,6 +69,18 @@ class Record:
 
     def stub(self, release: Release) -> str:
         return self._stub_file(release).read_text()
+
+    def commit_of(self, release: Release) -> str | None:
+        """A commit of this clone that holds the release: its own, or the one that recorded it."""
+        stub = str(self._stub_file(release).relative_to(self.root))
+        with contextlib.suppress(ReleaseError):
+            recording = git(self.root, "log", "-1", "--format=%H", "--", stub).decode().split()
+            for commit in (release.commit, *recording):
+                with contextlib.suppress(ReleaseError):
+                    tree = git(self.root, "rev-parse", f"{commit}:packages/{release.package}")
+                    if tree.decode().strip() == release.tree:
+                        return commit
+        return None
 
     def add(self, release: Release, stub: str) -> None:
         self._stub_file(release).parent.mkdir(parents=True, exist_ok=True)

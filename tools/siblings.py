@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 
 from .packages import Package, ranges_in
 from .record import Record, Release, ReleaseError, export
-from .surface import is_private, names_in
+from .surface import breaks_between, is_private, names_in
 
 
 def _imported_names(file: Path) -> Iterator[tuple[int, str]]:
@@ -65,6 +65,18 @@ def oldest_siblings(record: Record, packages: Mapping[str, Package], name: str) 
     return oldest
 
 
+def _untrue_bounds(
+    record: Record, sibling: Package, stub: str, allowed: SpecifierSet, oldest: Release | None
+) -> Iterator[str]:
+    """A minor version may drop what siblings use, so no range may reach across such a one."""
+    major, minor = sibling.version.major, sibling.version.minor
+    following = f"{major}.{minor + 1}"
+    if following in allowed or f"{major + 1}.0" in allowed:
+        yield f"admits later minor versions, which may drop what it uses: add <{following}"
+    if oldest and (breaks := breaks_between(sibling.module, record.stub(oldest), stub)):
+        yield f"admits {oldest}, which differs ({breaks[0]}): raise the lower bound"
+
+
 def check_imports(
     record: Record, packages: Mapping[str, Package], stubs: Mapping[str, str], name: str
 ) -> Iterator[str]:
@@ -78,6 +90,10 @@ def check_imports(
     except ReleaseError as error:
         yield str(error)
         return
+    for it in siblings.values():
+        if (allowed := declared.get(it.name)) is not None:
+            for problem in _untrue_bounds(record, it, stubs[it.name], allowed, oldest.get(it.name)):
+                yield f"{name} needs {it.name}{allowed}, a range that {problem}"
     released = {it: names_in(record.stub(release)) for it, release in oldest.items()}
     for file in sorted(package.sources.rglob("*.py")):
         for line, used in sorted(set(_imported_names(file))):

@@ -7,10 +7,11 @@ a definition between private modules or base classes changes nothing. A submodul
 from __future__ import annotations
 
 import ast
+import re
 import textwrap
 from collections.abc import Container, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import griffe
 from griffe import ParameterKind
@@ -185,19 +186,39 @@ def names_in(stub: str) -> set[str]:
     return set(walk(ast.parse(stub).body, ""))
 
 
-def _other_breaks(old: griffe.Object, new: griffe.Object) -> Iterator[str]:
+class Break(NamedTuple):
+    """A change that can stop a caller. `path` is the dotted name of what has changed."""
+
+    path: str
+    change: str
+    parameter: str | None = None
+
+    @property
+    def names(self) -> list[str]:
+        """The path below the package, where a constructor goes by the name of its class."""
+        return self.path.removesuffix(".__init__").split(".")[1:]
+
+    def __str__(self) -> str:
+        return f"{self.path}{f'({self.parameter})' if self.parameter else ''}: {self.change}"
+
+
+def submodules_in(stub: str) -> set[str]:
+    return set(re.findall(r"^class (\w+):  # A module\.$", stub, re.MULTILINE))
+
+
+def _other_breaks(old: griffe.Object, new: griffe.Object) -> Iterator[Break]:
     """What griffe does not report: an enum's changed value, and a base that was replaced."""
     for name, member in old.attributes.items():
         if name in new.attributes and str(new.attributes[name].value) != str(member.value):
-            yield f"{member.path}: is no longer {member.value}"
+            yield Break(member.path, f"is no longer {member.value}")
     for name, before in old.classes.items():
         if (after := new.classes.get(name)) is not None:
             for base in sorted({*map(str, before.bases)} - {*map(str, after.bases)}):
-                yield f"{before.path}: no longer derives from {base}"
+                yield Break(before.path, f"no longer derives from {base}")
             yield from _other_breaks(before, after)
 
 
-def breaks_between(module: str, old_stub: str, new_stub: str) -> list[str]:
+def breaks_between(module: str, old_stub: str, new_stub: str) -> list[Break]:
     def read(stub: str) -> griffe.Module:
         collection = griffe.ModulesCollection()
         visited = griffe.visit(module, Path(f"{module}.py"), stub, modules_collection=collection)
@@ -208,6 +229,6 @@ def breaks_between(module: str, old_stub: str, new_stub: str) -> list[str]:
     breaks = list(_other_breaks(old, new))
     for it in griffe.find_breaking_changes(old, new):
         parameter = it.old_value or it.new_value
-        detail = f"({parameter.name})" if isinstance(parameter, griffe.Parameter) else ""
-        breaks.append(f"{it.obj.path}{detail}: {it.kind.value.lower()}")
+        name = parameter.name if isinstance(parameter, griffe.Parameter) else None
+        breaks.append(Break(it.obj.path, it.kind.value.lower(), name))
     return breaks

@@ -2,16 +2,19 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from tools.__main__ import app
-from tools.record import ReleaseError
+from tools.record import Record, ReleaseError
 
+UPGRADE = "### When you upgrade\n"
 BASE = {
     "__init__.py": """
         from ._core import Colour, Failure, Pair, Settings, Store, double
@@ -79,14 +82,20 @@ class Repository:
         assert old in text
         self.source(package, file).write_text(text.replace(old, new))
 
-    def declare(self, package, version, *requirements):
+    def declare(self, package, version, *requirements, changes="", shared_with="sibling"):
         folder = self.root / "packages" / package
-        (folder / "CHANGELOG.md").write_text(f"## {version}\n")
+        (folder / "CHANGELOG.md").write_text(f"## {version}\n{changes}")
         (folder / "pyproject.toml").write_text(
             f'[project]\nname = "{package}"\nversion = "{version}"\n'
             f"dependencies = {json.dumps(requirements)}\n"
-            '[tool.mnnvl-stack]\nsibling-modules = ["shared"]\n'
+            f'[tool.mnnvl-stack]\n{shared_with}-modules = ["shared"]\n'
         )
+
+    def start_minor(self, version="0.2.0", changes=""):
+        """Raise `base`, and the range that `top` has for it."""
+        major, minor, _ = map(int, version.split("."))
+        self.declare("base", version, changes=changes)
+        self.declare("top", "0.1.0", f"base>={version},<{major}.{minor + 1}")
 
     def tools(self, *arguments):
         return CliRunner().invoke(app, arguments, catch_exceptions=False)
@@ -116,7 +125,7 @@ def repo(tmp_path, monkeypatch):
         repo.write("base", file, text)
     repo.write("top", "__init__.py", "from base import double\nfrom base.shared import helper\n")
     repo.declare("base", "0.1.0")
-    repo.declare("top", "0.1.0", "base>=0.1")
+    repo.declare("top", "0.1.0", "base>=0.1,<0.2")
     repo.release()
     return repo
 
@@ -134,19 +143,90 @@ def repo(tmp_path, monkeypatch):
         ("_core.py", "RED = 1", "RED = 2", "base.Colour.RED"),
         ("_core.py", "left: int\n    right: int", "right: int\n    left: int", "base.Pair"),
         ("_core.py", 'name: str = ""', 'name: str = ""\n    more: int = 0', "Settings.__init__"),
-        ("shared.py", "helper()", "helper(required)", "base.shared.helper(required)"),
     ],
 )
-def test_a_break_fails_even_with_a_minor_bump(repo, file, old, new, broken):
+def test_a_break_for_users_must_be_in_the_upgrade_steps(repo, file, old, new, broken):
     repo.edit("base", file, old, new)
-    repo.declare("base", "0.2.0")
-    assert any(broken in it and "breaks base 0.1.0" in it for it in repo.problems().splitlines())
-
-
-def test_only_a_major_version_may_break(repo):
-    repo.edit("base", "_core.py", "value, times=2", "value")
-    repo.declare("base", "1.0.0")
+    repo.start_minor()
+    problems = repo.problems()
+    assert any(broken in it and "breaks base 0.1.0" in it for it in problems.splitlines())
+    repo.start_minor(changes=UPGRADE + " ".join(re.findall(r"name (`\w+`)", problems)))
     assert repo.problems() == ""
+
+
+@pytest.mark.parametrize("version", ["0.2.0", "1.0.0"])
+def test_only_this_versions_upgrade_steps_count(repo, version):
+    repo.edit("base", "_core.py", "value, times=2", "value")
+    for changes in (
+        f"### New\n- No `times`.\n{UPGRADE}",
+        f"{UPGRADE}- It is many times faster, and `double` has changed.",
+        f"{UPGRADE}\n### Fixed\n- No `times`.",
+        f"\n## 0.1.0\n{UPGRADE}- No `times`.",
+    ):
+        repo.start_minor(version, changes)
+        assert "name `times` under" in repo.problems()
+    repo.start_minor(version, f"{UPGRADE}- Drop `double(times=)`.")
+    assert repo.problems() == ""
+
+
+def test_a_patch_version_may_break_nothing(repo):
+    repo.edit("base", "_core.py", "value, times=2", "value")
+    repo.edit("base", "shared.py", "helper()", "helper(required)")
+    repo.declare("base", "0.1.1", changes=f"{UPGRADE}- Drop `times`, and pass `required`.")
+    assert repo.problems().count("needs a new minor version") == 2
+
+
+def test_a_name_for_siblings_may_change_once_their_ranges_are_raised(repo):
+    repo.edit("base", "shared.py", "helper()", "helper(required)")
+    repo.declare("base", "0.2.0")
+    assert "excludes the checkout's 0.2.0" in repo.problems()
+    repo.declare("top", "0.1.0", "base>=0.1,<0.3")
+    assert "admits base 0.1.0, which differs (base.shared.helper(required)" in repo.problems()
+    repo.start_minor()
+    assert repo.problems() == ""
+
+
+@pytest.mark.parametrize(
+    ("page", "text", "is_shown"),
+    [
+        ("README.md", "Call `base.shared.helper`.", True),
+        ("docs/guide.md", "from base.shared import (\n    other,\n    helper,\n)", True),
+        ("docs/guide.md", "from base import shared\nshared.helper()", True),
+        ("docs/guide.md", "`base.shared.other` is a helper.", False),
+        ("docs/contributing.md", "Call `base.shared.helper`.", False),
+    ],
+)
+def test_a_name_for_siblings_that_the_released_manual_showed_is_for_users(
+    repo, page, text, is_shown
+):
+    (repo.root / page).write_text(text)
+    repo.release("--replace")
+    (repo.root / page).unlink()
+    repo.write("base", "shared.py", "")
+    repo.write("top", "__init__.py", "")
+    repo.start_minor()
+    assert ("name `helper` under" in repo.problems()) == is_shown
+
+
+def test_taking_a_module_from_users_does_not_free_its_names(repo):
+    repo.declare("base", "0.1.0", shared_with="user")
+    repo.tools("reference")
+    repo.release("--replace")
+    repo.edit("base", "shared.py", "helper()", "helper(required)")
+    repo.start_minor()
+    assert "name `required` under" in repo.problems()
+
+
+@pytest.mark.parametrize("requirement", ["base", "base>=0.1,<1", "base>=0.1,!=0.2.*"])
+def test_a_range_must_end_before_the_next_minor_version(repo, requirement):
+    repo.declare("top", "0.1.0", requirement)
+    assert "add <0.2" in repo.problems()
+
+
+def test_an_unreleased_sibling_is_its_own_oldest(repo, tmp_path):
+    repo.edit("base", "_core.py", "value + times", "value * times")
+    repo.start_minor()
+    assert repo.oldest("top", tmp_path / "oldest") == {"version": 1, "differing": [], "missing": []}
 
 
 @pytest.mark.parametrize(
@@ -163,7 +243,7 @@ def test_growth_needs_a_minor_bump(repo, file, old, new, gained):
     for version in ("0.1.0", "0.1.1"):
         repo.declare("base", version)
         assert f"gained {gained}" in repo.problems()
-    repo.declare("base", "0.2.0")
+    repo.start_minor()
     assert repo.problems() == ""
 
 
@@ -224,8 +304,9 @@ def test_a_bound_below_a_name_that_is_used_fails(repo):
     repo.declare("base", "0.2.0")
     repo.release("base")
     repo.write("top", "_more.py", "from base.shared import newer")
+    repo.declare("top", "0.1.0", "base>=0.1,<0.3")
     assert "base.shared.newer is not in base 0.1.0: raise the lower bound" in repo.problems()
-    repo.declare("top", "0.1.0", "base>=0.2")
+    repo.declare("top", "0.1.0", "base>=0.2,<0.3")
     assert repo.problems() == ""
 
 
@@ -268,6 +349,8 @@ def test_releases_are_found_after_their_commits_are_rewritten(repo, tmp_path):
     repo.git("clone", "--single-branch", repo.root.as_uri(), tmp_path / "clone")
     os.chdir(tmp_path / "clone")
     assert repo.oldest("top", tmp_path / "oldest")["differing"] == ["base 0.1.0"]
+    record = Record(Path())
+    assert record.commit_of(record.releases("base")[0]) is not None
 
 
 def test_a_shallow_clone_still_checks_the_api_and_says_what_it_lacks(repo, tmp_path):
@@ -278,6 +361,10 @@ def test_a_shallow_clone_still_checks_the_api_and_says_what_it_lacks(repo, tmp_p
     os.chdir(tmp_path / "clone")
     assert "breaks base 0.1.0" in repo.problems()
     assert repo.oldest("top", tmp_path / "oldest")["missing"] == ["base 0.1.0"]
+    repo.root = tmp_path / "clone"
+    repo.start_minor()
+    with pytest.raises(ReleaseError, match="lacks the manual of base"):
+        repo.release("base")
 
 
 def test_a_release_is_checked_before_anything_is_recorded(repo):
