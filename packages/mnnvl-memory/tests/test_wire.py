@@ -3,13 +3,14 @@
 import logging
 import os
 import time
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 
 from mnnvl_memory import PeerMismatchError, PeerTimeoutError, SetupError, TorchDistBackend
-from mnnvl_memory.faults import FaultMonitor, WarnAfter
+from mnnvl_memory.faults import FaultMonitor
 from mnnvl_memory.local import run_ranks
 from mnnvl_memory.wire import Wire
 
@@ -40,7 +41,7 @@ def rows_arrive_and_a_mismatch_leaves_it_usable(context, backend):
 
 
 def a_frozen_rank_ends_in_a_timeout(context, backend, after_headers):
-    wire, monitor = open_wire(context, backend, 1.5)
+    wire, monitor = open_wire(context, backend, 1)
     rows = torch.ones(4, device=context.device)
     if after_headers:
         wire.agree(1, 5, {})
@@ -59,8 +60,9 @@ def a_frozen_rank_ends_in_a_timeout(context, backend, after_headers):
     context.comm.barrier()
 
 
-def a_late_rank_is_only_logged_if_so_asked(context, backend):
-    wire, monitor = open_wire(context, backend, WarnAfter(0.2))
+def a_late_rank_is_logged(context, backend):
+    with mock.patch.dict(os.environ, MNNVL_WARN_SEC="0.1"):
+        wire, monitor = open_wire(context, backend, 60)
     lines = []
     logging.getLogger("mnnvl_memory.faults").addFilter(lambda it: lines.append(it.getMessage()))
     time.sleep(context.rank == 1)
@@ -73,7 +75,7 @@ def scenarios(context, backend):
     # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
     os.environ.update(NCCL_HOSTID=f"host-{context.rank}", NCCL_SOCKET_IFNAME="lo")
     rows_arrive_and_a_mismatch_leaves_it_usable(context, backend)
-    a_late_rank_is_only_logged_if_so_asked(context, backend)
+    a_late_rank_is_logged(context, backend)
     for after_headers in (False, True):
         a_frozen_rank_ends_in_a_timeout(context, backend, after_headers)
     if backend == "gloo":

@@ -10,7 +10,6 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
-import threading
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from . import _watcher
 from ._errors import PeerMismatchError, SetupError
 from .comm import CommBackend
 from .faults import Fault, FaultMonitor
@@ -33,6 +33,21 @@ _TAG = 0x4D4E  # Keeps gloo from pairing our messages with the application's.
 _SPIN_SEC, _NAP_SEC = 0.01, 0.001
 # Groups with a transfer that never finished, and the member that it waited for.
 _closed: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
+
+
+class _Lateness:
+    """Gloo's wait cannot be paused, so the watcher's thread logs a rank that is late."""
+
+    def __init__(self, monitor: FaultMonitor) -> None:
+        self._monitor = monitor
+        #: When the present wait began, and its rank, phase and round.
+        self.awaited: tuple[float, int, int, int] | None = None
+        _watcher.watch(self)
+
+    def report(self) -> None:
+        if (awaited := self.awaited) is not None:
+            waited_sec = time.monotonic() - awaited[0]
+            self._monitor.note_wait(min(waited_sec, self._monitor.timeout_sec), *awaited[1:])
 
 
 class Wire:
@@ -52,7 +67,7 @@ class Wire:
     ) -> None:
         self._index, self._size = comm.Get_rank(), comm.Get_size()
         self._ranks = range(self._size) if ranks is None else ranks
-        self._monitor = monitor
+        self._monitor, self._lateness = monitor, _Lateness(monitor)
         self._phase = self._round = 0
         self._carrier_device, self._is_gloo = device, True
         self.group = group
@@ -153,6 +168,8 @@ class Wire:
             except BaseException:
                 _closed.setdefault(group, _UNKNOWN)
                 raise
+            finally:
+                self._lateness.awaited = None
 
     def _swap(
         self, group: dist.ProcessGroup, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
@@ -175,38 +192,22 @@ class Wire:
         # The others are served even after one is lost, or they would blame this rank.
         for member, work in pending:
             left_sec = max(started + self._monitor.timeout_sec - time.monotonic(), _NAP_SEC)
+            self._lateness.awaited = (started, self._ranks[member], self._phase, self._round)
             try:
-                with self._noting_lateness(member, started):
-                    work.wait(timedelta(seconds=left_sec))
+                work.wait(timedelta(seconds=left_sec))
             except RuntimeError:
                 lost.append(member)
         if lost:
             self._give_up(lost[0])
 
-    @contextlib.contextmanager
-    def _noting_lateness(self, member: int, started: float) -> Iterator[None]:
-        """Gloo's wait cannot be paused, so a timer reports a rank that is late but not yet lost."""
-        monitor = self._monitor
-        if monitor.watchdog.warn_ns == monitor.watchdog.timeout_ns:
-            yield
-            return
-        waited_sec = monitor.watchdog.warn_ns / 1e9 + _NAP_SEC
-        place = (waited_sec, self._ranks[member], self._phase, self._round)
-        timer = threading.Timer(started + waited_sec - time.monotonic(), monitor.note_wait, place)
-        timer.start()
-        try:
-            yield
-        finally:
-            timer.cancel()
-
     def _finish(self, work: dist.Work) -> None:
         """Wait for a collective of NCCL, which does not say whom it waits for."""
         started = time.monotonic()
         member = 1 - self._index if self._size == 2 else _UNKNOWN
+        self._lateness.awaited = (started, self._rank_of(member), self._phase, self._round)
         while not work.is_completed():
             if (waited_sec := time.monotonic() - started) > self._monitor.timeout_sec:
                 self._give_up(member)
-            self._monitor.note_wait(waited_sec, self._rank_of(member), self._phase, self._round)
             time.sleep(0 if waited_sec < _SPIN_SEC else _NAP_SEC)
         try:
             work.wait()
