@@ -1,19 +1,20 @@
 """The checks behind `./run test`. `./run test --list` shows them and `-s NAME` runs one.
 
+The default sessions are the short tier, and those tagged `long` are the rest of what CI runs.
+
 Third-party libraries are installed once, in the `libraries` session. Every other environment sees
 them through a path file, and holds only the packages of ours that it is meant to have.
 """
 
 from __future__ import annotations
 
-import itertools
 import json
 import os
 import re
 import shutil
+import sys
 import sysconfig
 import tempfile
-import tomllib
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -22,23 +23,28 @@ from zipfile import ZipFile
 
 import nox
 
+sys.path.insert(0, str(Path(__file__).resolve().parent))
+
+from tools import requirements
+from tools.packages import read_packages
+from tools.requirements import name_of
+
 nox.options.default_venv_backend = "virtualenv"
 nox.options.allow_parallel = True
 
 ROOT = Path(__file__).resolve().parent
-PROJECTS = {
-    path.parent.name: tomllib.loads(path.read_text())["project"]
-    for path in sorted(ROOT.glob("packages/*/pyproject.toml"))
-}
+PROJECTS = read_packages(ROOT)
+SUITES = [*PROJECTS, "integration"]
 LIBRARIES = ROOT / ".nox/libraries"
 REPORTS = ROOT / ".nox/reports"
-ARCHITECTURES = ("sm_90a", "sm_100a", "sm_103a")
+OTHER_ARCHITECTURES = ["sm_100a", "sm_103a", "sm_120a"]
+LONG_TIER = {"default": False, "tags": ["long"]}
 # Everything builds with 13.0 except the CFT kernels, which need a newer compiler.
 COMPILERS = {
     "13.0": {"nvcc": "13.0.88", "nvvm": "13.0.88", "runtime": "13.0.96", "cccl": "13.0.85"},
     "13.5": {"nvcc": "13.5.37", "nvvm": "13.5.79", "runtime": "13.5.76", "cccl": "13.3.5.0.6"},
 }
-# What `oldest` runs, so that `./run test` stays within its time. `oldest_in_full` runs everything.
+# What `oldest` runs, so that CI stays within its time. `oldest_in_full` runs everything.
 QUICK_TESTS = {
     "allreduce-fusion": ["test_allreduce_arguments.py"],
     "ep-backends": ["test_lifecycle.py", "test_two_sided_backend.py"],
@@ -54,13 +60,17 @@ LOWEST_TESTS = [
     "packages/mnnvl-memory/tests/test_driver_setup.py",
     "packages/mnnvl-memory/tests/test_kernel_builder.py::test_eight_processes_on_an_empty_cache_compile_once",
 ]
-# A library's first source has its bindings, and is the one that uses tvm-ffi.
-BUILD_BINDINGS = """
+EVERY_LIBRARY = """
 import dataclasses, importlib.metadata
 for entry in importlib.metadata.entry_points(group="mnnvl_memory.kernels"):
     for library in entry.load()():
-        dataclasses.replace(library, sources=library.sources[:1]).build("sm_100a")
+        {}
 """
+BUILD_FIRST_ARCHITECTURE = EVERY_LIBRARY.format("library.build(library.architectures[0])")
+# A library's first source has its bindings, and is the one that uses tvm-ffi.
+BUILD_BINDINGS = EVERY_LIBRARY.format(
+    "dataclasses.replace(library, sources=library.sources[:1]).build(library.architectures[0])"
+)
 ENGINES = {"vllm": "vllm==0.35.0", "sglang": "sglang==1.0.1"}
 NEWEST_FLASHINFER = "flashinfer-python==0.7.8"
 # Compiled parts whose required releases pip did not find, even for SGLang alone.
@@ -73,25 +83,8 @@ UNAVAILABLE = {
 }
 
 
-def name_of(requirement: str) -> str:
-    return re.split(r"[^\w.-]", requirement, maxsplit=1)[0]
-
-
 def with_siblings(package: str) -> set[str]:
-    """`package` and the packages of ours that it declares, directly or not."""
-    declared = PROJECTS.keys() & map(name_of, PROJECTS[package]["dependencies"])
-    return {package}.union(*map(with_siblings, declared))
-
-
-def third_party_requirements() -> list[str]:
-    groups = tomllib.loads((ROOT / "pyproject.toml").read_text())["dependency-groups"]
-    requirements = {requirement for group in groups.values() for requirement in group}
-    for project in PROJECTS.values():
-        requirements.update(project["dependencies"])
-        for extra, members in project.get("optional-dependencies", {}).items():
-            if extra != "cuda":  # The `compilers` session has those.
-                requirements.update(members)
-    return sorted(it for it in requirements if name_of(it) not in PROJECTS)
+    return requirements.with_siblings(PROJECTS, package)
 
 
 def site_packages(environment: str | Path) -> Path:
@@ -139,7 +132,8 @@ def run_tool(session: nox.Session, tool: str, *arguments: str | Path) -> None:
 def libraries(session: nox.Session) -> None:
     """Install the third-party libraries that the other sessions share."""
     shutil.rmtree(REPORTS, ignore_errors=True)
-    session.install("--no-compile", "-c", "constraints.txt", *third_party_requirements())
+    wanted = requirements.libraries_for_tests(ROOT, PROJECTS)
+    session.install("--no-compile", "-c", "constraints.txt", *wanted)
 
 
 @nox.session
@@ -173,10 +167,9 @@ def lint(session: nox.Session) -> None:
 
 @nox.session(requires=["libraries", "compilers"])
 def kernels(session: nox.Session) -> None:
-    """Compile every kernel for every architecture. No GPU is needed."""
+    """Compile every kernel for SM90, and those of CFT for SM100. No GPU is needed."""
     install(session, PROJECTS)
-    targets = [f"--arch={name}" for name in ARCHITECTURES]
-    session.run("mnnvl-memory", "build", "--strict", *targets)
+    session.run("python", "-c", BUILD_FIRST_ARCHITECTURE)
 
 
 @nox.session(venv_backend="none", requires=["libraries"])
@@ -200,7 +193,32 @@ def versions(session: nox.Session) -> None:
 def tests(session: nox.Session, package: str) -> None:
     """Test one package, with only itself and the siblings it declares."""
     install(session, with_siblings(package))
-    pytest(session, package, f"packages/{package}/tests")
+    pytest(session, package, "-m", "not slow", f"packages/{package}/tests")
+
+
+@nox.session(requires=["libraries", "compilers"])
+def integration(session: nox.Session) -> None:
+    """Test the packages together."""
+    install(session, PROJECTS)
+    pytest(session, "integration", "-m", "not slow", "tests-integration")
+
+
+@nox.session(requires=["libraries", "compilers"], **LONG_TIER)
+@nox.parametrize("suite", SUITES, ids=SUITES)
+def slow(session: nox.Session, suite: str) -> None:
+    """Run the tests that `tests` and `integration` leave out: those marked slow."""
+    is_package = suite in PROJECTS
+    install(session, with_siblings(suite) if is_package else PROJECTS)
+    folder = f"packages/{suite}/tests" if is_package else "tests-integration"
+    pytest(session, f"slow-{suite}", "-m", "slow", folder)
+
+
+@nox.session(requires=["libraries", "compilers"], **LONG_TIER)
+@nox.parametrize("architecture", OTHER_ARCHITECTURES, ids=OTHER_ARCHITECTURES)
+def other_kernels(session: nox.Session, architecture: str) -> None:
+    """Compile every kernel for one of the later architectures."""
+    install(session, PROJECTS)
+    session.run("mnnvl-memory", "build", "--strict", f"--arch={architecture}")
 
 
 def install_with_oldest_siblings(session: nox.Session, package: str, *, required: bool) -> None:
@@ -217,7 +235,7 @@ def install_with_oldest_siblings(session: nox.Session, package: str, *, required
         install(session, with_siblings(package), Path(folder).iterdir())
 
 
-@nox.session(requires=["libraries", "compilers"])
+@nox.session(requires=["libraries", "compilers"], **LONG_TIER)
 @nox.parametrize("package", list(QUICK_TESTS), ids=list(QUICK_TESTS))
 def oldest(session: nox.Session, package: str) -> None:
     """Run a package's quick tests against the oldest sibling releases that it allows."""
@@ -231,30 +249,17 @@ def oldest(session: nox.Session, package: str) -> None:
 def oldest_in_full(session: nox.Session, package: str) -> None:
     """As `oldest`, with all of the package's tests. Run it before a release."""
     install_with_oldest_siblings(session, package, required=True)
-    session.run("mnnvl-memory", "build", "--strict", f"--arch={ARCHITECTURES[1]}")
+    session.run("mnnvl-memory", "build", "--strict", "--arch=sm_100a")
     pytest(session, f"oldest-{package}", f"packages/{package}/tests")
 
 
-def lowest_versions() -> dict[str, str]:
-    """A pin of the lower bound of each third-party range, by name."""
-    pins: dict[str, str] = {}
-    for project in PROJECTS.values():
-        extras = project.get("optional-dependencies", {}).values()
-        for requirement in itertools.chain(project["dependencies"], *extras):
-            if (name := name_of(requirement)) not in PROJECTS:
-                pin = requirement.partition(",")[0].replace(">=", "==")
-                if pin == name or pins.setdefault(name, pin) != pin:
-                    raise ValueError(f"{name} needs the same lower bound in every package")
-    return pins
-
-
-@nox.session(requires=["libraries", "compilers"])
+@nox.session(requires=["libraries", "compilers"], **LONG_TIER)
 def lowest(session: nox.Session) -> None:
     """Run quick tests on the lowest version of each third-party range but torch's."""
     install(session, PROJECTS)
-    pins = lowest_versions()
+    pins = requirements.lowest_versions(PROJECTS)
     del pins["torch"]
-    for name in map(name_of, PROJECTS["mnnvl-memory"]["optional-dependencies"]["cuda"]):
+    for name in map(name_of, PROJECTS["mnnvl-memory"].extras["cuda"]):
         if pins.pop(name) not in compiler_wheels("13.0"):
             session.error(f"`kernels` does not compile with the lowest {name}")
     session.install("--no-compile", *pins.values())
@@ -262,13 +267,6 @@ def lowest(session: nox.Session) -> None:
     # The shared libraries announce pytest plugins that the older ones in front of them lack.
     session.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     pytest(session, "lowest", "-p", "pytest_timeout", *LOWEST_TESTS)
-
-
-@nox.session(requires=["libraries", "compilers"])
-def integration(session: nox.Session) -> None:
-    """Test the packages together, also under torchrun and mpiexec."""
-    install(session, PROJECTS)
-    pytest(session, "integration", "tests-integration")
 
 
 @nox.session(requires=["libraries", "compilers"], default=False)
@@ -302,19 +300,19 @@ def install_beside(session: nox.Session, engine: str, *options: str) -> None:
 
     A package with an unavailable part is installed alone, and its other requirements are resolved.
     """
-    extras = {name: ",".join(it.get("optional-dependencies", ())) for name, it in PROJECTS.items()}
-    wanted = [f"./packages/{name}[{extras[name]}]".removesuffix("[]") for name in PROJECTS]
-    wanted.append(ENGINES[engine])
-    alone: list[str] = []
-    while incomplete := next((it for it in wanted if name_of(it) in UNAVAILABLE), None):
+
+    def requirements_of(incomplete: str) -> list[str]:
         parts = UNAVAILABLE[name_of(incomplete)]
         session.warn(f"NOT TESTED: {', '.join(sorted(parts))}, which {incomplete} requires")
         dry = ("--dry-run", "--no-deps", "--ignore-installed", "--quiet", "--report=-", incomplete)
         report = session.run_install("pip", "install", *dry, silent=True, stderr=None)
-        needs = json.loads(str(report))["install"][0]["metadata"]["requires_dist"]
-        wanted += [it for it in needs if name_of(it) not in parts and "extra ==" not in it]
-        wanted.remove(incomplete)
-        alone.append(incomplete)
+        return json.loads(str(report))["install"][0]["metadata"]["requires_dist"]
+
+    ours = [f"./packages/{name}[{','.join(it.extras)}]" for name, it in PROJECTS.items()]
+    wanted, alone = requirements.split_off_incomplete(
+        [ENGINES[engine]], UNAVAILABLE, requirements_of
+    )
+    wanted += [it.removesuffix("[]") for it in ours]
     session.install(*options, *wanted)
     if alone:
         session.install(*options, "--no-deps", *alone)
@@ -391,7 +389,7 @@ def installs(session: nox.Session, source: str) -> None:
             session.run("ep-backends", "demo")
 
 
-@nox.session(venv_backend="none", allow_parallel=False)
+@nox.session(venv_backend="none", allow_parallel=False, tags=["long"])
 def summary(session: nox.Session) -> None:
     """Add up the test results. It starts when every other session has ended."""
     outcomes = {"failure": "failed", "error": "failed", "skipped": "skipped"}

@@ -1,6 +1,7 @@
 """The shape of the sources: no import circle, and public modules that say what they offer."""
 
 import ast
+import re
 from graphlib import CycleError, TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
@@ -56,7 +57,18 @@ def test_every_public_module_lists_its_names():
     assert not [name for name in public if "\n__all__ = " not in MODULES[name].read_text()]
 
 
+def folders_named_in(text):
+    return set(re.findall(r"(\w+)/", text))
+
+
 def test_the_architecture_page_names_every_folder():
-    page = (ROOT / "docs/architecture.md").read_text()
     folders = {file.parent.name for file in MODULES.values()}
-    assert not [name for name in folders if f"{name}/" not in page]
+    assert folders <= folders_named_in((ROOT / "docs/architecture.md").read_text())
+
+
+def test_the_end_of_another_name_does_not_name_a_folder():
+    assert folders_named_in("ep_backends/ and mnnvl_memory/local/") == {
+        "ep_backends",
+        "mnnvl_memory",
+        "local",
+    }

@@ -1,7 +1,6 @@
 """The manual's `python` blocks run. docs/contributing.md has the convention."""
 
 import ast
-import contextlib
 import re
 import sys
 import textwrap
@@ -12,16 +11,28 @@ import pytest
 import torch
 
 from mnnvl_memory.deprecation import Deprecation
+from tools import manual
+from tools.packages import read_packages
+from tools.record import Record
 
 ROOT = Path(__file__).resolve().parents[1]
 OURS = {path.name for path in ROOT.glob("packages/*/src/*")}
 BLOCK = re.compile(r"^( *)```py(?:thon)?\n(.*?)^\1```$", re.MULTILINE | re.DOTALL)
-PAGES = [
-    page
-    for pattern in ("README.md", "docs/*.md", "packages/*/README.md")
-    for page in sorted(ROOT.glob(pattern))
-    if BLOCK.search(page.read_text())
-]
+PAGES = {page: text for page, text in manual.pages_today(ROOT).items() if BLOCK.search(text)}
+
+
+def released_pages():
+    """The pages with examples of each package's last release, unless they are still the same."""
+    record = Record(ROOT)
+    releases = (record.releases(name)[-1] for name in read_packages(ROOT))
+    for release in {it.commit: it for it in releases}.values():
+        if (texts := manual.pages_of(record, release)) is None:
+            reason = f"NOT TESTED: this clone lacks {release}; try git fetch --unshallow"
+            yield pytest.param("", "", marks=pytest.mark.skip(reason), id=str(release.version))
+            continue
+        for page, text in manual.for_users(texts).items():
+            if BLOCK.findall(text) not in ([], BLOCK.findall(PAGES.get(page, ""))):
+                yield pytest.param(page, text, id=f"{release.version}-{page}")
 
 
 def our_imports(block):
@@ -32,8 +43,7 @@ def our_imports(block):
                 yield node
 
 
-def run_page(page, namespace):
-    text = page.read_text()
+def run_page(page, text, namespace):
     for match in BLOCK.finditer(text):
         code = textwrap.dedent(match[2])
         lines_before = text.count("\n", 0, match.start(2))  # Tracebacks then point into the page.
@@ -43,13 +53,24 @@ def run_page(page, namespace):
         exec(compile(block, page, "exec"), namespace)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_the_examples_run(page, tmp_path, monkeypatch):
+@pytest.fixture
+def namespace(tmp_path, monkeypatch):
     module = sys.modules["example"] = ModuleType("example")  # Dataclasses look their module up.
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(Deprecation, "declared", [])  # An example's are not the packages'.
-    with contextlib.chdir(tmp_path):
-        run_page(page, vars(module))
+    monkeypatch.chdir(tmp_path)
+    return vars(module)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_examples_run(page, namespace):
+    run_page(ROOT / page, PAGES[page], namespace)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("page", "text"), list(released_pages()))
+def test_the_examples_of_the_last_release_still_run(page, text, namespace):
+    run_page(f"<released {page}>", text, namespace)
 
 
 @pytest.mark.parametrize(
@@ -60,8 +81,6 @@ def test_the_examples_run(page, tmp_path, monkeypatch):
         ("# Needs a GPU.\nnot python at all", SyntaxError),
     ],
 )
-def test_a_wrong_example_fails(tmp_path, code, error):
-    page = tmp_path / "page.md"
-    page.write_text(f"```python\nshared = 1\n```\n\n```python\n{code}\n```\n")
+def test_a_wrong_example_fails(code, error):
     with pytest.raises(error):
-        run_page(page, {})
+        run_page("page.md", f"```python\nshared = 1\n```\n\n```python\n{code}\n```\n", {})

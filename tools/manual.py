@@ -8,7 +8,7 @@ from pathlib import Path
 from .record import Record, Release, git
 
 _PAGE = re.compile(r"README\.md|docs/[^/]+\.md|packages/[^/]+/README\.md")
-_FOR_CONTRIBUTORS = {"docs/architecture.md", "docs/contributing.md"}
+_FOR_CONTRIBUTORS = {"docs/architecture.md", "docs/contributing.md", "docs/engine-tests.md"}
 
 
 def pages_today(root: Path) -> dict[str, str]:
@@ -27,8 +27,8 @@ def pages_of(record: Record, release: Release) -> dict[str, str] | None:
     return {page: git(record.root, "show", f"{commit}:{page}").decode() for page in pages}
 
 
-def text_for_users(pages: dict[str, str]) -> str:
-    return "\n".join(text for page, text in pages.items() if page not in _FOR_CONTRIBUTORS)
+def for_users(pages: dict[str, str]) -> dict[str, str]:
+    return {page: text for page, text in pages.items() if page not in _FOR_CONTRIBUTORS}
 
 
 def shows(manual: str, module: str, names: list[str]) -> bool:

@@ -19,7 +19,7 @@ def _unannounced(
     announced = manual.names_in_upgrade_steps(package.changelog, package.version)
     for_siblings = submodules_in(record.stub(last)) - set(package.user_modules)
     pages = manual.pages_of(record, last) or manual.pages_today(record.root)
-    text = manual.text_for_users(pages)
+    text = "\n".join(manual.for_users(pages).values())
     for it in breaks:
         first, *rest = it.names
         is_for_users = first not in for_siblings or manual.shows(
