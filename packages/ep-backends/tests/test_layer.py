@@ -230,7 +230,7 @@ def test_bad_weights_on_one_rank_are_an_error_on_every_rank():
         }.items():
             with pytest.raises(PeerMismatchError, match=f"{name} is"):
                 model.create(context, **options) if context.rank else SMALL.create(context)
-        with pytest.raises(PeerMismatchError, match="dtype is"):
+        with pytest.raises(PeerMismatchError, match="format is"):
             Model.random(2, 128, 128, 1, fp8=bool(context.rank)).create(context)
 
     run_ranks(on_rank, 2, device="cpu")

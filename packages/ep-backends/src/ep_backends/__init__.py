@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from moe_a2a import SfLayout
+from moe_a2a.experts import MoEWeightPack, dequantize_experts, quantize_experts
 from moe_a2a.removed import missing_name_error
 
 from ._backends.distributed import TorchDistributedAlltoAll, TorchDistributedConfig
@@ -17,7 +18,6 @@ from ._contract import MoEEpCommunication
 from ._create import create_communication
 from ._layer.layer import MoELayer
 from ._layer.placement import SlotPlacement, place_experts
-from ._layer.weights import MoEWeightPack
 from ._params import (
     BootstrapConfig,
     MoEEpCommParams,
@@ -54,9 +54,11 @@ __all__ = [
     "available_communication_backends",
     "communication_backend_name",
     "create_communication",
+    "dequantize_experts",
     "get_workspace_size_per_rank",
     "is_communication_backend",
     "place_experts",
+    "quantize_experts",
     "register_communication",
 ]
 

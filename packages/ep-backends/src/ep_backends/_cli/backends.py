@@ -24,7 +24,7 @@ from .. import (
     TorchDistributedConfig,
     create_communication,
 )
-from .experts import Experts
+from .experts import SeededExperts
 
 
 class Backend(enum.StrEnum):
@@ -62,15 +62,15 @@ def create_backend(
     return create_communication(bootstrap_of(context), params, config)
 
 
-def experts_for(params: MoEEpCommParams, expert_size: int, device: torch.device) -> Experts:
+def experts_for(params: MoEEpCommParams, expert_size: int, device: torch.device) -> SeededExperts:
     block_fp8 = params.dispatch_format == QuantFormat.DeepSeekFp8
-    return Experts(params.hidden_size, expert_size, params.token_dtype, device, block_fp8)
+    return SeededExperts(params.hidden_size, expert_size, params.token_dtype, device, block_fp8)
 
 
 def create_layer(
     context: RankContext, params: MoEEpCommParams, expert_size: int, backend: Any, **options: Any
 ) -> MoELayer:
-    """A layer of seeded `Experts`, in block FP8 if its rows are. Collective."""
+    """A layer of `SeededExperts`, in block FP8 if its rows are. Collective."""
     experts = experts_for(params, expert_size, context.device)
     own = ExpertPlacement(params.num_experts, context.world_size).experts_of(context.rank)
     weights = vote(context.comm, "making the weights", lambda: experts.pack(own))

@@ -29,7 +29,7 @@ from moe_a2a import ExpertPlacement
 from .. import MoEEpCommParams
 from ..hf import shard_experts
 from .backends import create_layer, protocols_of
-from .experts import BF16_TOLERANCE, Experts, relative_error
+from .experts import BF16_TOLERANCE, SeededExperts, relative_error
 from .load import show_load
 from .workload import Tokens
 
@@ -70,7 +70,7 @@ def _run_layer(context: RankContext) -> _LayerReport:
     count = _TOKEN_COUNTS[rank % len(_TOKEN_COUNTS)]
     tokens = Tokens(params, count, rank, context.device, hot=_HOT_EXPERTS)
     batch = tokens.rows, tokens.ids, tokens.weights
-    experts = Experts(_HIDDEN_SIZE, _EXPERT_SIZE, params.token_dtype, context.device)
+    experts = SeededExperts(_HIDDEN_SIZE, _EXPERT_SIZE, params.token_dtype, context.device)
     wanted, rows_computed, errors = experts.reference(*batch), [], []
     spare = _SPARE_SLOTS_A_RANK * ranks
     with create_layer(context, params, _EXPERT_SIZE, "auto", redundant_experts=spare) as layer:

@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mnnvl_memory.formats import BLOCK_FP8_SIZE
-
-from .. import MoEWeightPack
+from .. import MoEWeightPack, quantize_experts
 
 #: The relative error that rounding each step to BF16 explains, with room to spare.
 BF16_TOLERANCE = 0.02
@@ -23,16 +21,8 @@ def _swiglu(gate_and_up: Tensor) -> Tensor:
     return functional.silu(gate) * up
 
 
-def _to_block_fp8(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """The values of `[experts, rows, columns]`, and a scale for each 128 × 128."""
-    blocks = matrices.unflatten(2, (-1, BLOCK_FP8_SIZE)).unflatten(1, (-1, BLOCK_FP8_SIZE))
-    scales = blocks.abs().amax((2, 4), keepdim=True) / 448
-    values = (blocks / scales).clamp_(-448, 448).to(torch.float8_e4m3fn)
-    return values.view(matrices.shape), scales[:, :, 0, :, 0].float()
-
-
 @dataclass(frozen=True)
-class Experts:
+class SeededExperts:
     """All experts of a layer. Any rank can make the weights of any expert."""
 
     hidden_size: int
@@ -59,10 +49,8 @@ class Experts:
         w2 = w13.new_empty(len(ids), hidden, inner)
         for index, expert in enumerate(ids):
             w13[index], w2[index] = self.weights(expert)
-        if not self.block_fp8:
-            return MoEWeightPack(w13, w2)
-        (w13, w13_scale), (w2, w2_scale) = _to_block_fp8(w13), _to_block_fp8(w2)
-        return MoEWeightPack(w13, w2, w13_scale, w2_scale)
+        pack = MoEWeightPack(w13, w2)
+        return quantize_experts(pack, "block_fp8") if self.block_fp8 else pack
 
     def reference(self, rows: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         """The whole layer in one process, in FP32."""
@@ -79,7 +67,7 @@ class Experts:
 class LocalExperts:
     """One rank's experts, as two grouped GEMMs."""
 
-    def __init__(self, experts: Experts, ids: range) -> None:
+    def __init__(self, experts: SeededExperts, ids: range) -> None:
         if experts.hidden_size % 8 or experts.expert_size % 8:
             raise ValueError("torch's grouped GEMM needs hidden and expert sizes that divide by 8")
         weights = experts.pack(ids)

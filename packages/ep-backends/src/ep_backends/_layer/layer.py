@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import math
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
@@ -27,7 +26,7 @@ from mnnvl_memory.operators import TOKEN, define, inference_only, new_handle, ow
 from mnnvl_memory.settings import whole_number
 from mnnvl_memory.votes import bounded, gather, require_equal, vote
 from moe_a2a import ExpertPlacement
-from moe_a2a.experts import Experts, Routes, SwiGlu
+from moe_a2a.experts import Activation, Experts, ExpertSpec, MoEWeightPack, Routes
 from moe_a2a.tensors import check_device, check_rows
 
 from .._backends.front import Front
@@ -39,7 +38,6 @@ from . import one_launch, portable
 from .one_launch import OneLaunch
 from .placement import EMPTY, SlotPlacement, place_experts, shares_by_expert, with_room_for
 from .slots import Slots, delivered, finish_stream, moves_between
-from .weights import ExpertShape, MoEWeightPack
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +80,7 @@ class MoELayer:
             the weights in memory of its own, and can `rebalance`.
     """
 
-    #: See `SwiGlu.run`.
+    #: See `ExpertSpec.gate_run`.
     _gate_run: ClassVar[int | None] = None
 
     def __init__(
@@ -106,9 +104,11 @@ class MoELayer:
         comm = resolve_comm(bootstrap.world_size, comm, bootstrap.process_group)
 
         def prepare() -> _Member:
-            activation = _swiglu(activation_clamp, activation_alpha, activation_beta)
+            activation = Activation.of(
+                "swiglu", activation_clamp, activation_alpha, activation_beta
+            )
             spare = whole_number("redundant_experts", redundant_experts, 0, 1 << 20)
-            self._load(weights, activation._replace(run=self._gate_run), spare)
+            self._load(weights, activation, spare)
             held = tuple(self._slots.held)
             shares = tuple(float(it != EMPTY) for it in held)
             return _Member(bootstrap.rank, uuid.uuid4().hex, True, held, shares, self._obstacle)
@@ -263,25 +263,29 @@ class MoELayer:
         config = self._options.get("config", self._backend)
         return self._options.get(name, getattr(config, name, None))
 
-    def _load(self, weights: MoEWeightPack, activation: SwiGlu, spare: int) -> None:
+    def _load(self, weights: MoEWeightPack, activation: Activation, spare: int) -> None:
         """Check the arguments and set up all that is local, kernels included."""
         params, ranks, rank = self.params, self.bootstrap.world_size, self.bootstrap.rank
         self.device = resolve_device(getattr(self.bootstrap, "device", None))
         #: The experts whose weights this rank was given.
         self.local_experts = ExpertPlacement(params.num_experts, ranks).experts_of(rank)
-        self._shape = shape = ExpertShape.of(weights, params.hidden_size)
-        tensors = shape.check(weights, len(self.local_experts))
-        for name, tensor in zip(MoEWeightPack._fields, tensors, strict=False):
+        self._spec = spec = ExpertSpec.of(
+            weights,
+            params.hidden_size,
+            activation,
+            row_format=_rows_asked_for(params),
+            gate_run=self._gate_run,
+        )
+        tensors = spec.check(weights, len(self.local_experts))
+        for name, tensor in tensors.items():
             check_device(name, tensor, self.device)
-        _check_formats(params, shape)
         backend = communication_backend_name(self._backend)
         if str(backend).lower() == one_launch.NAME:
             backend = one_launch.NAME
         elif backend != AUTO and not issubclass(backend_named(self._backend), Front):
             raise ValueError(f"an MoELayer needs one of this package's backends, not {backend}")
         self._settings = {
-            **shape._asdict(),
-            **{f"activation_{name}": it for name, it in activation._asdict().items()},
+            **spec.settings(),
             **{it: getattr(params, it) for it in ("num_experts", "top_k", "max_tokens_per_rank")},
             **{"world_size": ranks, "redundant_experts": spare, "backend": backend},
         }
@@ -294,9 +298,10 @@ class MoELayer:
         count = len(self._slot_ids.experts_of(rank)) if spare else None
         self._slots = Slots(tensors, self.local_experts, count)
         self._routes = Routes(params.num_experts, rank, self.device) if spare else None
-        self._round = portable.exchange_params(params, shape, self._slot_ids.num_experts, ranks)
+        self._round = portable.exchange_params(params, spec, self._slot_ids.num_experts, ranks)
         most_rows = ranks * self._round.max_tokens_per_rank * params.top_k
-        self._experts = Experts(*MoEWeightPack(*self._slots.tensors), activation, most_rows)
+        held = dict(zip(tensors, self._slots.tensors, strict=True))
+        self._experts = Experts(spec, held, most_rows)
         self._obstacle = one_launch.obstacle(
             backend, self._options, self._round, ranks, self._experts
         )
@@ -383,7 +388,7 @@ class MoELayer:
             for slot, expert in enumerate(placement.experts[self.bootstrap.rank]):
                 if expert != self._slots.held[slot]:
                     assert load_expert is not None
-                    tensors = self._shape.check(load_expert(expert), 1)
+                    tensors = self._spec.check(load_expert(expert), 1).values()
                     self._slots.write(slot, expert, [it[0] for it in tensors])
 
         self._switch_to(comm, placement, load_missing)
@@ -460,23 +465,13 @@ class MoELayer:
             raise
 
 
-def _swiglu(clamp: float | None, alpha: float, beta: float) -> SwiGlu:
-    activation = SwiGlu(math.inf if clamp is None else float(clamp), float(alpha), float(beta))
-    if not activation.clamp > 0:
-        raise ValueError(f"activation_clamp must be positive or None, not {clamp}")
-    if not math.isfinite(activation.alpha + activation.beta):
-        raise ValueError(f"activation_alpha and activation_beta must be finite: {alpha}, {beta}")
-    return activation
-
-
-def _check_formats(params: MoEEpCommParams, shape: ExpertShape) -> None:
+def _rows_asked_for(params: MoEEpCommParams) -> str | None:
     if params.token_dtype != torch.bfloat16:
         raise ValueError(f"an MoELayer takes bfloat16 tokens, but params.dtype is {params.dtype}")
-    wanted = QuantFormat.DeepSeekFp8 if shape.is_fp8 else QuantFormat.BF16
-    if params.dispatch_format is not None and as_quant_format(params.dispatch_format) != wanted:
-        raise ValueError(
-            f"{shape.dtype} weights take rows in {wanted.name}: leave params.dispatch_format out"
-        )
+    if params.dispatch_format is None:
+        return None
+    asked = as_quant_format(params.dispatch_format)
+    return "block_fp8" if asked == QuantFormat.DeepSeekFp8 else asked.name.lower()
 
 
 def _require_one_layer(names: Iterable[str]) -> None:

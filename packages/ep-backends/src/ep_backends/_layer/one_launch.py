@@ -30,7 +30,7 @@ _ONLY_BY_NAME = {"num_sms", "workspace_name"}
 
 
 def _layout_for(params: MoEEpCommParams, ranks: int, experts: Experts) -> LayerLayout:
-    _, hidden, inner = experts.weights[1].shape
+    hidden, inner = experts.spec.hidden, experts.spec.intermediate
     counts = params.num_experts, params.top_k, params.max_tokens_per_rank
     return LayerLayout(ranks, *counts, hidden, inner)
 

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from moe_a2a.experts import Experts, Routes
+from moe_a2a.experts import Experts, ExpertSpec, Routes
 
 from .._backends.front import Front
 from .._params import MoEEpCommParams, QuantFormat
-from .weights import ExpertShape
 
 # A round's buffers have room for every pick of every rank. A batch that would need more than this
 # goes in several rounds, each of which still gives the experts some 100,000 rows to share.
@@ -20,18 +19,17 @@ _SCRATCH_BYTES = 4 << 30
 
 
 def exchange_params(
-    params: MoEEpCommParams, shape: ExpertShape, slots: int, ranks: int
+    params: MoEEpCommParams, spec: ExpertSpec, slots: int, ranks: int
 ) -> MoEEpCommParams:
     """What one round of the layer needs of its exchange, whose experts are the `slots`."""
-    hidden, inner, dtype = shape
-    row_bytes = (hidden + inner) * dtype.itemsize + (2 * inner + hidden) * 2
+    row_bytes = spec.scratch_bytes_per_row
     most_tokens = max(_SCRATCH_BYTES // (row_bytes * ranks * params.top_k), 1)
     return dataclasses.replace(
         params,
         num_experts=slots,
         max_tokens_per_rank=min(params.max_tokens_per_rank, most_tokens),
         dtype=torch.bfloat16,
-        dispatch_format=QuantFormat.DeepSeekFp8 if shape.is_fp8 else None,
+        dispatch_format=QuantFormat.DeepSeekFp8 if spec.row_format else None,
         invalid_expert_id=-1,
     )
 

@@ -20,7 +20,6 @@ from mnnvl_memory.sizes import round_up
 from mnnvl_memory.votes import bounded, vote
 
 from .placement import EMPTY, SlotPlacement
-from .weights import MoEWeightPack
 
 _ALIGNMENT = 256
 
@@ -33,9 +32,10 @@ def finish_stream(device: torch.device) -> None:
 class Slots:
     """The caller's own `tensors`; or, to have `count` slots that can change, a copy of them."""
 
-    def __init__(self, tensors: list[Tensor], experts: range, count: int | None) -> None:
+    def __init__(self, named: dict[str, Tensor], experts: range, count: int | None) -> None:
+        tensors = list(named.values())
         if count is None:
-            for name, tensor in zip(MoEWeightPack._fields, tensors, strict=False):
+            for name, tensor in named.items():
                 if not tensor.is_contiguous():
                     raise ValueError(f"{name} must be contiguous, since the layer does not copy it")
             self.tensors = tensors

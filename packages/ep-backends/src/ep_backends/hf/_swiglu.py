@@ -12,13 +12,13 @@ from torch.nn.functional import silu
 from mnnvl_memory import CommBackend
 from mnnvl_memory.formats import BLOCK_FP8_SIZE
 from mnnvl_memory.votes import gather, vote
+from moe_a2a.experts import Activation, ExpertSpec, MoEWeightPack
 
 from .._backends.distributed import TorchDistributedAlltoAll
 from .._backends.front import Front
 from .._backends.one_sided.backend import NVLinkOneSidedAlltoAll
 from .._contract import MoEEpCommunication
 from .._layer.layer import MoELayer
-from .._layer.weights import ExpertShape, MoEWeightPack
 from .._registry import AUTO, communication_backend_name
 from ._experts import Geometry
 from ._fp8 import is_block_fp8
@@ -75,7 +75,8 @@ def _obstacle(experts: Any, backend: MoEEpCommunication) -> str | None:
         return f"their FP8 blocks are {list(experts.block_size)}"
     pack = MoEWeightPack(*map(experts.get_parameter, _names(experts)))
     try:
-        ExpertShape.of(pack, backend.params.hidden_size).check(pack, len(experts.local_experts))
+        spec = ExpertSpec.of(pack, backend.params.hidden_size, Activation())
+        spec.check(pack, len(experts.local_experts))
     except (TypeError, ValueError) as refusal:
         return str(refusal)
     return None

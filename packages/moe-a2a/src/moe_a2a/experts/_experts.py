@@ -1,9 +1,9 @@
-"""One rank's SwiGLU experts, over rows that are grouped by expert."""
+"""One rank's experts, over rows that are grouped by expert."""
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -14,78 +14,65 @@ from mnnvl_memory.kernels import LoadedKernels
 from mnnvl_memory.sizes import ceil_div
 
 from ._gemm import gemm_for
-from ._kernels import EXPERTS, THREADS, VECTOR_VALUES, ActivateArgs, Activation
+from ._kernels import BLOCKS_PER_SM, EXPERTS, MOST_VALUES, THREADS, VECTOR_VALUES, ActivateArgs
+from ._spec import ExpertSpec
 
-_BLOCKS_PER_SM = 8
-_MOST_OUTPUTS = 2**31 - 1
 # Torch has one kernel for groups of up to 128 rows on average, and one for larger ones.
 _LARGE_GROUP = 256
-
-
-class SwiGlu(NamedTuple):
-    """`gate · sigmoid(alpha · gate) · (up + beta)`, with `gate` and `|up|` cut at `clamp`."""
-
-    clamp: float = math.inf
-    alpha: float = 1.0
-    beta: float = 0.0
-    #: The rows of `w13` alternate so many gate rows and up rows. None puts all gate rows first.
-    run: int | None = None
 
 
 class Experts:
     """Two grouped GEMMs with the activation between them, for up to `most_rows` rows a call.
 
-    The weights are contiguous, and BF16 or block FP8 with scales. They are read anew in every call,
-    so they may be changed in place. No call loads a kernel or waits for the device.
+    `tensors` are contiguous, and as `spec.check` gives them. They are read anew in every call, so
+    they may be changed in place. No call loads a kernel or waits for the device.
     """
 
-    def __init__(
-        self,
-        w13: Tensor,
-        w2: Tensor,
-        w13_scale: Tensor | None,
-        w2_scale: Tensor | None,
-        activation: SwiGlu,
-        most_rows: int,
-    ) -> None:
-        groups, self._hidden, self._width = w2.shape
-        if most_rows * self._width > _MOST_OUTPUTS:
+    def __init__(self, spec: ExpertSpec, tensors: Mapping[str, Tensor], most_rows: int) -> None:
+        self._hidden, self._width = spec.hidden, spec.intermediate
+        if most_rows * self._width > MOST_VALUES:
             raise ValueError(f"{most_rows} rows of {self._width} values are too many for one call")
-        self.weights, self.activation = (w13, w2, w13_scale, w2_scale), activation
-        self._run, self._most_rows = activation.run or self._width, most_rows
+        self.spec, self.tensors, self.device = spec, dict(tensors), tensors["w13"].device
+        self._run, self._most_rows = spec.gate_run or self._width, most_rows
         with torch.inference_mode(False):
             #: The rows that each expert has computed. Its owner may zero it.
-            self.load = w13.new_zeros(groups, dtype=torch.int64)
+            self.load = torch.zeros(len(tensors["w13"]), dtype=torch.int64, device=self.device)
             #: What the activation is multiplied by: see `set_trusted`.
-            self.gain = lasting_word(w13.device).view(torch.float32).fill_(1)
+            self.gain = lasting_word(self.device).view(torch.float32).fill_(1)
 
     def load_kernels(self) -> None:
         """Call this before the first call. A kernel that only reads the attributes needs none."""
-        w13, w2, w13_scale, w2_scale = self.weights
-        if not len(w13):
+        spec, groups = self.spec, len(self.load)
+        if not groups:
             return
-        self._first, self._second = gemm_for(w13, w13_scale), gemm_for(w2, w2_scale)
-        if w13.is_cuda:
-            self._kernels = LoadedKernels(EXPERTS, w13.device)
-            self._most_blocks = _BLOCKS_PER_SM * available_sms(w13.device)
-            no_rows = w13.new_zeros(len(w13), dtype=torch.int32)
-            for count in (1, min(_LARGE_GROUP * len(w13), self._most_rows)):
-                shape = count, self._hidden // formats.BLOCK_FP8_SIZE
-                scales = None if w13_scale is None else w13_scale.new_empty(shape)
-                self(w13.new_empty(count, self._hidden), scales, no_rows)
+        self._first, self._second = map(gemm_for, spec.matrices(self.tensors))
+        if self.device.type != "cuda":
+            return
+        self._kernels = LoadedKernels(EXPERTS, self.device)
+        self._most_blocks = BLOCKS_PER_SM * available_sms(self.device)
+        self._values_per_task = 1 if self._run % VECTOR_VALUES else VECTOR_VALUES
+        ending = "_singly" if self._values_per_task == 1 else "_to_fp8" if spec.row_format else ""
+        self._kernel, self._activation = spec.activation.kind + ending, spec.activation.mirror()
+        no_rows = self.load.new_zeros(groups, dtype=torch.int32)
+        for count in (1, min(_LARGE_GROUP * groups, self._most_rows)):
+            self(*self.empty_rows(count, self._hidden), no_rows)
 
     def set_trusted(self, trusted: bool) -> None:
         """Experts that are not trusted give NaN, in captured graphs too."""
         self.gain.fill_(1.0 if trusted else math.nan)
 
+    def empty_rows(self, count: int, width: int) -> tuple[Tensor, Tensor | None]:
+        """Room for a GEMM's input, and for its scales if it has any."""
+        if self.spec.row_format is None:
+            return self.gain.new_empty(count, width, dtype=torch.bfloat16), None
+        rows = self.gain.new_empty(count, width, dtype=torch.float8_e4m3fn)
+        return rows, self.gain.new_empty(count, width // formats.BLOCK_FP8_SIZE)
+
     def __call__(self, rows: Tensor, scales: Tensor | None, offsets: Tensor) -> Tensor:
         """A BF16 row for each of `rows`. Only those before the last offset are computed."""
         if not len(offsets):
             return rows.new_empty(len(rows), self._hidden, dtype=torch.bfloat16)
-        inner = rows.new_empty(len(rows), self._width)
-        inner_scales = None
-        if scales is not None:
-            inner_scales = scales.new_empty(len(rows), self._width // formats.BLOCK_FP8_SIZE)
+        inner, inner_scales = self.empty_rows(len(rows), self._width)
         activate = self._activate if rows.is_cuda else self._activate_on_host
         activate(self._first(rows, scales, offsets), offsets, inner, inner_scales)
         return self._second(inner, inner_scales, offsets)
@@ -103,25 +90,19 @@ class Experts:
             groups=len(offsets),
             width=self._width,
             run=self._run,
-            activation=Activation(*self.activation[:3]),
+            activation=self._activation,
         )
-        if self._run % VECTOR_VALUES:
-            kernel, tasks = "activate_singly", output.numel()
-        else:
-            kernel = "activate" if scales is None else "activate_to_fp8"
-            tasks = output.numel() // VECTOR_VALUES
+        tasks = output.numel() // self._values_per_task
         blocks = min(ceil_div(tasks, THREADS), self._most_blocks)
-        self._kernels.launch(kernel, args, blocks, THREADS)
+        self._kernels.launch(self._kernel, args, blocks, THREADS)
 
     def _activate_on_host(
         self, gate_and_up: Tensor, offsets: Tensor, output: Tensor, scales: Tensor | None
     ) -> None:
-        clamp, alpha, beta, _ = self.activation
-        used = int(offsets[-1])
-        gate, up = gate_and_up[:used].float().view(-1, 2, self._run).unbind(1)
-        gate, up = gate.clamp(max=clamp), up.clamp(-clamp, clamp)
-        values = self.gain * gate * torch.sigmoid(alpha * gate) * (up + beta)
-        values = values.reshape(used, self._width)
+        activation, used = self.spec.activation, int(offsets[-1])
+        runs = gate_and_up[:used].view(-1, self.spec.projections, self._run)
+        values = activation.on_host(runs[:, 0] if activation.is_gated else None, runs[:, -1])
+        values = values.mul_(self.gain).view(used, self._width)
         if scales is None:
             output[:used] = values
         else:

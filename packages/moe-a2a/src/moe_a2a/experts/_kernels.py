@@ -10,6 +10,11 @@ import torch
 from mnnvl_memory.kernels import KernelLibrary
 
 THREADS = 256
+BLOCKS_PER_SM = 8
+#: The activation counts its outputs in 32 bits.
+MOST_VALUES = 2**31 - 1
+#: In the order of `ActivationKind`.
+ACTIVATIONS = ("swiglu", "geglu", "situ", "relu2")
 VECTOR_VALUES = 8
 TICKET_BITS = 8
 #: 2^32 over the golden ratio: any run of tokens spreads evenly over the tickets.
@@ -52,16 +57,40 @@ class ActivateArgs(Structure):
     )
 
 
+class StageArgs(Structure):
+    _fields_ = (
+        ("x", c_void_p),
+        ("rows", c_void_p),
+        ("scales", c_void_p),
+        ("offsets", c_void_p),
+        ("tokens", c_int32),
+        ("hidden", c_int32),
+    )
+
+
+class AddArgs(Structure):
+    _fields_ = (
+        ("output", c_void_p),
+        ("rows", c_void_p),
+        ("weights", c_void_p),
+        ("tokens", c_int32),
+        ("hidden", c_int32),
+    )
+
+
 class RouteArgs(Structure):
     _fields_ = (("picks", Picks), ("slots", c_void_p))
 
 
 EXPERTS = KernelLibrary(
     "moe_a2a_experts",
-    [Path(__file__).with_name("csrc") / f"{it}.cu" for it in ("bindings", "activate", "route")],
+    [
+        Path(__file__).with_name("csrc") / f"{it}.cu"
+        for it in ("bindings", "activate", "route", "shared")
+    ],
     mirrors={
-        "moe_a2a::SwiGlu": Activation,
-        **{f"moe_a2a::{it.__name__}": it for it in (Picks, ActivateArgs, RouteArgs)},
+        f"moe_a2a::{it.__name__}": it
+        for it in (Activation, Picks, ActivateArgs, StageArgs, AddArgs, RouteArgs)
     },
     constants={
         "moe_a2a::kThreads": THREADS,

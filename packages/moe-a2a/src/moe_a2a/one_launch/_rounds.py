@@ -13,7 +13,7 @@ from mnnvl_memory.kernels import LoadedKernels, TensorMap
 from mnnvl_memory.votes import bounded
 
 from ..experts import Experts, Routes
-from ..experts._kernels import Activation, Picks
+from ..experts._kernels import Picks
 from ..one_sided._abi import Peers
 from . import _abi
 from ._layout import LayerLayout
@@ -28,14 +28,16 @@ _MUST_MATCH = "the order of the layers' calls, and their `runtime_max_tokens_per
 
 def obstacle(layout: LayerLayout, experts: Experts) -> str:
     """Why the kernel cannot run these experts; empty if it can."""
-    w13, w2, w13_scale, _ = experts.weights
+    spec, w13, w2 = experts.spec, experts.tensors["w13"], experts.tensors["w2"]
     if not w13.is_cuda or torch.cuda.get_device_capability(w13.device) != (9, 0):
         return "it needs a Hopper GPU"
-    if w13_scale is None:
+    if spec.format.name != "block_fp8":
         return "it needs block-FP8 weights"
+    if spec.has_w13_bias or spec.has_w2_bias or spec.activation.kind != "swiglu":
+        return "it needs SwiGLU without a bias"
     if w13.data_ptr() % 16 or w2.data_ptr() % 16:
         return "it needs weights that are aligned to 16 bytes"
-    if experts.activation.run not in (None, _GROUP_ROWS):
+    if experts.spec.gate_run not in (None, _GROUP_ROWS):
         return f"it needs gate and up rows apart, or in runs of {_GROUP_ROWS}"
     return layout.excess and f"it takes {layout.excess}"
 
@@ -79,9 +81,9 @@ class LayerKernel:
         self, rounds: LayerRounds, experts: Experts, routes: Routes | None, blocks: int, pdl: bool
     ) -> None:
         layout, workspace = rounds.layout, rounds.workspace
-        w13, w2, w13_scale, w2_scale = experts.weights
-        assert w13_scale is not None
-        assert w2_scale is not None
+        w13, w2, w13_scale, w2_scale = (
+            experts.tensors[it] for it in ("w13", "w2", "w13_scale", "w2_scale")
+        )
         self._routes, self._layout = routes, layout
         self._late_senders = blocks // _BLOCKS_PER_LATE_SENDER * (layout.most_local > 1)
         self._args = args = _abi.Args(
@@ -93,9 +95,9 @@ class LayerKernel:
             gain=experts.gain.data_ptr(),
             load=experts.load.data_ptr(),
             shape=layout.shape,
-            activation=Activation(*experts.activation[:3]),
+            activation=experts.spec.activation.mirror(),
             rank=rounds.rank,
-            interleaved=experts.activation.run is not None,
+            interleaved=experts.spec.gate_run is not None,
         )
         if len(w13):
             groups = w13.view(-1, _GROUP_ROWS * (1 + args.interleaved), layout.hidden)

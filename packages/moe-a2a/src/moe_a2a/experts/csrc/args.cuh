@@ -5,8 +5,8 @@
 
 #include <cstdint>
 
+#include "activation.cuh"
 #include "picks.cuh"
-#include "swiglu.cuh"
 
 namespace moe_a2a {
 
@@ -14,7 +14,7 @@ constexpr int kThreads = 256;
 constexpr int kVectorValues = 8;
 
 struct ActivateArgs {
-  const __nv_bfloat16* gate_and_up;  // [rows, 2 * width]: `run` gate values, `run` up values, ...
+  const __nv_bfloat16* gate_and_up;  // By row: `run` gate values, if any, `run` up values, ...
   void* output;                      // [rows, width]
   float* output_scales;              // [rows, width / 128], if the output is block FP8
   const int32_t* offsets;            // [groups]: the row at which each group ends
@@ -23,7 +23,24 @@ struct ActivateArgs {
   int32_t groups;
   int32_t width;
   int32_t run;
-  SwiGlu activation;
+  Activation activation;
+};
+
+struct StageArgs {
+  const __nv_bfloat16* x;  // [tokens, hidden]
+  void* rows;              // The same in block FP8, or null if the shared expert takes BF16
+  float* scales;           // [tokens, hidden / 128]
+  int32_t* offsets;        // [1]: where the shared expert's one group ends
+  int32_t tokens;
+  int32_t hidden;
+};
+
+struct AddArgs {
+  __nv_bfloat16* output;      // [tokens, hidden]
+  const __nv_bfloat16* rows;  // [tokens, hidden]
+  const float* weights;       // [tokens], or null for ones
+  int32_t tokens;
+  int32_t hidden;
 };
 
 struct RouteArgs {

@@ -7,8 +7,8 @@
 #include <mnnvl/pipeline.cuh>
 #include <mnnvl/watchdog.cuh>
 
+#include "activation.cuh"
 #include "picks.cuh"
-#include "swiglu.cuh"
 
 namespace moe_a2a::one_launch {
 
@@ -89,7 +89,7 @@ struct Args {
   const float* gain;  // 1, or NaN while the weights cannot be trusted
   int64_t* load;      // [experts]: the rows that each has had so far
   Shape shape;
-  SwiGlu activation;
+  Activation activation;
   int32_t rank;
   uint32_t label;        // Whose round this is. All ranks must give the same.
   int32_t late_senders;  // The blocks that send the later experts' rows. With none, all are early.

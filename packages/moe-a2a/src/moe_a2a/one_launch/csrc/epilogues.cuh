@@ -15,7 +15,8 @@ __device__ __forceinline__ uint32_t to_bfloat16_pair(float low, float high) {
 // Gate and up round to BF16, as between separate GEMMs.
 __device__ __forceinline__ float activate(const Args& args, const Sums& sums, int i) {
   const uint32_t pair = to_bfloat16_pair(sums[0][i], sums[1][i]);
-  return args.activation(__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u));
+  return args.activation.apply<ActivationKind::kSwiGlu>(__uint_as_float(pair << 16),
+                                                        __uint_as_float(pair & 0xffff0000u));
 }
 
 __device__ __forceinline__ uint32_t rounded_pair(const Sums& sums, int half, int i) {
