@@ -26,10 +26,6 @@ _FOREIGN_INPUTS = (
 )
 
 
-class _InterleavedLayer(MoELayer):
-    _gate_run = 8
-
-
 @dataclasses.dataclass(eq=False)
 class _Workspace:
     """A bound on every rank's token count. It owns no memory: all layers of a shape share one."""
@@ -66,7 +62,7 @@ class MegaLayer(torch.nn.Module):
 
         self._device, self._params, pack = vote(comm, "creating the MoE layer", read_arguments)
         clamp = kernel.activation_clamp if kernel.gate_up_clamp is None else kernel.gate_up_clamp
-        self._layer = _InterleavedLayer(
+        self._layer = MoELayer(
             BootstrapConfig(ranks, bootstrap.rank, process_group=group, device=self._device),
             self._params,
             pack,
@@ -133,5 +129,5 @@ def _as_pack(transformed: Any, intermediate: int) -> MoEWeightPack:
                 )
             if fc1.stride(1) != 1 or fc2.stride(1) != 1:
                 raise ValueError("the weights must be transposes of contiguous [experts, N, K]")
-            return MoEWeightPack(fc1.mT, fc2.mT, fc1_scale, fc2_scale)
+            return MoEWeightPack(fc1.mT, fc2.mT, fc1_scale, fc2_scale, gate_run=8)
     raise TypeError("transformed_weights must be two of (weight, scale, None, None)")

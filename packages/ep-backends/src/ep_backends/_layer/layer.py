@@ -12,7 +12,7 @@ import logging
 import uuid
 import weakref
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.distributed as dist
@@ -79,9 +79,6 @@ class MoELayer:
         redundant_experts: Slots, over all ranks, for more copies of experts. The layer then keeps
             the weights in memory of its own, and can `rebalance`.
     """
-
-    #: See `ExpertSpec.gate_run`.
-    _gate_run: ClassVar[int | None] = None
 
     def __init__(
         self,
@@ -274,7 +271,6 @@ class MoELayer:
             params.hidden_size,
             activation,
             row_format=_rows_asked_for(params),
-            gate_run=self._gate_run,
         )
         tensors = spec.check(weights, len(self.local_experts))
         for name, tensor in tensors.items():

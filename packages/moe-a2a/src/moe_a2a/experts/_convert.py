@@ -25,6 +25,8 @@ def quantize_experts(
     spec, given = _read(pack)
     if spec.format.name != "bf16":
         raise ValueError(f"only bf16 weights can be quantised, and these are {spec.format}")
+    if spec.gate_run is not None:
+        raise ValueError("only weights with all gate rows first can be quantised")
     target = format_named(format, group_size)
     require_sizes(str(target), target.group, spec.hidden, spec.intermediate)
     tensors = {
@@ -51,7 +53,7 @@ def dequantize_experts(pack: MoEWeightPack, dtype: torch.dtype = torch.bfloat16)
     for weights, matrices in zip((w13, w2), spec.matrices(given), strict=True):
         for expert in range(len(weights)):
             weights[expert] = matrices.dequantize(expert)
-    return MoEWeightPack(w13, w2)._replace(**_biases(given))
+    return MoEWeightPack(w13, w2, gate_run=pack.gate_run)._replace(**_biases(given))
 
 
 def _read(pack: MoEWeightPack) -> tuple[ExpertSpec, dict[str, Tensor]]:

@@ -50,8 +50,8 @@ class Experts:
             return
         self._kernels = LoadedKernels(EXPERTS, self.device)
         self._most_blocks = BLOCKS_PER_SM * available_sms(self.device)
-        self._values_per_task = 1 if self._run % VECTOR_VALUES else VECTOR_VALUES
-        ending = "_singly" if self._values_per_task == 1 else "_to_fp8" if spec.row_format else ""
+        ending = "_to_fp8" if spec.row_format else "_singly" if self._run % VECTOR_VALUES else ""
+        self._values_per_task = 1 if ending == "_singly" else VECTOR_VALUES
         self._kernel, self._activation = spec.activation.kind + ending, spec.activation.mirror()
         no_rows = self.load.new_zeros(groups, dtype=torch.int32)
         for count in (1, min(_LARGE_GROUP * groups, self._most_rows)):

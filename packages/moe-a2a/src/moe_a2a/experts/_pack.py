@@ -25,6 +25,8 @@ class MoEWeightPack:
         w13_bias: BF16, one value per row of `w13`. `w2_bias` is the same for `w2`.
         w13_global_scale: NVFP4's FP32 multipliers for gate and up, `[experts, 2]`.
         w2_global_scale: The same for `w2`, `[experts]`.
+        gate_run: The rows of `w13`, with their scales and bias, alternate so many gate rows and
+            up rows. None puts all gate rows first.
     """
 
     w13: Tensor
@@ -37,10 +39,11 @@ class MoEWeightPack:
     w2_bias: Tensor | None = None
     w13_global_scale: Tensor | None = None
     w2_global_scale: Tensor | None = None
+    gate_run: int | None = None
 
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that were given, by name."""
-        return {name: it for name, it in vars(self).items() if name != "format" and it is not None}
+        return {name: it for name, it in vars(self).items() if name[0] == "w" and it is not None}
 
     def select(self, experts: slice) -> MoEWeightPack:
         """A pack of views of some of the experts."""
@@ -52,7 +55,8 @@ class MoEWeightPack:
     def __getitem__(self, index: int | slice) -> Any:
         """A pack unpacks as `w13, w2, w13_scale, w2_scale`, if those are all that it holds."""
         first = {name: getattr(self, name) for name in self.__match_args__}
-        if others := sorted(self.tensors().keys() - first):
+        given = {name for name, it in vars(self).items() if it is not None}
+        if others := sorted(given - {"format", *first}):
             raise TypeError(f"four tensors would leave out this pack's {', '.join(others)}")
         return tuple(first.values())[index]
 

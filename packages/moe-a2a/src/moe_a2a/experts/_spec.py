@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mnnvl_memory.formats import BLOCK_FP8_SIZE
+from mnnvl_memory.settings import whole_number
 
 from ._activation import Activation
 from ._formats import INT4_GROUPS, Int4, Matrices, Shapes, WeightFormat, format_named
@@ -28,7 +29,6 @@ class ExpertSpec(NamedTuple):
     row_format: str | None = None
     has_w13_bias: bool = False
     has_w2_bias: bool = False
-    #: The rows of `w13` alternate so many gate rows and up rows. None puts all gate rows first.
     gate_run: int | None = None
 
     @classmethod
@@ -39,7 +39,6 @@ class ExpertSpec(NamedTuple):
         activation: Activation,
         *,
         row_format: str | None = None,
-        gate_run: int | None = None,
     ) -> ExpertSpec:
         """As `pack.w2` has it; `check` compares the rest. `row_format` None is the format's own."""
         format = _format_of(pack)
@@ -53,8 +52,10 @@ class ExpertSpec(NamedTuple):
         require_sizes(str(format), format.group, hidden, inner)
         if row_format == "block_fp8":
             require_sizes(f"{format} with FP8 rows", BLOCK_FP8_SIZE, hidden, inner)
-        if gate_run is not None and (not activation.is_gated or inner % gate_run):
-            raise ValueError(f"these experts have no gate and up rows in runs of {gate_run}")
+        if (gate_run := pack.gate_run) is not None:
+            gate_run = whole_number("gate_run", gate_run, 1, inner)
+            if inner % gate_run or not activation.is_gated:
+                raise ValueError(f"these experts have no gate and up rows in runs of {gate_run}")
         rows = None if row_format == "bf16" else row_format
         biases = pack.w13_bias is not None, pack.w2_bias is not None
         return cls(hidden, inner, format, activation, rows, *biases, gate_run)
@@ -103,6 +104,8 @@ class ExpertSpec(NamedTuple):
         """The tensors of `pack`, detached, if they are so many experts of this kind."""
         if (format := _format_of(pack)) != self.format:
             raise ValueError(f"the weights must be {self.format}, as the layer's are, not {format}")
+        if pack.gate_run != self.gate_run:
+            raise ValueError(f"gate_run must be {self.gate_run}, as the layer's is")
         given, shapes = pack.tensors(), self.shapes()
         for name in sorted(given.keys() - shapes):
             if name.endswith("_bias"):

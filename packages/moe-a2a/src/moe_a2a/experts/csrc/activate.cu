@@ -40,6 +40,12 @@ __device__ __forceinline__ Inputs inputs_of(const ActivateArgs& args, uint32_t o
 }
 
 template <ActivationKind kKind>
+__device__ __forceinline__ float activate_value(const ActivateArgs& args, uint32_t output) {
+  const auto [gate, up] = inputs_of<kKind>(args, output);
+  return args.activation.apply<kKind>(__bfloat162float(*gate), __bfloat162float(*up));
+}
+
+template <ActivationKind kKind>
 __device__ __forceinline__ void activate_vector(const ActivateArgs& args, uint32_t vector,
                                                 float gain, float (&values)[kVectorValues]) {
   const auto [gate, up] = inputs_of<kKind>(args, vector * kVectorValues);
@@ -71,10 +77,8 @@ __global__ void __launch_bounds__(kThreads)
   const uint32_t outputs = outputs_in_use(args);
   const float gain = *args.gain;
   for (uint32_t output = first_task(); output < outputs; output += task_stride()) {
-    const auto [gate, up] = inputs_of<kKind>(args, output);
-    const float value =
-        args.activation.apply<kKind>(__bfloat162float(*gate), __bfloat162float(*up));
-    static_cast<__nv_bfloat16*>(args.output)[output] = __float2bfloat16_rn(gain * value);
+    const float value = gain * activate_value<kKind>(args, output);
+    static_cast<__nv_bfloat16*>(args.output)[output] = __float2bfloat16_rn(value);
   }
   count_load(args);
 }
@@ -86,7 +90,14 @@ __global__ void __launch_bounds__(kThreads)
   const float gain = *args.gain;
   for (uint32_t vector = first_task(); vector - lane() < vectors; vector += task_stride()) {
     float values[kVectorValues] = {};
-    if (vector < vectors) activate_vector<kKind>(args, vector, gain, values);
+    if (vector < vectors && args.run % kVectorValues == 0) {
+      activate_vector<kKind>(args, vector, gain, values);
+    } else if (vector < vectors) {
+#pragma unroll
+      for (int i = 0; i < kVectorValues; ++i) {
+        values[i] = gain * activate_value<kKind>(args, vector * kVectorValues + i);
+      }
+    }
     store_as_fp8(values, vector, vector < vectors, args.output, args.output_scales);
   }
   count_load(args);
