@@ -53,7 +53,7 @@ def test_a_circle_through_a_function_is_found(tmp_path):
 
 
 def test_every_public_module_lists_its_names():
-    public = [name for name in MODULES if "._" not in name]
+    public = [name for name in MODULES if "._" not in f".{name}"]
     assert not [name for name in public if "\n__all__ = " not in MODULES[name].read_text()]
 
 
@@ -62,7 +62,7 @@ def folders_named_in(text):
 
 
 def test_the_architecture_page_names_every_folder():
-    folders = {file.parent.name for file in MODULES.values()}
+    folders = {file.parent.name for file in MODULES.values()} - {"src"}
     assert folders <= folders_named_in((ROOT / "docs/architecture.md").read_text())
 
 

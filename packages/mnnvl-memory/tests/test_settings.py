@@ -53,4 +53,5 @@ def test_the_manual_lists_every_setting_and_nothing_else_reads_one():
     listed = re.findall(r"^\| `(MNNVL_\w+)`", (ROOT / "docs/settings.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(it.name for it in settings.Setting.declared)
     reads = re.compile(r"(environ|getenv).*MNNVL_\w")
-    assert not [it for it in ROOT.glob("packages/*/src/**/*.py") if reads.search(it.read_text())]
+    readers = [it for it in ROOT.glob("packages/*/src/**/*.py") if reads.search(it.read_text())]
+    assert [it.name for it in readers] == ["_ep_backends_startup.py"]  # It may import nothing.

@@ -2,6 +2,7 @@
 
 import torch
 
+from . import utils as utils
 from ._buffer import Buffer
 from ._elastic import ElasticBuffer, EPHandle
 from ._events import EventHandle, EventOverlap
