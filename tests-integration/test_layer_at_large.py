@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from benchmarks import compare_layer
+from benchmarks import layer
 
 ROOT = Path(__file__).parents[1]
 
@@ -21,12 +21,12 @@ def test_the_manuals_script_outlives_a_killed_process(tmp_path):
     assert output.splitlines()[-1] == "['right', 'right', 'right', None, 'right']"
 
 
-@pytest.mark.parametrize("command", ["parts", "balance"])
+@pytest.mark.parametrize("command", ["parts", pytest.param("balance", marks=pytest.mark.slow)])
 def test_the_benchmark_runs(command, device, capsys):
     small = ["--shape=64,32,16,4", "--tokens=64", "--ranks=4", f"--device={device}", "--json"]
     with pytest.raises(SystemExit, match="0"):
-        compare_layer.app([command, *small])
-    (row,) = json.loads(capsys.readouterr().out)["results"]
+        layer.app([command, *small])
+    (row,) = json.loads(capsys.readouterr().out)["rows"]
     assert min(row.values()) > 0
     if command == "balance":
         assert row["peak / mean, after"] < row["peak / mean"] / 2

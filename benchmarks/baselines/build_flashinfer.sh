@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Build FlashInfer 0.7.8's all-to-all and fused all-reduce from its PyPI wheel, as speed baselines.
-# Usage: build.sh OUT_DIR   (needs nvcc and a python with apache-tvm-ffi; no GPU; about two minutes)
+# Usage: build_flashinfer.sh OUT_DIR   (needs nvcc and a python with apache-tvm-ffi; no GPU; about two minutes)
 # OUT_DIR receives a2a.so and allreduce.so. Keep it out of git.
 set -euo pipefail
 here=$(dirname "$(realpath "$0")")
@@ -15,7 +15,7 @@ python -m zipfile -e flashinfer_python-*.whl .
 unzip -q nvidia_cublas-*.whl '*include*' -d cublas
 data=flashinfer/data
 internal=$data/csrc/nv_internal
-python "$here/patch.py" $data
+python "$here/patch_flashinfer.py" $data
 
 ffi=$(python -c "import importlib.util as u; print(u.find_spec('tvm_ffi').submodule_search_locations[0])")
 wheel_libraries=$(dirname "$(command -v nvcc)")/../lib  # nvcc from PyPI does not look there.

@@ -27,7 +27,7 @@ replace(
 )
 # Its all-reduce sizes the grid for a whole GPU; a lane has fewer SMs.
 replace(
-    ALLREDUCE, "int sm_count = get_sm_count();", None, 'int sm_count = atoi(getenv("PEER_SMS"));'
+    ALLREDUCE, "int sm_count = get_sm_count();", None, 'int sm_count = atoi(getenv("LANE_SMS"));'
 )
 
 # The rest shortens the build: top-k 4 or 8, BF16 residual + RMSNorm, 2, 4 or 8 ranks.

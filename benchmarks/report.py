@@ -1,4 +1,4 @@
-"""Prints the tables and draws the plots of docs/performance.md from compare_a2a.py's results."""
+"""Prints the tables and draws the plots of docs/performance.md from a2a.py's results."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ import typer
 from mnnvl_memory.commands import save_plot
 from moe_a2a import ExpertPlacement
 
-VERSION = 1
+from .harness import VERSION, Row
+
 PLACES = ("in_place", "copied")
 # The assumptions of the projection. None of them was measured on a link.
 CROSSING_US, LAUNCHES_US, LINK_BYTES_PER_US = 1.0, 1.7, 720_000
-Row = dict[str, Any]
 
 
 def table(title: str, header: Sequence[object], rows: Iterable[Sequence[object]]) -> None:
@@ -31,12 +31,12 @@ def us(value: float) -> str:
     return f"{value:.1f}" if value < 100 else f"{value:.0f}"
 
 
-def best_peer(row: Row, place: str) -> float:
+def best_baseline(row: Row, place: str) -> float:
     return min(times[place] for times in row["peer"].values())
 
 
 def ratio(row: Row, place: str) -> str:
-    return f"{best_peer(row, place) / row['ours'][place]:.2f}×"
+    return f"{best_baseline(row, place) / row['ours'][place]:.2f}×"
 
 
 def projection(tokens: int, ranks: int = 72, experts: int = 256, top_k: int = 8) -> list[str]:
@@ -55,17 +55,26 @@ def projection(tokens: int, ranks: int = 72, experts: int = 256, top_k: int = 8)
     ]
 
 
-def print_beside_peer(title: str, sweeps: dict[str, list[Row]]) -> None:
+def lanes_of(name: str, row: Row) -> str:
+    """`name` starts with the number of ranks. Not every file records the SMs."""
+    return f"{name.split()[0]} × {row.get('lane_sms', '?')}"
+
+
+def print_beside_baseline(sweeps: dict[str, list[Row]]) -> None:
     cells: dict[str, Callable[[Row, str], str]] = {
-        "FlashInfer": lambda row, place: us(best_peer(row, place)),
+        "FlashInfer": lambda row, place: us(best_baseline(row, place)),
         "Ours": lambda row, place: us(row["ours"][place]),
         "Ratio": ratio,
     }
     table(
-        f"{title}, in place / copied",
-        ["Tokens a rank", "", *(row["tokens"] for row in next(iter(sweeps.values())))],
+        "Ranks × SMs, in place / copied",
+        ["Tokens per rank", "", *(row["tokens"] for row in next(iter(sweeps.values())))],
         [
-            [name, who, *(" / ".join(cell(row, it) for it in PLACES) for row in rows)]
+            [
+                lanes_of(name, rows[0]),
+                who,
+                *(" / ".join(cell(row, it) for it in PLACES) for row in rows),
+            ]
             for name, rows in sweeps.items()
             for who, cell in cells.items()
         ],
@@ -75,7 +84,7 @@ def print_beside_peer(title: str, sweeps: dict[str, list[Row]]) -> None:
 def print_ratios(title: str, sweeps: dict[str, list[Row]]) -> None:
     table(
         f"{title}, in place / copied",
-        ["Tokens a rank", *(row["tokens"] for row in next(iter(sweeps.values())))],
+        ["Tokens per rank", *(row["tokens"] for row in next(iter(sweeps.values())))],
         [
             [name, *(" / ".join(ratio(row, it) for it in PLACES) for row in rows)]
             for name, rows in sweeps.items()
@@ -84,14 +93,14 @@ def print_ratios(title: str, sweeps: dict[str, list[Row]]) -> None:
 
 
 def print_targets(rows: list[Row]) -> None:
-    print_beside_peer("Ranks x SMs", {"8 x 16": rows})
+    print_beside_baseline({"8 ranks": rows})
     table(
         "Workspace bytes",
-        ["Tokens a rank", "Protocol", "FlashInfer", "Ours"],
+        ["Tokens per rank", "Protocol", "FlashInfer", "Ours"],
         [
-            [row["tokens"], name, peer["bytes"], peer["our_bytes"]]
+            [row["tokens"], name, baseline["bytes"], baseline["our_bytes"]]
             for row in rows
-            for name, peer in row["peer"].items()
+            for name, baseline in row["peer"].items()
         ],
     )
 
@@ -100,8 +109,11 @@ def print_pipeline(rows: list[Row]) -> None:
     rounds = [(row["tokens"], min(row["peer"].values()), row["ours"]) for row in rows]
     table(
         f"The whole exchange: {statistics.geometric_mean(it[1] / it[2] for it in rounds):.2f}×",
-        ["Tokens a rank", "FlashInfer + torch.compile", "Ours", "Ratio"],
-        [[tokens, us(peer), us(ours), f"{peer / ours:.2f}×"] for tokens, peer, ours in rounds],
+        ["Tokens per rank", "FlashInfer + torch.compile", "Ours", "Ratio"],
+        [
+            [tokens, us(baseline), us(ours), f"{baseline / ours:.2f}×"]
+            for tokens, baseline, ours in rounds
+        ],
     )
 
 
@@ -109,7 +121,7 @@ def print_protocols(rows: list[Row]) -> None:
     names = ("fence", "cake", "sentinel")
     table(
         "Protocols, in place / copied",
-        ["Tokens a rank", *names],
+        ["Tokens per rank", *names],
         [
             [row["tokens"], *(" / ".join(us(row[name][it]) for it in PLACES) for name in names)]
             for row in rows
@@ -121,14 +133,14 @@ def print_deep_ep(rows: list[Row]) -> None:
     rounds = [(row["tokens"], row["low_latency"], row["grouped"]) for row in rows]
     table(
         "Through DeepEP's interface",
-        ["Tokens a rank", "Low-latency calls", "Grouped calls", "Cost"],
+        ["Tokens per rank", "Low-latency calls", "Grouped calls", "Cost"],
         [[tokens, us(low), us(own), f"{low / own:.2f}×"] for tokens, low, own in rounds],
     )
 
 
 PRINTERS: dict[str, Callable[[Any], None]] = {
     "targets": print_targets,
-    "lanes": partial(print_beside_peer, "Ranks x SMs"),
+    "lanes": print_beside_baseline,
     "in_use": partial(print_ratios, "With an expert, and with skewed routing"),
     "shapes": partial(print_ratios, "Other shapes"),
     "pipeline": print_pipeline,
@@ -141,15 +153,15 @@ def draw(results: Row, folder: Path) -> None:
     caption = f"8 ranks on one {results['gpu']}: NVLink is not measured"
     rows = results["targets"]
     panels = {
-        f"µs a round, {place.replace('_', ' ')}": {
-            "FlashInfer": [best_peer(row, place) for row in rows],
+        f"µs per round, {place.replace('_', ' ')}": {
+            "FlashInfer": [best_baseline(row, place) for row in rows],
             "mnnvl-stack": [row["ours"][place] for row in rows],
         }
         for place in PLACES
     }
     folder.mkdir(parents=True, exist_ok=True)
     save_plot(
-        folder / "a2a-tokens.png", caption, "tokens a rank", [it["tokens"] for it in rows], panels
+        folder / "a2a-tokens.png", caption, "tokens per rank", [it["tokens"] for it in rows], panels
     )
     if budgets := results.get("sms"):
         speeds = {
@@ -157,11 +169,11 @@ def draw(results: Row, folder: Path) -> None:
             for place in PLACES
         }
         sms, title = [it["sms"] for it in budgets], "% of default speed, 2048 tokens"
-        save_plot(folder / "a2a-sms.png", caption, "SMs a rank", sms, {title: speeds})
+        save_plot(folder / "a2a-sms.png", caption, "SMs per rank", sms, {title: speeds})
 
 
 def main(results_file: Path, plots: Path = Path("docs/images")) -> None:
-    results = json.loads(results_file.read_text())
+    results = json.loads(results_file.read_bytes())
     if results["version"] != VERSION:
         raise typer.BadParameter(f"{results_file} has version {results['version']}, not {VERSION}")
     for name, result in results.items():
@@ -171,7 +183,7 @@ def main(results_file: Path, plots: Path = Path("docs/images")) -> None:
             typer.echo(f"\n{name}: {result}")
     table(
         "A model of 72 ranks",
-        ["Tokens a rank", "fence", "sentinel", "CFT"],
+        ["Tokens per rank", "fence", "sentinel", "CFT"],
         [[tokens, *projection(tokens)] for tokens in (1, 8, 32, 128, 2048)],
     )
     if "targets" in results:

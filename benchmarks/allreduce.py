@@ -1,43 +1,37 @@
 """Times allreduce-fusion beside FlashInfer, and its other fusions beside torch.compile.
 
-    python benchmarks/compare_allreduce.py flashinfer PEER_FOLDER [--ranks 8 --ranks 2] [--json]
-    python benchmarks/compare_allreduce.py unfused [--json]
-    python benchmarks/compare_allreduce.py host [--json]
-
-PEER_FOLDER holds FlashInfer's allreduce.so. All ranks share one GPU, each on a lane of SMs, so this
-measures launches, synchronisation and memory traffic. It does not measure NVLink.
+benchmarks/baselines/build_flashinfer.sh FOLDER
+python -m benchmarks.allreduce flashinfer FOLDER [--ranks 8 --ranks 2] [--json]
+python -m benchmarks.allreduce unfused [--json]
+python -m benchmarks.allreduce host [--json]
 """
 
 from __future__ import annotations
 
-import os
 import statistics
-import threading
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-import tvm_ffi
 import typer
-from rich.table import Table
 from torch import Tensor
 
 import allreduce_fusion as fusion
 from mnnvl_memory import formats
-from mnnvl_memory.commands import CommandLine, JsonOption, console, print_json
-from mnnvl_memory.devices import available_sms
-from mnnvl_memory.local import RankContext, run_ranks
+from mnnvl_memory.commands import CommandLine, JsonOption
+from mnnvl_memory.local import RankContext
 from mnnvl_memory.timing import time_step
+
+from .baselines.flashinfer_allreduce import FlashInferAllReduce
+from .harness import TIMEOUT_SEC, Row, on_lanes, one_compilation_at_a_time, publish, time_on_host
 
 HIDDEN, TOP_K, EPS = 7168, 8, 1e-6
 BF16 = torch.bfloat16
 PATTERN = fusion.AllReduceFusionPattern.kARResidualRMSNorm
-TIMEOUT_SEC = 10
 
 app = CommandLine(help=__doc__ or "")
-_one_compilation_at_a_time = threading.Lock()
 
 
 def randn(*shape: int, dtype: torch.dtype = BF16) -> Tensor:
@@ -64,85 +58,55 @@ class Problem:
         self.gamma = randn(HIDDEN)
         self.added, self.normed = torch.empty_like(self.x), torch.empty_like(self.x)
 
-    def time(self, name: str, measure: Callable[[RankContext], float]) -> float:
-        self.added.fill_(torch.nan)
-        self.normed.fill_(torch.nan)
-        torch.cuda.synchronize()
-        microseconds = run_ranks(measure, self.ranks, device="cuda", timeout_sec=60)[0]
-        added = self.x.float().sum(0) + self.residual
-        require_close(f"{name}'s residual", self.added, added)
-        normed = torch.rms_norm(added, [HIDDEN], self.gamma.float(), EPS)
-        require_close(f"{name}'s norm", self.normed, normed)
+    def time(
+        self, name: str, context: RankContext, step: Callable[..., Callable[[], object]]
+    ) -> float:
+        """`step` is given this rank's tensors, by `allreduce_fusion`'s names for them."""
+        rank = context.rank
+        added, normed = self.added[rank].fill_(torch.nan), self.normed[rank].fill_(torch.nan)
+        tensors = {"residual_in": self.residual[rank], "residual_out": added, "norm_out": normed}
+        call = step(**tensors, rms_gamma=self.gamma, rms_eps=EPS)
+        microseconds = time_step(context, call, repeats_for(self.tokens))
+        expected = self.x.sum(0, dtype=torch.float32) + self.residual[rank]
+        require_close(f"{name}'s residual", added, expected)
+        expected = torch.rms_norm(expected, [HIDDEN], self.gamma.float(), EPS)
+        require_close(f"{name}'s norm", normed, expected)
         return microseconds
 
-    def time_ours(self, **options: Any) -> float:
-        def measure(context: RankContext) -> float:
-            rank = context.rank
-            with fusion.create_allreduce_fusion_workspace(
-                max_token_num=max(self.tokens, 2048),
-                hidden_dim=HIDDEN,
-                dtype=BF16,
-                comm_backend=context.comm,
-                timeout_sec=TIMEOUT_SEC,
-            ) as workspace:
-                arguments = {
-                    "residual_in": self.residual[rank],
-                    "residual_out": self.added[rank],
-                    "norm_out": self.normed[rank],
-                    "rms_gamma": self.gamma,
-                    "launch_with_pdl": True,
-                    **options,
-                }
-                x = self.x[rank]
-                return time_step(
-                    context,
-                    lambda: fusion.allreduce_fusion(x, workspace, PATTERN, **arguments),
-                    repeats_for(self.tokens),
-                )
+    def time_ours(self, context: RankContext) -> float:
+        with fusion.create_allreduce_fusion_workspace(
+            max_token_num=max(self.tokens, 2048),
+            hidden_dim=HIDDEN,
+            dtype=BF16,
+            comm_backend=context.comm,
+            timeout_sec=TIMEOUT_SEC,
+        ) as workspace:
 
-        return self.time("allreduce-fusion", measure)
+            def step(**arguments: Any) -> Callable[[], object]:
+                given = self.x[context.rank], workspace, PATTERN
+                return lambda: fusion.allreduce_fusion(*given, launch_with_pdl=True, **arguments)
 
-    def time_flashinfer(self, peer: Any, one_shot: bool) -> float:
-        ranks, tokens = self.ranks, self.tokens
-        size = ranks * tokens * HIDDEN * BF16.itemsize
-        buffers = torch.zeros(ranks, size, dtype=torch.uint8, device="cuda")
-        flags = torch.zeros(ranks, ranks * 1024, dtype=torch.int32, device="cuda")
-        lamport = torch.full((ranks, 3 * size // 2), -0.0, dtype=BF16, device="cuda")
-        controls = [torch.tensor([0, 0, 0, size, 0]).int().cuda() for _ in range(ranks)]
-        tables = [
-            torch.tensor([it.data_ptr() for it in (*buffers, *flags, *lamport, own)]).cuda()
-            for own in controls
-        ]
-
-        def measure(context: RankContext) -> float:
-            rank = context.rank
-            os.environ["PEER_SMS"] = str(available_sms(context.device))
-            # PDL on, completion triggered at the end and FP32 sums, like ours.
-            arguments = (
-                *(self.x[rank], ranks, rank, tokens, HIDDEN, tables[rank]),
-                *(True, one_shot, True, True, PATTERN, None),
-                *(self.residual[rank], self.added[rank], self.normed[rank], None, None),
-                *(self.gamma, EPS, None, None, None, None),
-            )
-            return time_step(
-                context, lambda: peer.trtllm_allreduce_fusion(*arguments), repeats_for(tokens)
-            )
-
-        return self.time("FlashInfer", measure)
+            return self.time("allreduce-fusion", context, step)
 
 
-def report(title: str, rows: Sequence[dict[str, Any]], json: bool, **summary: Any) -> None:
-    hardware = f"one {torch.cuda.get_device_name()}; nothing crosses NVLink"
-    if json:
-        print_json({"title": title, "hardware": hardware, "rows": rows, **summary}, version=1)
-        return
-    table = Table(*(name.replace("_", " ") for name in rows[0]), title=title, caption=hardware)
-    for row in rows:
-        cells = (f"{it:.2f}" if isinstance(it, float) else str(it or "") for it in row.values())
-        table.add_row(*cells)
-    console().print(table)
-    for name, value in summary.items():
-        console().print(f"{name.replace('_', ' ')}: {value}")
+def compare(folder: Path, ranks: int, tokens: int) -> Row:
+    problem = Problem(ranks, tokens)
+    can_run = {"one_shot": tokens <= 128, "two_shot": tokens > ranks}
+    baselines = {
+        name: FlashInferAllReduce(folder, problem.x, name == "one_shot")
+        for name in filter(can_run.get, can_run)
+    }
+
+    def measure(context: RankContext) -> Row:
+        theirs = {
+            name: problem.time("FlashInfer", context, partial(baseline.step, context))
+            for name, baseline in baselines.items()
+        }
+        ours = problem.time_ours(context)
+        times = {f"flashinfer_{name}_us": theirs.get(name) for name in can_run}
+        return {"tokens": tokens, **times, "ours_us": ours, "speedup": min(theirs.values()) / ours}
+
+    return on_lanes(measure, ranks)
 
 
 @app.command()
@@ -153,24 +117,7 @@ def flashinfer(
     json: JsonOption = False,
 ) -> None:
     """Our default against the better of FlashInfer's one-shot and two-shot."""
-    peer = tvm_ffi.load_module(str((folder / "allreduce.so").resolve()))
-    rows: list[dict[str, Any]] = []
-    for world_size in ranks:
-        for count in tokens:
-            problem = Problem(world_size, count)
-            one_shot = problem.time_flashinfer(peer, True) if count <= 128 else None
-            two_shot = problem.time_flashinfer(peer, False) if count > world_size else None
-            ours = problem.time_ours()
-            rows.append(
-                {
-                    "ranks": world_size,
-                    "tokens": count,
-                    "flashinfer_one_shot_us": one_shot,
-                    "flashinfer_two_shot_us": two_shot,
-                    "ours_us": ours,
-                    "speedup": min(it for it in (one_shot, two_shot) if it) / ours,
-                }
-            )
+    rows = [compare(folder, size, count) for size in ranks for count in tokens]
     means = {
         size: round(
             statistics.geometric_mean(it["speedup"] for it in rows if it["ranks"] == size), 2
@@ -178,7 +125,7 @@ def flashinfer(
         for size in ranks
     }
     title = f"All-reduce + residual + RMSNorm, hidden {HIDDEN}, BF16"
-    report(title, rows, json, geometric_mean_by_ranks=means)
+    publish(title, rows, json, geometric_mean_by_ranks=means)
 
 
 def rms_norm(x: Tensor) -> Tensor:
@@ -201,7 +148,7 @@ def finalize_maths(rows: Tensor, weights: Tensor, indices: Tensor, gamma: Tensor
 
 
 def compiled(maths: Callable[..., Any], *example: Tensor) -> Callable[..., Any]:
-    with _one_compilation_at_a_time:
+    with one_compilation_at_a_time:
         function = torch.compile(maths, dynamic=False, fullgraph=True)
         function(*example)
     return function
@@ -308,26 +255,17 @@ def unfused(
     json: JsonOption = False,
 ) -> None:
     """Each other fusion against our plain collective plus torch.compile'd maths."""
-    rows = []
-    for name in operation:
-        for count in tokens:
-            apart, fused = run_ranks(FUSIONS[name], ranks, count, device="cuda")[0]
-            times = {"unfused_us": apart, "fused_us": fused, "speedup": apart / fused}
-            rows.append({"operation": name, "tokens": count, **times})
-    report(f"{ranks} ranks, hidden {HIDDEN}, top-{TOP_K}", rows, json)
+
+    def measure(name: str, count: int, context: RankContext) -> Row:
+        apart, fused = FUSIONS[name](context, count)
+        times = {"unfused_us": apart, "fused_us": fused, "speedup": apart / fused}
+        return {"operation": name, "tokens": count, **times}
+
+    rows = [on_lanes(partial(measure, it, count), ranks) for it in operation for count in tokens]
+    publish(f"Hidden {HIDDEN}, top-{TOP_K}", rows, json)
 
 
-def time_host(context: RankContext, tokens: int) -> list[dict[str, Any]]:
-    def median(step: Callable[[], object]) -> float:
-        samples = []
-        for _ in range(41):
-            context.synchronize()  # Fifty launches then fit the queue, so that none blocks.
-            start = time.perf_counter()
-            for _ in range(50):
-                step()
-            samples.append((time.perf_counter() - start) / 50 * 1e6)
-        return statistics.median(samples)
-
+def time_host(tokens: int, allocates: bool, context: RankContext) -> Row:
     x, residual, added, normed = randn(4, tokens, HIDDEN)
     gamma, (a, b, total) = randn(HIDDEN), randn(3, 64)
     with fusion.create_allreduce_fusion_workspace("auto", 1, 0, tokens, HIDDEN, BF16) as workspace:
@@ -344,26 +282,21 @@ def time_host(context: RankContext, tokens: int) -> list[dict[str, Any]]:
                 rms_gamma=gamma,
             )
 
-        times = {
-            "given": (median(lambda: fused(normed)), median(lambda: torch.add(a, b, out=total))),
-            "allocated": (median(lambda: fused(None)), median(lambda: torch.add(a, b))),
-        }
+        norm_out, out = (None, None) if allocates else (normed, total)
+        call = time_on_host(context, lambda: fused(norm_out))
+        add = time_on_host(context, lambda: torch.add(a, b, out=out))
         expected = torch.rms_norm(x.float() + residual, [HIDDEN], gamma.float(), EPS)
-        for result in normed, fused(None):
-            require_close("the norm", result, expected)
-    return [
-        {"result": name, "call_us": call, "torch_add_us": add, "launches": call / add}
-        for name, (call, add) in times.items()
-    ]
+        require_close("the norm", fused(norm_out), expected)
+    result = "allocated" if allocates else "given"
+    return {"result": result, "call_us": call, "torch_add_us": add, "launches": call / add}
 
 
 @app.command()
 def host(tokens: Annotated[int, typer.Option(min=1)] = 8, json: JsonOption = False) -> None:
     """The host's time for an eager call on one rank, beside that for a small torch launch."""
-    rows = run_ranks(time_host, 1, tokens, device="cuda")[0]
-    report("Host time of all-reduce + residual + RMSNorm", rows, json)
+    rows = [on_lanes(partial(time_host, tokens, it), 1) for it in (False, True)]
+    publish("Host time of all-reduce + residual + RMSNorm", rows, json)
 
 
 if __name__ == "__main__":
-    os.environ.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "32")  # Lanes need a queue each.
     app()

@@ -1,0 +1,1 @@
+"""Other libraries, built from their wheels and launched on lanes."""
