@@ -296,6 +296,16 @@ def test_json_of_0_1_0_loads_and_todays_has_all_its_keys(command):
     assert old["results"][0].keys() <= new["results"][0].keys()
 
 
+def test_show_reads_a_file_with_a_byte_order_mark_and_names_one_cut_short(command, tmp_path):
+    original, path = HERE / "data/bench_0.1.0.json", tmp_path / "result.json"
+    for encoding in ("utf-8-sig", "utf-16"):  # As Notepad and PowerShell write them.
+        path.write_text(original.read_text(), encoding)
+        assert command("show", path) == command("show", original)
+    path.write_bytes(path.read_bytes()[:101])
+    status, _, errors = command("show", path)
+    assert (status, str(path) in errors) == (1, True)
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

@@ -46,6 +46,13 @@ def test_a_table_that_0_1_0_stored_is_found_and_followed(monkeypatch):
     assert load_on(1) == [TUNED]
 
 
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_table_that_an_editor_saved_with_a_byte_order_mark_is_followed(encoding):
+    path = store_thresholds(ThreadBackend.create(1)[0], CPU, PARAMS, TUNED)
+    path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert load_on(1) == [TUNED]
+
+
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [

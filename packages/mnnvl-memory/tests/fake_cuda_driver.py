@@ -87,6 +87,7 @@ class Process:
     host: int = 0
     clique: int = 7
     imex: bool = True
+    writes_reach_peers: bool = True
     current_device: int = 0
     context: int | None = None
     initialized: bool = False
@@ -362,6 +363,25 @@ class FakeDriver:
     def cuMemUnmap(self, address, size):
         require(self.process.mappings.pop(address).size == size, "unmap whole mappings")
         _mmap(address, size, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1)
+
+    def _allocation_at(self, address, size):
+        for base, allocation in self.process.mappings.items():
+            if base <= address <= base + allocation.size - size:
+                require(self.process.context == self.process.device, "the context is current")
+                return allocation
+        raise AssertionError("only mapped memory is touched")
+
+    def cuMemsetD32(self, address, value, count):
+        is_own = self._allocation_at(address, 4 * count).device == self.process.device
+        if is_own or self.process.writes_reach_peers:
+            (ctypes.c_uint32 * count).from_address(address)[:] = [value] * count
+
+    def cuMemcpyDtoH(self, target, address, size):
+        self._allocation_at(address, size)
+        ctypes.memmove(target, address, size)
+
+    def cuStreamSynchronize(self, stream):
+        pass
 
     # Multicast
 

@@ -33,7 +33,17 @@ def test_local_ranks_prove_what_works_and_explain_the_rest(device):
     checks = checks_of(json.loads(result.stdout))
     assert checks["shared memory"]["status"] == checks["compiler"]["status"] == "yes"
     assert checks["POSIX_FD handles"]["status"] == "yes"
-    assert checks["GPU"]["status"] == ("yes" if device == "cuda" else "no")
+    for name in ("GPU", "kernel"):
+        assert checks[name]["status"] == ("yes" if device == "cuda" else "no")
+
+
+@pytest.mark.gpu
+def test_a_gpu_that_cannot_run_a_kernel_fails_the_command(monkeypatch):
+    monkeypatch.setattr(_nvcc, "_driver_major", lambda: 11)
+    result = CliRunner().invoke(_cli.app, ["doctor", "--json", "--ranks=1", "--device=cuda"])
+    checks = checks_of(json.loads(result.stdout))
+    assert (result.exit_code, checks["shared memory"]["status"]) == (1, "yes")
+    assert "do not load with this driver" in checks["kernel"]["detail"]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,6 @@ from mnnvl_memory import (
     unmap_mnnvl_memory,
 )
 from mnnvl_memory._cli.doctor import check_sharing
-from mnnvl_memory._memory import group, probes
 from mnnvl_memory.endpoints import Endpoints, create_endpoints
 
 needs_cft = pytest.mark.skipif(
@@ -120,16 +119,6 @@ def test_a_fabric_that_is_still_starting_is_awaited(fake):
     fake.boot(2)
     fake.processes[1].refusals["cuMemCreate"] = [cu.CUresult.CUDA_ERROR_SYSTEM_NOT_READY] * 2
     assert fake.run(handle_type_of) == [HandleType.FABRIC] * 2
-
-
-@pytest.mark.parametrize(("links", "warnings"), [([False, False], 1), ([False, True], 0)])
-def test_gpus_without_nvlink_get_one_warning(fake, monkeypatch, caplog, links, warnings):
-    monkeypatch.setattr(probes, "nvlink_states", lambda index: links)
-    group._warn_once_of_pcie.cache_clear()
-    for _ in range(2):
-        fake.boot(2, imex=False)
-        fake.run(handle_type_of)
-    assert caplog.text.count("reached over PCIe") == warnings
 
 
 def test_hosts_share_memory_over_the_fabric_or_all_say_what_is_missing(fake):

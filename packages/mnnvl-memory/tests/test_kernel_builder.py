@@ -1,3 +1,4 @@
+import contextlib
 import ctypes
 import multiprocessing
 import os
@@ -12,7 +13,8 @@ import torch
 from typer.testing import CliRunner
 
 from mnnvl_memory import BuildError, _cli, kernels
-from mnnvl_memory.kernels import KernelLibrary, _library, _nvcc
+from mnnvl_memory._memory import hosts
+from mnnvl_memory.kernels import KernelLibrary, _cache, _library, _nvcc
 from mnnvl_memory.local import run_ranks
 
 EXPORTS_TWICE = """
@@ -28,13 +30,15 @@ extern "C" TVM_FFI_DLL_EXPORT int __tvm_ffi_twice(void*, const TVMFFIAny* args, 
 WRITES_ITS_OUTPUT = 'for last; do :; done; echo built > "$last"'
 
 
-def script_nvcc(home, body, version="13.0"):
+def script_nvcc(home, body, version="13.0", targets=(90, 100, 103, 120)):
     """A compiler that logs its calls in `home/calls`, and then runs the shell code `body`."""
     path = home / "bin/nvcc"
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_suffix(".new")  # The old script may still be running.
+    known = " ".join(f"compute_{it}" for it in targets)
     scratch.write_text(
         f'#!/bin/sh\n[ "$1" = --version ] && echo "release {version}," && exit\n'
+        f'[ "$1" = --list-gpu-arch ] && echo {known} && exit\n'
         f'echo "$@" >> {home}/calls\n{body}\n'
     )
     scratch.chmod(0o755)
@@ -68,7 +72,7 @@ def build_and_call(context, library):
 
 
 def test_eight_processes_on_an_empty_cache_compile_once(library, tmp_path, monkeypatch):
-    real = _nvcc.find_nvcc(library.minimum_nvcc).path
+    real = _nvcc.find_nvcc(library.minimum_nvcc, "sm_90a").path
     script_nvcc(tmp_path, f'exec {real} "$@"')
     (tmp_path / "lib").symlink_to(real.parents[1] / "lib")
     monkeypatch.setenv("CUDA_HOME", str(tmp_path))
@@ -180,10 +184,70 @@ def test_a_missing_compiler_says_what_to_install(library):
 def test_the_wheels_compiler_is_taken_when_the_systems_is_too_old(tmp_path, monkeypatch):
     system = script_nvcc(tmp_path / "system", "", "13.0")
     wheel = script_nvcc(tmp_path / "nvidia/cu13", "", "99.1")
+    monkeypatch.setattr(_nvcc, "_driver_major", lambda: None)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "system"))
     monkeypatch.syspath_prepend(tmp_path)
-    assert _nvcc.find_nvcc((13, 0)).path == system
-    assert _nvcc.find_nvcc((99, 0)) == (wheel, (99, 1))
+    assert _nvcc.find_nvcc((13, 0), "sm_90a").path == system
+    assert _nvcc.find_nvcc((99, 0), "sm_90a") == (wheel, (99, 1))
+
+
+@pytest.fixture
+def machine(library, tmp_path, monkeypatch):
+    """Sets a GPU, a driver and compilers, and gives the version of the one whose kernels load."""
+    compilers = {
+        "12.8": script_nvcc(tmp_path / "old", WRITES_ITS_OUTPUT, "12.8", (90, 100)),
+        "13.0": script_nvcc(tmp_path / "new", WRITES_ITS_OUTPUT),
+    }
+    monkeypatch.setattr(_library, "_load_module", lambda path: path.stem[-4:].replace("_", "."))
+
+    def load(capability, driver_major, *versions):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+        monkeypatch.setattr(_nvcc, "_driver_major", lambda: driver_major)
+        monkeypatch.setattr(_nvcc, "_candidates", lambda: [compilers[it] for it in versions])
+        return library.load(torch.device("cuda", 0))
+
+    return load
+
+
+def test_the_compiler_is_one_that_knows_the_gpu(machine):
+    with pytest.raises(BuildError, match=r"needs nvcc 13.0 .* is 12.8, which lacks sm_103a"):
+        machine((10, 3), 13, "12.8")
+    assert machine((10, 3), 13, "12.8", "13.0") == "13.0"
+    assert machine((10, 0), 13, "12.8", "13.0") == "12.8"
+
+
+def test_neither_a_compiler_nor_a_cache_is_taken_if_the_driver_is_too_old(machine, monkeypatch):
+    assert machine((9, 0), 13, "13.0") == "13.0"
+    for no_compile in "10":
+        monkeypatch.setenv("MNNVL_NO_COMPILE", no_compile)
+        with pytest.raises(BuildError, match=r"nvcc 13 do not load .* CUDA 12: install .*580"):
+            machine((9, 0), 12, "13.0")
+    assert machine((9, 0), 12, "13.0", "12.8") == "12.8"
+
+
+@pytest.mark.parametrize("receipt_is_late", [False, True])
+def test_hosts_that_no_lock_joins_each_build_and_keep_the_first_entry(
+    tmp_path, monkeypatch, receipt_is_late
+):
+    monkeypatch.setattr(_cache.filelock, "FileLock", lambda *_: contextlib.nullcontext())
+    entry, receipt, held_back = (tmp_path / it for it in ("entry.so", "entry.json", "held"))
+
+    def build(text, meanwhile, scratch):
+        meanwhile()
+        (scratch / "module.so").write_text(text)  # No two builds give the same bytes.
+        return scratch / "module.so"
+
+    def overtake():
+        monkeypatch.setattr(hosts, "machine", lambda: "another")
+        _cache.ensure(entry, lambda scratch: build("first", lambda: None, scratch))
+        if receipt_is_late:
+            receipt.rename(held_back)
+
+    _cache.ensure(entry, lambda scratch: build("second", overtake, scratch))
+    if receipt_is_late:
+        held_back.rename(receipt)
+    assert (entry.read_text(), _cache.is_intact(entry)) == ("first", True)
+    assert {*tmp_path.iterdir()} == {entry, receipt}
 
 
 def test_an_unwritable_cache_says_what_to_set(library, monkeypatch):

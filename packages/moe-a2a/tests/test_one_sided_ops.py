@@ -8,13 +8,13 @@ import torch
 import moe_a2a
 from mnnvl_memory import PeerGroup, PeerMemory, PeerTimeoutError, ThreadBackend, formats
 from mnnvl_memory.local import run_ranks
+from moe_a2a import _one_gpu
 from moe_a2a.one_sided import (
     CombineShape,
     DispatchShape,
     Exchange,
     Options,
     WorkspaceLayout,
-    _ops,
     usable_sms,
 )
 
@@ -187,10 +187,10 @@ def test_only_ranks_on_plain_streams_of_one_gpu_divide_it(is_peer_memory, stream
     with (
         mock.patch.object(torch.Tensor, "is_cuda", True),
         mock.patch("torch.cuda.get_device_properties") as properties,
-        mock.patch.object(_ops, "available_sms", return_value=stream_sms),
+        mock.patch.object(_one_gpu, "available_sms", return_value=stream_sms),
     ):
         properties().multi_processor_count = 132
-        assert _ops._share_of_one_gpu(rows.expand(8, -1)) == share
+        assert _one_gpu.share_of_one_gpu(rows.expand(8, -1)) == share
 
 
 @pytest.mark.gpu

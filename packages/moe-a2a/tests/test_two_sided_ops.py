@@ -17,7 +17,7 @@ from moe_a2a import (
     moe_initialize_workspace,
     moe_prepare,
 )
-from moe_a2a.two_sided import FifoWorkspace, _layout
+from moe_a2a.two_sided import FifoWorkspace, _cuda, _layout
 
 UNTOUCHED = 0x5A
 
@@ -559,3 +559,37 @@ def test_bad_arguments_raise_and_leave_the_workspace_usable():
             call()
     ids, weights, *_, stats = prepare()
     assert (ids.tolist(), weights, stats) == ([[0, 0]] * 2, None, None)
+
+
+@pytest.mark.parametrize("ranks", [2, 8, 64])
+@pytest.mark.parametrize("size", [get_moe_prepare_workspace_size_per_rank, lambda _: 1 << 30])
+def test_ranks_that_share_a_gpu_get_grids_that_fit_it_together(ranks, size):
+    layout = _layout.Layout.within(ranks, size(ranks))
+    assert 0 < ranks * _cuda.exchange_blocks(layout, 132 // ranks) <= 2 * 132
+    assert _cuda.exchange_blocks(layout, None) == layout.fifos // 2
+
+
+@pytest.mark.gpu
+def test_eight_ranks_on_plain_streams_with_a_workspace_eight_times_too_large():
+    """The size is in bytes, and FlashInfer's callers allocate that many 64-bit words."""
+    ranks, tokens, hidden = 8, 256, 2048
+    words = get_moe_commworkspace_size_per_rank(ranks)
+    workspace = torch.zeros(ranks, words, dtype=torch.int64, device="cuda")
+    ends = [moe_initialize_workspace(workspace, it, ranks, timeout_sec=5) for it in range(ranks)]
+    x = torch.randn(ranks, tokens, hidden, device="cuda")
+    ids = torch.arange(ranks, dtype=torch.int32, device="cuda").repeat(tokens, 1)
+    output = torch.zeros(ranks, ranks * tokens, hidden, device="cuda")
+    streams = [torch.cuda.Stream() for _ in range(ranks)]
+    for stream in streams:  # A cudaMalloc in a round could block behind a waiting kernel.
+        with torch.cuda.stream(stream):
+            [torch.empty(1 << 19, dtype=torch.uint8, device="cuda") for _ in range(8)]
+    torch.cuda.synchronize()
+    for rank, stream in enumerate(streams):
+        with torch.cuda.stream(stream):
+            shape = (tokens, rank, ranks, ranks, ranks, ranks)
+            lists = moe_prepare(ids, None, None, workspace, *shape)[2:6]
+            moe_comm(x[rank], *lists[:2], output[rank], *lists[2:], workspace, rank, ranks)
+    torch.cuda.synchronize()
+    for end in ends:
+        end.check()
+    assert torch.equal(output, x.view(1, -1, hidden).expand_as(output))

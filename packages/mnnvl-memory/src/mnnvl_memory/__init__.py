@@ -19,6 +19,7 @@ from ._memory.driver import checkCudaErrors
 from ._memory.group import NoSharedMemoryError, PeerGroup
 from ._memory.handles import HandleType
 from ._memory.hosts import spans_hosts
+from ._memory.links import Link, find_links
 from ._memory.multicast import MulticastMemory
 from ._memory.peer_memory import PeerMemory, remap_mnnvl_memory, unmap_mnnvl_memory
 from ._memory.probes import (
@@ -36,6 +37,7 @@ __all__ = [
     "CommBackend",
     "HandleType",
     "InvalidSetupError",
+    "Link",
     "MPIBackend",
     "Mapping",
     "McastGPUBuffer",
@@ -58,6 +60,7 @@ __all__ = [
     "checkCudaErrors",
     "create_on_all_ranks",
     "create_tensor_from_cuda_memory",
+    "find_links",
     "is_mnnvl_fabric_supported",
     "is_multicast_supported",
     "remap_mnnvl_memory",

@@ -19,14 +19,22 @@ class Watched(Protocol):
     def report(self) -> None:
         """Report what has not been reported yet."""
 
+    def disown(self) -> None:
+        """Called in a forked child, which has neither this thread nor the pinned records."""
+
 
 class _Watcher:
     """One thread for the process. It reads host memory only, and ends with the last monitor."""
 
     def __init__(self) -> None:
-        self.forget_all()
+        self._start_afresh()
 
-    def forget_all(self) -> None:
+    def disown_all(self) -> None:
+        for monitor in list(self._watched):
+            monitor.disown()
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
         self._lock = threading.Lock()
         self._watched: weakref.WeakSet[Watched] = weakref.WeakSet()
         self._running = False
@@ -57,8 +65,7 @@ class _Watcher:
 _watcher = _Watcher()
 watch = _watcher.add
 atexit.register(_watcher.sweep)
-# A child has neither the thread nor the pinned memory of the records.
-os.register_at_fork(after_in_child=_watcher.forget_all)
+os.register_at_fork(after_in_child=_watcher.disown_all)
 
 
 def end_process(message: str) -> NoReturn:

@@ -18,6 +18,7 @@ __all__ = [
     "current_stream_handle",
     "lasting_word",
     "resolve_device",
+    "shared_bytes_per_block",
 ]
 
 DeviceLike: TypeAlias = torch.device | str | int | None
@@ -58,6 +59,11 @@ def available_sms(device: torch.device) -> int:
         return int(torch.cuda.get_device_properties(device).multi_processor_count)
     kind = cu.CUdevResourceType.CU_DEV_RESOURCE_TYPE_SM
     return int(call("cuGreenCtxGetDevResource", green_context, kind).sm.smCount)
+
+
+def shared_bytes_per_block(device: torch.device) -> int:
+    """The most shared memory that a block can have: 227 KB on SM90 and SM100, 99 KB on SM120."""
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
 
 
 def create_tensor_from_cuda_memory(

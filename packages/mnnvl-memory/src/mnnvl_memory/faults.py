@@ -18,6 +18,7 @@ from .devices import lasting_word
 
 __all__ = [
     "DEFAULT_TIMEOUT_SEC",
+    "FORKED",
     "Fault",
     "FaultMonitor",
     "Watchdog",
@@ -28,6 +29,10 @@ __all__ = [
 logger = logging.getLogger(__name__)
 
 DEFAULT_TIMEOUT_SEC = 300.0
+FORKED = (
+    "the workspace belongs to the process that this one was forked from: create one in this "
+    'process, or start it with the "spawn" method'
+)
 
 
 class Fault(enum.IntEnum):
@@ -37,6 +42,8 @@ class Fault(enum.IntEnum):
     MISMATCH = 2
     TRANSFER = 3
     INTERRUPTED = 4
+    #: This process was forked from the workspace's. No reset ends that.
+    FORKED = 5
 
 
 class _FaultRecord(ctypes.Structure):
@@ -171,6 +178,8 @@ class FaultMonitor:
 
     def reset(self) -> None:
         """Forget the fault. No kernel of the workspace may be running."""
+        if self._record.kind == Fault.FORKED:
+            raise self._error()
         with self._reporting:
             self.report()
             self._tripped.zero_()
@@ -192,7 +201,8 @@ class FaultMonitor:
                 if word and word not in self._reported_late:
                     self._reported_late.add(word)
                     where = self._where(word >> 12 & 0xF, word >> 16)
-                    logger.warning(f"%s {notice}", self._who, f"rank {(word & 0xFFF) - 1} {where}")
+                    peer = f"rank {(word & 0xFFF) - 1}" if word & 0xFFF else "a rank"
+                    logger.warning(f"%s {notice}", self._who, f"{peer} {where}")
             # Whoever interrupts a call sees its exception.
             if self._record.kind not in (0, Fault.INTERRUPTED) and not self._is_reported:
                 self._is_reported = True
@@ -200,6 +210,12 @@ class FaultMonitor:
                 logger.error("%s", message)
                 if self._exits:
                     _watcher.end_process(message)
+
+    def disown(self) -> None:
+        """In a forked child, fail for good. Pinned memory and other threads' locks do not fork."""
+        self._record = _FaultRecord(Fault.FORKED)
+        self._reporting = threading.RLock()
+        self._is_reported = True
 
     def _keep_first(self, kind: Fault, peer: int, phase: int, round: int) -> None:
         if not self._record.kind:
@@ -213,6 +229,8 @@ class FaultMonitor:
 
     def _error(self) -> Exception:
         record = self._record
+        if record.kind == Fault.FORKED:
+            return RuntimeError(FORKED)
         if record.kind == Fault.TIMEOUT:
             phase = self._phases[record.phase]
             return PeerTimeoutError(record.peer, phase, record.round, self.timeout_sec)

@@ -20,6 +20,7 @@ __all__ = [
     "allgather",
     "bounded",
     "create_on_all_ranks",
+    "forbid",
     "gather",
     "require_equal",
     "require_same_layout",
@@ -88,10 +89,15 @@ def bounded(step: str, action: Callable[[], T]) -> T:
     return _run_within(SETUP_TIMEOUT_SEC.read(), step, action)
 
 
+def forbid(comm: CommBackend, reason: str) -> None:
+    """Make every later step on `comm` raise `SetupError` at once, without communicating."""
+    _out_of_step[id(comm)] = comm, reason
+
+
 def _exchange(comm: CommBackend, step: str, outcome: object, timeout_sec: float) -> list[Any]:
     if id(comm) in _out_of_step:
         raise _lost(f"{step} cannot use this communicator, since {_out_of_step[id(comm)][1]}")
-    _out_of_step[id(comm)] = comm, f"{step} was left unfinished"
+    forbid(comm, f"{step} was left unfinished")
     try:
         outcomes = _run_within(timeout_sec, step, partial(comm.allgather, outcome))
     except SetupError:
@@ -115,7 +121,7 @@ def gather(comm: CommBackend, step: str, action: Callable[[], T], *, remedy: str
         outcome = action()
     except Exception as error:
         if isinstance(error, SetupError) and error.rank_lost:  # The time is up already.
-            _out_of_step[id(comm)] = comm, error.reason
+            forbid(comm, error.reason)
             raise
         local_error = error
         outcome = _Failure(

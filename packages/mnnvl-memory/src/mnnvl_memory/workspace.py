@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import enum
+import os
+import weakref
 from collections.abc import Callable, Iterable, Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import torch.distributed as dist
 
 from ._memory import release
 from ._memory.peer_memory import PeerMemory, unmap_mnnvl_memory
 from .comm import CommBackend, as_comm
-from .votes import vote
+from .faults import FORKED
+from .votes import forbid, vote
 
 __all__ = ["Rounds", "State", "Workspace"]
 
@@ -27,6 +30,7 @@ class State(enum.Enum):
     OUT_OF_STEP = "all ranks must call recover"
     HALF_RECOVERED = "a recovery has failed and must be repeated: all ranks must call recover"
     CLOSED = "the workspace is destroyed"
+    INHERITED = FORKED
 
 
 class Rounds(Protocol):
@@ -75,6 +79,7 @@ class Workspace(Generic[R]):
             if memory is not None:
                 memory.close()
             raise
+        _workspaces.add(self)
 
     @property
     def state(self) -> State:
@@ -96,7 +101,8 @@ class Workspace(Generic[R]):
     @property
     def has_memory(self) -> bool:
         """Whether its memory can be touched, although no round may be able to run."""
-        return self._memory is not None and self._memory.mapped
+        is_own = self._state is not State.INHERITED
+        return is_own and self._memory is not None and self._memory.mapped
 
     def ready(self) -> R:
         """The rounds, if one can run. Otherwise this raises the reason."""
@@ -111,7 +117,7 @@ class Workspace(Generic[R]):
         """Raise the first fault, without waiting for the stream. A closed workspace has none."""
         if self._rounds is not None:
             self._rounds.check()
-        if self._state in (State.OUT_OF_STEP, State.HALF_RECOVERED):
+        if self._state in (State.OUT_OF_STEP, State.HALF_RECOVERED, State.INHERITED):
             raise RuntimeError(self.unusable)
 
     def fail(self, cause: str) -> None:
@@ -135,7 +141,7 @@ class Workspace(Generic[R]):
 
     def restart_alone(self, restart: Callable[[], None]) -> None:
         """Start afresh on this rank, by a `restart` that needs no other. It ends a failure too."""
-        if self._memory is None or not self._memory.mapped or self._state is State.HALF_RECOVERED:
+        if self._memory is None or not self.has_memory or self._state is State.HALF_RECOVERED:
             raise RuntimeError(self.unusable)
         release.finish_work(self._memory.device)
         restart()
@@ -145,6 +151,7 @@ class Workspace(Generic[R]):
         """Free the physical memory and keep the addresses. Collective and repeatable."""
         if self._state is State.SUSPENDED:
             return
+        self._require_own()
         rounds, memory = self.rounds, self._memory
         vote(self.comm, "preparing a checkpoint", lambda: self.ready().require_idle("a checkpoint"))
         try:
@@ -181,6 +188,7 @@ class Workspace(Generic[R]):
         `comm` holds exactly those ranks; by default, they and it are the present ones. They get new
         memory at the old addresses, so graphs stay valid and no other rank can write to it.
         """
+        self._require_own()
         comm = self.comm if comm is None else as_comm(comm)
         given = self.connected_ranks if ranks is None else ranks
 
@@ -206,12 +214,18 @@ class Workspace(Generic[R]):
         The memory is freed once queued work has ended and no tensor over it is left, so the owner
         drops its own references to the rounds first.
         """
+        if self._state is State.INHERITED:  # It is the parent's to free.
+            return
         held: list[object] = [self._memory, self._rounds]
         device = None if self._memory is None else self._memory.device
         self._memory = self._rounds = None
         self._enter(State.CLOSED)
         if device is not None:
             release.drop_when_idle(device, held)
+
+    def _require_own(self) -> None:
+        if self._state is State.INHERITED:
+            raise RuntimeError(self.unusable)
 
     def _enter(self, state: State, cause: str = "") -> None:
         self._state, self._cause = state, cause
@@ -227,3 +241,17 @@ class Workspace(Generic[R]):
         # The vote is also the barrier that keeps peers out until every rank is initialised.
         vote(self.comm, "initialising the workspace", lambda: self.rounds.reset(active_ranks))
         self._enter(State.READY)
+
+
+_workspaces: weakref.WeakSet[Workspace[Any]] = weakref.WeakSet()
+
+
+def _disown_all() -> None:
+    """A child's rounds would pass for its parent's, and so would its words on a communicator."""
+    for workspace in list(_workspaces):
+        if workspace.state is not State.CLOSED:
+            workspace._enter(State.INHERITED)
+            forbid(workspace.comm, FORKED)
+
+
+os.register_at_fork(after_in_child=_disown_all)

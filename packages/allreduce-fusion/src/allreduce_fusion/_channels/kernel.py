@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from mnnvl_memory import PeerMemory
+from mnnvl_memory import PeerMemory, devices
 from mnnvl_memory.devices import current_stream_handle
 from mnnvl_memory.faults import FaultMonitor
 from mnnvl_memory.kernels import BoundKernel, LoadedKernels
@@ -23,6 +23,14 @@ from .base import FIRST_ROUND, Channel
 
 _EMPTY_WORD = -(1 << 31)
 _CACHED_KERNELS = 4096
+#: At least the shared memory that any of the kernels declares for itself.
+STATIC_SHARED_BYTES = 16 << 10
+
+
+def max_stash_bytes(device: torch.device) -> int:
+    """The longest row that can wait in shared memory between an epilogue's passes."""
+    room = devices.shared_bytes_per_block(device) - STATIC_SHARED_BYTES - MAX_KEPT_BYTES
+    return min(room, MAX_STASH_BYTES)
 
 
 class Recording(NamedTuple):
@@ -39,8 +47,9 @@ class KernelChannel(Channel):
         super().__init__(geometry, monitor)
         self._memory = memory
         self._device = memory.device
+        self._max_stash_bytes = max_stash_bytes(self._device)
         self._kernels = LoadedKernels(
-            abi.LIBRARY, self._device, max_shared_bytes=MAX_KEPT_BYTES + MAX_STASH_BYTES
+            abi.LIBRARY, self._device, max_shared_bytes=MAX_KEPT_BYTES + self._max_stash_bytes
         )
         self._bound: dict[tuple[object, ...], BoundKernel] = {}
         self.args = abi.Args(
@@ -73,7 +82,7 @@ class KernelChannel(Channel):
         epilogue_name, operands, stashed_bytes = epilogue.operands()
         vectors, scratch = plan.vectors, None
         stash_bytes = vectors * stashed_bytes
-        if stash_bytes > MAX_STASH_BYTES:  # The row then waits in residual_out.
+        if stash_bytes > self._max_stash_bytes:  # The row then waits in residual_out.
             stash_bytes = 0
             if isinstance(epilogue, Norm) and epilogue.residual_out is None:
                 size = plan.rows * vectors * VECTOR_BYTES

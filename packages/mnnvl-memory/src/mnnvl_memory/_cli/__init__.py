@@ -22,6 +22,7 @@ from ..commands import (
 from ..kernels import ARCHITECTURES, KernelLibrary, cache_directory
 from ..kernels._nvcc import OLDEST_NVCC, find_nvcc
 from . import doctor as _doctor
+from .trial import TRIAL
 
 _KERNELS_GROUP = "mnnvl_memory.kernels"
 _DOCTOR_FORMAT_VERSION = 1
@@ -36,7 +37,7 @@ def doctor(
     """Say what works here and, for what does not, why and what to do.
 
     Run it under torchrun or mpiexec to check a whole job. It exits with 1 if the ranks cannot
-    share memory.
+    share memory, or a GPU cannot run a kernel.
     """
     default_ranks = _doctor.default_ranks(device)
     report, *_ = run_on_ranks(
@@ -68,9 +69,9 @@ def _why_not(library: KernelLibrary, architecture: str, strict: bool) -> str | N
     if not library.fits(architecture):
         return f"it is for {', '.join(library.architectures)} only"
     if library.find(architecture) is None:
-        found = find_nvcc(OLDEST_NVCC)  # Having no compiler at all is always an error.
+        found = find_nvcc(OLDEST_NVCC, architecture)  # Having no compiler is always an error.
         try:
-            find_nvcc(library.minimum_nvcc)
+            find_nvcc(library.minimum_nvcc, architecture)
         except BuildError as error:
             if strict:
                 raise BuildError(f"{library.name}: {error}") from None
@@ -100,7 +101,7 @@ def build(
     def say(line: str) -> None:
         console().print(line, markup=False, soft_wrap=True)
 
-    for library in libraries:
+    for library in (*libraries, TRIAL):
         for architecture in dict.fromkeys(architectures or ARCHITECTURES):
             if reason := _why_not(library, architecture, strict):
                 say(f"skipped {library.name} for {architecture}: {reason}")

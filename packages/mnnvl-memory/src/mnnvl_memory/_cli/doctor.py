@@ -20,25 +20,31 @@ from .._memory import descriptors, driver, handles, probes
 from .._memory.group import PeerGroup
 from .._memory.handles import HandleType
 from .._memory.hosts import spans_hosts, spans_machines
+from .._memory.links import Link, find_links, pairs_joined_by
 from .._memory.multicast import MulticastMemory
 from .._memory.peer_memory import PeerMemory
 from ..comm import CommBackend
 from ..devices import DeviceLike, resolve_device
 from ..endpoints import Endpoints
 from ..kernels import architecture_of
-from ..kernels._nvcc import OLDEST_NVCC, find_nvcc
+from ..kernels._nvcc import OLDEST_NVCC, find_nvcc, require_driver_runs
 from ..local import RankContext
 from ..votes import _ranks_by_value, gather, vote
+from .trial import run_trial
 
 _IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")
 _TRIAL_BYTES = 4096
 _CFT_NVCC = (13, 4)
 _MEMORY_CHECK = "shared memory"
+_KERNEL_CHECK = "kernel"
 _CUDA_EXTRA = "Run `pip install 'mnnvl-memory[cuda]'`"
+_NEEDS_TWO_GPUS = "Run the doctor with a rank on each of two or more GPUs."
 _REMEDIES = {
     "driver": "Install NVIDIA driver 580 or later. Give a container its GPUs with `--gpus all`.",
     "GPU": "Use SM90 or later with a CUDA build of torch. Without a GPU, ranks run on the CPU.",
     "compiler": f"{_CUDA_EXTRA} and install g++, or bring a cache from `mnnvl-memory build`.",
+    _KERNEL_CHECK: "Needed on GPUs: see driver, GPU and compiler.",
+    "NVLink pairs": "Keep each group within GPUs that NVLink joins: see `nvidia-smi topo -m`.",
     "NVLink": "See `nvidia-smi nvlink --status`. Without NVLink, peers are reached over PCIe.",
     "IMEX channel": (
         f"Needed across hosts and for CFT: create {_IMEX_CHANNELS}/channel0, pass it into the "
@@ -54,7 +60,7 @@ _REMEDIES = {
         "TMPDIR, and their GPUs need peer access."
     ),
     _MEMORY_CHECK: "GPU ranks need one of the two handle types. CPU ranks need one host.",
-    "multicast": "Optional: needs one GPU a rank, an NVSwitch and a running fabric manager.",
+    "multicast": "Optional: needs one GPU per rank, an NVSwitch and a running fabric manager.",
     "CFT endpoints": (
         "Optional: needs SM100 or later, FABRIC handles, and a driver and cuda-bindings for CUDA "
         "13.4 or later."
@@ -109,19 +115,27 @@ def _describe_gpu(device: torch.device) -> str:
     return f"{torch.cuda.get_device_name(_gpu_index(device))}, {architecture_of(device)}"
 
 
-def _try_compiler(minimum: tuple[int, int]) -> str:
+def _try_compiler(minimum: tuple[int, int], device: torch.device) -> str:
+    architecture = architecture_of(device) if device.type == "cuda" else "sm_90a"
     try:
-        nvcc = find_nvcc(minimum)
+        nvcc = find_nvcc(minimum, architecture)
     except BuildError as error:
         raise RuntimeError(str(error).partition(": run")[0]) from None  # Less the remedy.
+    require_driver_runs(nvcc.version[0])
     with tempfile.TemporaryDirectory() as folder:
         source = Path(folder, "trial.cu")
         source.write_text("__global__ void trial() {}\n")
-        command = [str(nvcc.path), "-arch=sm_90a", "-cubin", source.name]
+        command = [str(nvcc.path), f"-arch={architecture}", "-cubin", source.name]
         result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
     if result.returncode:
         raise RuntimeError(f"{nvcc.path} fails: {(result.stderr + result.stdout).strip()}")
     return "nvcc {}.{} at {}".format(*nvcc.version, nvcc.path)
+
+
+def _try_kernel(device: torch.device) -> str:
+    _gpu_index(device)
+    run_trial(device)
+    return f"loaded and ran on {architecture_of(device)}"
 
 
 def _describe_nvlinks(device: torch.device) -> str:
@@ -207,6 +221,27 @@ def _try_memory(comm: CommBackend, device: torch.device) -> str:
     return f"every rank wrote to every rank, through {means}"
 
 
+def check_pairs(comm: CommBackend, device: torch.device) -> Check:
+    name = "NVLink pairs"
+    try:
+        _require_gpus(device)
+        links = find_links(comm, device)
+    except SetupError as error:
+        return Check(name, "no", error.reason, _REMEDIES[name])
+    lacking = [
+        f"{pairs} are joined by {kind.value} only"
+        for kind in (Link.PCIE, Link.NETWORK)
+        if (pairs := pairs_joined_by(links, kind))
+    ]
+    if lacking:
+        return Check(name, "no", "; ".join(lacking), _REMEDIES[name])
+    if pairs := pairs_joined_by(links, Link.UNKNOWN):
+        return Check(name, "untested", f"NVML does not say what joins {pairs}", _REMEDIES[name])
+    if not pairs_joined_by(links, Link.NVLINK):
+        return Check(name, "untested", "all ranks share one GPU", _NEEDS_TWO_GPUS)
+    return Check(name, "yes", "NVLink joins every pair of GPUs")
+
+
 def _try_multicast(comm: CommBackend, device: torch.device) -> str:
     _require_gpus(device)
     MulticastMemory(PeerGroup(comm, device=device), _TRIAL_BYTES).close()
@@ -228,8 +263,8 @@ def check_sharing(comm: CommBackend, device: torch.device) -> list[Check]:
         and device.type == "cuda"
         and probes.is_multicast_supported(device.index)
     ):
-        remedy = "Run the doctor with a rank on each of two or more GPUs."
-        multicast = Check("multicast", "untested", "offered, but one rank cannot try it", remedy)
+        detail = "offered, but one rank cannot try it"
+        multicast = Check("multicast", "untested", detail, _NEEDS_TWO_GPUS)
     else:
         multicast = _try_together("multicast", lambda: _try_multicast(comm, device))
     return [
@@ -247,14 +282,17 @@ def examine(context: RankContext) -> Report:
     checks = [
         _ask_each_rank(comm, "driver", _describe_driver),
         _ask_each_rank(comm, "GPU", lambda: _describe_gpu(device)),
-        _ask_each_rank(comm, "compiler", lambda: _try_compiler(OLDEST_NVCC)),
+        _ask_each_rank(comm, "compiler", lambda: _try_compiler(OLDEST_NVCC, device)),
+        _ask_each_rank(comm, _KERNEL_CHECK, lambda: _try_kernel(device)),
         _ask_each_rank(comm, "NVLink", lambda: _describe_nvlinks(device)),
+        check_pairs(comm, device),
         _ask_each_rank(comm, "IMEX channel", _describe_imex),
         _ask_each_rank(comm, "fabric clique", lambda: _describe_clique(device), must_match=True),
         *check_sharing(comm, device),
-        _ask_each_rank(comm, "CFT compiler", lambda: _try_compiler(_CFT_NVCC)),
+        _ask_each_rank(comm, "CFT compiler", lambda: _try_compiler(_CFT_NVCC, device)),
     ]
-    usable = any(it.name == _MEMORY_CHECK and it.status == "yes" for it in checks)
+    needed = {_MEMORY_CHECK, _KERNEL_CHECK} if device.type == "cuda" else {_MEMORY_CHECK}
+    usable = all(it.status == "yes" for it in checks if it.name in needed)
     return Report(context.world_size, device.type, spans_hosts(comm), usable, checks)
 
 

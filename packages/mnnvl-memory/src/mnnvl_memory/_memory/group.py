@@ -8,10 +8,11 @@ from functools import cache
 from .._errors import SetupError
 from ..comm import CommBackend, as_comm
 from ..devices import DeviceLike, resolve_device
-from ..votes import gather, require_equal, vote
-from . import descriptors, handles, probes
+from ..votes import require_equal, vote
+from . import descriptors, handles
 from .handles import HandleType
 from .hosts import spans_hosts, spans_machines
+from .links import Link, find_links, pairs_joined_by
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +24,8 @@ class NoSharedMemoryError(SetupError):
 class PeerGroup:
     """Ranks, their devices, and the one way they share every kind of memory. Collective.
 
-    The handle type is chosen by sharing a real allocation: FABRIC where every rank can, else
-    POSIX descriptors on one host. Otherwise every rank raises `NoSharedMemoryError`.
+    The handle type is chosen by sending data through a real allocation: FABRIC where every rank
+    can, else POSIX descriptors on one host. Otherwise every rank raises `NoSharedMemoryError`.
     """
 
     def __init__(self, comm: CommBackend, *, device: DeviceLike = None) -> None:
@@ -36,8 +37,10 @@ class PeerGroup:
         self.spans_hosts = spans_hosts(comm)
         self._spans_machines = self.spans_hosts and spans_machines(comm)
         self.handle_type = self._choose_handle_type()
-        if self.device.type == "cuda" and self.handle_type is HandleType.POSIX_FD:
-            self._warn_without_nvlink()
+        #: `links[a][b]` says what joins ranks a and b.
+        self.links = find_links(comm, self.device)
+        if self.rank == 0 and (pairs := pairs_joined_by(self.links, Link.PCIE)):
+            _warn_once_of_pcie(pairs)
 
     def _choose_handle_type(self) -> HandleType:
         if self.device.type == "cpu":
@@ -76,22 +79,11 @@ class PeerGroup:
             return False
         return True
 
-    def _warn_without_nvlink(self) -> None:
-        index = self.device.index
-        answers = gather(
-            self.comm,
-            "asking for NVLinks",
-            lambda: (probes.gpu_uuid(index), probes.lacks_nvlink(index)),
-        )
-        lacking = tuple(rank for rank, (_, lacks) in enumerate(answers) if lacks)
-        if lacking and self.rank == 0 and len({gpu for gpu, _ in answers}) > 1:
-            _warn_once_of_pcie(lacking)
-
 
 @cache
-def _warn_once_of_pcie(ranks: tuple[int, ...]) -> None:
+def _warn_once_of_pcie(pairs: str) -> None:
     logger.warning(
-        "ranks %s have no NVLink that is up, so their peers are reached over PCIe. That is far "
-        "slower and untested; `mnnvl-memory doctor` shows the links",
-        list(ranks),
+        "no NVLink joins %s, so their rows cross PCIe. That is far slower and untested. Keep a "
+        "group within GPUs that NVLink joins; `mnnvl-memory doctor` shows the links",
+        pairs,
     )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import enum
 import os
 from contextlib import ExitStack
@@ -10,7 +11,7 @@ from typing import Any
 import torch
 
 from ..comm import CommBackend
-from ..votes import gather, vote
+from ..votes import bounded, gather, vote
 from .descriptors import share_descriptors
 from .driver import call, context_of, cu
 
@@ -103,9 +104,10 @@ def map_read_write(
 
 
 def prove(comm: CommBackend, device: torch.device, handle_type: HandleType) -> None:
-    """Create, export, import and map one granule, or raise `SetupError` on every rank.
+    """Create, export, import, map and write one granule, or raise `SetupError` on every rank.
 
-    Capability flags are not trusted.
+    Capability flags are not trusted, and nor is a mapping: an IOMMU or a PCIe switch can drop what
+    is written through it.
     """
     with ExitStack() as cleanup:
 
@@ -118,11 +120,37 @@ def prove(comm: CommBackend, device: torch.device, handle_type: HandleType) -> N
         size, own = vote(comm, f"allocating {handle_type.name} memory", allocate_granule)
         handles = share(comm, handle_type, own, cleanup)
 
-        def map_all() -> None:
+        def map_all() -> list[int]:
             base = int(call("cuMemAddressReserve", size * len(handles), size, 0, 0))
             cleanup.callback(call, "cuMemAddressFree", base, size * len(handles))
             for peer, handle in handles.items():
                 map_read_write(base + peer * size, size, handle, device.index, cleanup)
+            return [base + peer * size for peer in range(len(handles))]
 
-        vote(comm, f"mapping {handle_type.name} memory", map_all)
+        addresses = vote(comm, f"mapping {handle_type.name} memory", map_all)
+        _prove_writes_arrive(comm, device, addresses)
         vote(comm, f"releasing {handle_type.name} memory", cleanup.close)
+
+
+def _prove_writes_arrive(comm: CommBackend, device: torch.device, addresses: list[int]) -> None:
+    """Each GPU writes a fresh word to every rank's memory, and each rank reads what it got."""
+    rank, words = comm.Get_rank(), (ctypes.c_uint32 * len(addresses))()
+    writing, reading = "writing a word to each rank", "reading the ranks' words"
+
+    def write() -> int:
+        mark = int.from_bytes(os.urandom(4))
+        with context_of(device):
+            for address in addresses:
+                call("cuMemsetD32", address + rank * 4, mark, 1)
+            call("cuStreamSynchronize", 0)
+        return mark
+
+    marks = gather(comm, writing, lambda: bounded(writing, write))
+
+    def read() -> None:
+        call("cuMemcpyDtoH", ctypes.addressof(words), addresses[rank], ctypes.sizeof(words))
+        if lost := [peer for peer, mark in enumerate(marks) if words[peer] != mark]:
+            raise RuntimeError(f"the writes of ranks {lost} did not arrive")
+
+    remedy = "Turn off PCIe ACS and the IOMMU, or keep the group within GPUs that NVLink joins."
+    vote(comm, reading, read, remedy=remedy)

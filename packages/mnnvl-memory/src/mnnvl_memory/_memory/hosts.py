@@ -1,4 +1,4 @@
-"""Where the ranks of a group run. All of it is collective."""
+"""Where the ranks of a group run."""
 
 from __future__ import annotations
 
@@ -19,6 +19,11 @@ def _host_identity() -> str:
     return socket.gethostname()
 
 
+def machine() -> str:
+    """Names this machine until it restarts. Its containers give the same name."""
+    return _host_identity().partition("/")[0]
+
+
 def _identities(comm: CommBackend) -> set[str]:
     return set(allgather(comm, "finding the ranks' hosts", _host_identity()))
 
@@ -32,5 +37,5 @@ def spans_hosts(comm: CommBackend) -> bool:
 
 
 def spans_machines(comm: CommBackend) -> bool:
-    """Whether the ranks run on several kernels, between which no descriptor can pass."""
+    """Whether the ranks run on several kernels, between which no descriptor passes. Collective."""
     return len({identity.partition("/")[0] for identity in _identities(comm)}) > 1

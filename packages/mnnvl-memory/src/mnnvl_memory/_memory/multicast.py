@@ -18,7 +18,7 @@ from .peer_memory import PeerMemory
 from .probes import gpu_uuid
 
 _REMEDY = (
-    "Multicast needs one GPU a rank, all on one NVSwitch fabric with its fabric manager running; "
+    "Multicast needs one GPU per rank, all on one NVSwitch fabric with its fabric manager running; "
     "`mnnvl-memory doctor` shows what is missing."
 )
 

@@ -84,6 +84,7 @@ class PeerMemory:
         `comm_backend` holds exactly those ranks, in any order. A rank that is left out keeps
         the old memory, so nothing it writes later can reach the others.
         """
+        self._require_own()
         comm_backend = as_comm(comm_backend)
         members = allgather(comm_backend, "reconnecting", self.rank)
         require_equal(comm_backend, "who takes part", {"ranks": sorted(set(ranks))})
@@ -107,7 +108,12 @@ class PeerMemory:
             self._holdings.release()
             release.release_abandoned()
 
+    def _require_own(self) -> None:
+        if self._holdings.are_inherited:
+            raise RuntimeError("the memory belongs to the process that this one was forked from")
+
     def _require_open(self) -> None:
+        self._require_own()
         if not self._finalizer.alive:
             raise RuntimeError("the memory is closed")
 
@@ -151,6 +157,7 @@ def unmap_mnnvl_memory(
     """
     if not memory.mapped:
         return False
+    memory._require_own()
     comm = memory.group.comm
     vote(comm, release.FINISHING, lambda: release.finish_work(memory.device))
     if before_release is not None:
@@ -166,6 +173,7 @@ def remap_mnnvl_memory(memory: PeerMemory, comm_backend: CommBackend) -> bool:
     """
     if memory.mapped:
         return False
+    memory._require_own()
     comm_backend = as_comm(comm_backend)
 
     def require_same_place() -> None:

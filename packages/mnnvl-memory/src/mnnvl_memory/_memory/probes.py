@@ -7,7 +7,7 @@ import logging
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch.distributed as dist
 
@@ -17,6 +17,8 @@ from ..votes import all_ranks_agree
 from .driver import attribute, call, device_handle
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 
 class Clique(NamedTuple):
@@ -74,12 +76,25 @@ def nvlink_states(device_index: int) -> list[bool]:
     return states
 
 
-def _holds(what: str, probe: Callable[[], object]) -> bool:
+def nvlink_joins(device_index: int, peer: uuid.UUID) -> bool:
+    """Whether this GPU reaches `peer`, a GPU of the same machine, over NVLink."""
+    with _nvml(device_index) as (nvml, gpu):
+        other = nvml.nvmlDeviceGetHandleByUUID(f"GPU-{peer}")
+        status = nvml.nvmlDeviceGetP2PStatus(gpu, other, nvml.NVML_P2P_CAPS_INDEX_NVLINK)
+        return bool(status == nvml.NVML_P2P_STATUS_OK)
+
+
+def answer(what: str, probe: Callable[[], T]) -> T | None:
+    """`probe()`, or None if the driver or NVML has no answer."""
     try:
-        return bool(probe())
+        return probe()
     except Exception as error:
         logger.debug("no %s: %s: %s", what, type(error).__name__, error)
-        return False
+        return None
+
+
+def _holds(what: str, probe: Callable[[], object]) -> bool:
+    return bool(answer(what, probe))
 
 
 def is_multicast_supported(device_idx: int) -> bool:
@@ -101,11 +116,6 @@ def has_working_nvlinks(need_all_up: bool = True) -> bool:
         return bool(states) and (all(states) or not need_all_up)
 
     return _holds("NVLink", probe)
-
-
-def lacks_nvlink(device_index: int) -> bool:
-    """Whether NVML answers, and finds no link up."""
-    return _holds("answer about NVLink", lambda: not any(nvlink_states(device_index)))
 
 
 def all_ranks_support_mnnvl(

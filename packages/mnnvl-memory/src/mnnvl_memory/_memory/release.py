@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -30,8 +31,16 @@ class Holdings:
         self.device = device
         self.physical = ExitStack()  # What a checkpoint frees.
         self.reserved = ExitStack()  # What outlives a checkpoint: addresses and endpoint IDs.
+        self._owner = os.getpid()
+
+    @property
+    def are_inherited(self) -> bool:
+        """Whether this process was forked from their owner. It must not call the driver then."""
+        return self._owner != os.getpid()
 
     def release(self) -> None:
+        if self.are_inherited:
+            return
         with driver.context_of(self.device), self.reserved, self.physical:
             driver.synchronize(self.device)
 
@@ -41,6 +50,16 @@ class Holdings:
 _abandoned: deque[Holdings] = deque()
 # What queued work still uses, and the event that follows that work.
 _busy: deque[tuple[torch.cuda.Event, list[object]]] = deque()
+
+
+def _forget_pending() -> None:
+    """A forked child can neither ask the parent's events nor destroy them."""
+    _inherited.extend(_busy)
+    _busy.clear()
+
+
+_inherited: list[object] = []
+os.register_at_fork(after_in_child=_forget_pending)
 
 
 def finish_work(device: torch.device) -> None:

@@ -57,7 +57,7 @@ class BenchReport(abc.ABC):
     def load(cls, path: Path) -> Self:
         """Read the JSON of this release or an earlier one."""
         try:
-            document = json.loads(path.expanduser().read_text())
+            document = json.loads(path.expanduser().read_bytes())
             if (version := document["version"]) != _VERSION:
                 raise ValueError(f"it has version {version!r}, and this release reads {_VERSION}")
             report = cls(

@@ -7,15 +7,19 @@ import json
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import filelock
 
 from .. import settings
 from .._errors import BuildError
+from .._memory import hosts
 
 _RECEIPT_VERSION = 1
+_ABANDONED_AFTER_SEC = 86400
 
 
 def cache_directory() -> Path:
@@ -45,7 +49,8 @@ def is_intact(entry: Path) -> bool:
 def ensure(entry: Path, build: Callable[[Path], Path]) -> None:
     """Unless `entry` is intact, replace it with the file that `build` makes in a scratch folder.
 
-    Of any number of processes, one builds and the others wait.
+    Of the processes of one host, one builds and the others wait. On a network file system the lock
+    may not reach other hosts. Each host then builds, and the first to finish supplies the entry.
     """
     if is_intact(entry):
         return
@@ -54,25 +59,50 @@ def ensure(entry: Path, build: Callable[[Path], Path]) -> None:
         entry.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(entry.with_suffix(".lock"), timeout_sec):
             if not is_intact(entry):
-                _replace(entry, build)
+                _build_and_publish(entry, build)
     except filelock.Timeout:
         raise BuildError(
             f"another process has been building {entry} for over {timeout_sec:g} s: end it, or "
             "raise MNNVL_SETUP_TIMEOUT_SEC"
         ) from None
-    except OSError as error:
+    except (OSError, NotImplementedError) as error:  # The latter: a file system without locks.
         raise BuildError(
             f"{entry.name} cannot be built in {entry.parent} ({error}): set MNNVL_CACHE_DIR to a "
-            "writable folder"
+            "folder that can be written and locked, and has room"
         ) from error
 
 
-def _replace(entry: Path, build: Callable[[Path], Path]) -> None:
+def _build_and_publish(entry: Path, build: Callable[[Path], Path]) -> None:
     # The compiler of a killed builder may still be writing, so no folder is used twice.
-    prefix = f"{entry.stem}.building-"
-    for abandoned in entry.parent.glob(f"{prefix}*"):
-        shutil.rmtree(abandoned, ignore_errors=True)
+    prefix = f"{entry.stem}.building-{hosts.machine()}-"
+    _remove_abandoned_scratch(entry, prefix)
+    is_damaged = entry.exists()
     with tempfile.TemporaryDirectory(prefix=prefix, dir=entry.parent) as scratch:
-        module = build(Path(scratch))
-        entry.with_suffix(".json").write_text(_receipt_for(module))
-        module.rename(entry)
+        module, receipt = build(Path(scratch)), Path(scratch, "receipt.json")
+        receipt.write_text(_receipt_for(module))
+        # Another host may be running from its own entry by now, so that one must stay.
+        if not is_intact(entry) and _put_in_place(module, entry, is_damaged):
+            receipt.replace(entry.with_suffix(".json"))
+
+
+def _put_in_place(module: Path, entry: Path, is_damaged: bool) -> bool:
+    """False if another host was first. Its module is whole, and its receipt will follow."""
+    if not is_damaged:
+        try:
+            os.link(module, entry)  # Unlike a rename, this never replaces a file.
+            return True
+        except FileExistsError:
+            return False
+        except OSError:
+            pass  # The file system has no hard links.
+    module.replace(entry)
+    return True
+
+
+def _remove_abandoned_scratch(entry: Path, own_prefix: str) -> None:
+    """The lock proves that this host's are abandoned. Only their age says so of another host's."""
+    for folder in entry.parent.glob(f"{entry.stem}.building-*"):
+        with suppress(OSError):
+            is_old = time.time() - folder.stat().st_mtime > _ABANDONED_AFTER_SEC
+            if is_old or folder.name.startswith(own_prefix):
+                shutil.rmtree(folder)

@@ -10,7 +10,7 @@ import logging
 import os
 import subprocess
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,7 +22,7 @@ from .._errors import BuildError
 from . import _cache
 from ._inputs import digest_of_sources
 from ._mirrors import assertions
-from ._nvcc import OLDEST_NVCC, find_nvcc
+from ._nvcc import OLDEST_NVCC, driver_runs, find_nvcc, require_driver_runs
 
 logger = logging.getLogger(__package__)
 
@@ -68,18 +68,20 @@ class KernelLibrary:
         if built := self.find(architecture):
             return _load_module(built)
         if not _cache.compiling_allowed():
+            for brought in self._intact_builds(architecture):
+                require_driver_runs(_nvcc_major_of(brought))
             state = "damaged" if self.path(architecture).exists() else "not built"
             raise BuildError(
                 f"{self.name} is {state} for {architecture} in {_cache.cache_directory()} and "
                 f"MNNVL_NO_COMPILE is set: run `mnnvl-memory build --arch {architecture}`"
             )
+        require_driver_runs(find_nvcc(self.minimum_nvcc, architecture).version[0])
         return _load_module(self.build(architecture))
 
     def find(self, architecture: str) -> Path | None:
-        """An intact build. One by another nvcc will do, since a cache may be brought along."""
-        own = self.path(architecture)
-        others = sorted(own.parent.glob(f"{own.stem.rpartition('-')[0]}-*.so"), reverse=True)
-        return next(filter(_cache.is_intact, [own, *others]), None)
+        """An intact build that the driver can load, by any nvcc: a cache may be brought along."""
+        builds = self._intact_builds(architecture)
+        return next((it for it in builds if driver_runs(_nvcc_major_of(it))), None)
 
     def path(self, architecture: str) -> Path:
         """Where a build here would lie. The name depends on contents, never on source paths."""
@@ -93,7 +95,7 @@ class KernelLibrary:
         )
         key = hashlib.sha256(repr(inputs).encode()).hexdigest()[:20]
         try:
-            compiler = "nvcc{}_{}".format(*find_nvcc(self.minimum_nvcc).version)
+            compiler = "nvcc{}_{}".format(*find_nvcc(self.minimum_nvcc, architecture).version)
         except BuildError:
             compiler = _NO_COMPILER
         return _cache.cache_directory() / f"{self.name}-{architecture}-{key}-{compiler}.so"
@@ -116,9 +118,21 @@ class KernelLibrary:
         with tempfile.TemporaryDirectory() as scratch:
             output = Path(scratch, "module.ptx")  # Given a pipe, nvcc can wait to read it back.
             for source in self.sources:
-                self._nvcc(*self._compile_arguments(architecture), "-ptx", source, "-o", output)
+                self._nvcc(
+                    architecture,
+                    *self._compile_arguments(architecture),
+                    "-ptx",
+                    source,
+                    "-o",
+                    output,
+                )
                 texts.append(output.read_text())
         return "".join(texts)
+
+    def _intact_builds(self, architecture: str) -> Iterator[Path]:
+        own = self.path(architecture)
+        others = sorted(own.parent.glob(f"{own.stem.rpartition('-')[0]}-nvcc*.so"), reverse=True)
+        return filter(_cache.is_intact, [own, *others])
 
     def _header_dirs(self) -> list[Path]:
         return [*self.include_dirs, _SHARED_HEADERS]
@@ -147,27 +161,31 @@ class KernelLibrary:
         objects = [scratch / f"{index}.o" for index in range(len(self.sources))]
 
         def compile_one(source: Path, output: Path) -> None:
-            self._nvcc(*arguments, "-c", source, "-o", output)
+            self._nvcc(architecture, *arguments, "-c", source, "-o", output)
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             list(pool.map(compile_one, [checked, *self.sources[1:]], objects))
         output = scratch / "module.so"
         ffi_libraries = Path(libinfo.find_libtvm_ffi()).parent
         # NVIDIA's wheels keep the static runtime in lib, where nvcc does not look.
-        wheel_libraries = find_nvcc(self.minimum_nvcc).path.parents[1] / "lib"
+        wheel_libraries = find_nvcc(self.minimum_nvcc, architecture).path.parents[1] / "lib"
         search = [f"-L{ffi_libraries}", f"-L{wheel_libraries}"]
         flags = self._flags(architecture)
-        self._nvcc(*flags, "-shared", *objects, *search, "-ltvm_ffi", "-o", output)
+        self._nvcc(architecture, *flags, "-shared", *objects, *search, "-ltvm_ffi", "-o", output)
         return output
 
-    def _nvcc(self, *arguments: str | Path) -> str:
-        command = [find_nvcc(self.minimum_nvcc).path, *arguments]
+    def _nvcc(self, architecture: str, *arguments: str | Path) -> str:
+        command = [find_nvcc(self.minimum_nvcc, architecture).path, *arguments]
         result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode:
             raise BuildError(f"compiling {self.name} failed:\n{result.stderr}{result.stdout}")
         if result.stderr:
             logger.warning("while compiling %s:\n%s", self.name, result.stderr)
         return result.stdout
+
+
+def _nvcc_major_of(build: Path) -> int:
+    return int(build.stem.rpartition("-nvcc")[2].partition("_")[0])
 
 
 @functools.cache

@@ -62,7 +62,8 @@ class CudaRank:
     def plan_dispatch(
         self, shape: DispatchShape, offsets: Sequence[int], options: Options
     ) -> CudaDispatch:
-        return CudaDispatch(self, shape, offsets, options)
+        buffers = _kernels.max_shared_bytes(self._device) // _abi.STAGE_BYTES
+        return CudaDispatch(self, shape, offsets, options._replace(most_buffers=buffers))
 
     def plan_combine(
         self, dispatched: DispatchShape, shape: CombineShape, options: Options

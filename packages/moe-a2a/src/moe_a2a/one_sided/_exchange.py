@@ -108,12 +108,12 @@ class Exchange:
             self._active = rank_bits(active_ranks, self.layout.world_size)
         own = self._memory.workspace[self.rank]
         with torch.inference_mode(False):
+            self._monitor.reset()  # First, since it refuses a forked child.
             own[: self.layout.regions["dispatch"].offset].zero_()
             for protocol, planner in PLANNERS.items():
                 if (byte := planner.RESTING_BYTE) is not None:
                     for phase in planner.inbox_bytes(self.layout):
                         self._memory.region(f"{protocol}_{phase}")[self.rank].fill_(byte)
-            self._monitor.reset()
         self._state, self.round, self._unfinished = _IDLE, None, ()
         self._write_active_ranks(regrouped=False)
         self._epoch = 0

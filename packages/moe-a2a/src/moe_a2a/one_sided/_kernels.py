@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 import torch
 
+from mnnvl_memory import devices
 from mnnvl_memory.kernels import KernelLibrary, LoadedKernels
 
 from . import _abi
 
 _SOURCES = Path(__file__).with_name("csrc")
-MAX_SHARED_BYTES = 31 * _abi.STAGE_BYTES
+_MAX_SHARED_BYTES = 31 * _abi.STAGE_BYTES
+#: At least what any of the kernels declares for itself.
+STATIC_SHARED_BYTES = 8 << 10
 
 
 def _library(name: str, *sources: str) -> KernelLibrary:
@@ -50,5 +53,10 @@ class Geometry(NamedTuple):
         return dataclasses.replace(general, defines=defines)
 
 
+def max_shared_bytes(device: torch.device) -> int:
+    """The most dynamic shared memory that a launch on `device` may ask for."""
+    return min(_MAX_SHARED_BYTES, devices.shared_bytes_per_block(device) - STATIC_SHARED_BYTES)
+
+
 def load(library: KernelLibrary, device: torch.device) -> LoadedKernels:
-    return LoadedKernels(library, device, max_shared_bytes=MAX_SHARED_BYTES)
+    return LoadedKernels(library, device, max_shared_bytes=max_shared_bytes(device))

@@ -12,9 +12,9 @@ import torch
 
 from mnnvl_memory import settings
 from mnnvl_memory.deprecation import Deprecation
-from mnnvl_memory.devices import available_sms
 from mnnvl_memory.operators import inference_only
 
+from .._one_gpu import share_of_one_gpu
 from ..quantization import GlobalScale, SfLayout, check_global_scale, output_quantization
 from ..tensors import check_output, check_rows, check_stats, int32_ids
 from ._exchange import DispatchPlan, Exchange, usable_sms
@@ -67,18 +67,6 @@ def _require_claims(claimed: dict[str, int], actual: dict[str, int], origin: str
             raise ValueError(f"{name} is {value}, but {origin} with {actual[name]}")
 
 
-def _share_of_one_gpu(workspace: torch.Tensor) -> int | None:
-    """A rank's SMs if all ranks run on plain streams of one GPU, where all grids must fit at once.
-
-    Only torch's own allocations can be resized, and all of one lies on a single GPU.
-    """
-    if not workspace.is_cuda or not workspace.untyped_storage().resizable():
-        return None
-    whole = torch.cuda.get_device_properties(workspace.device).multi_processor_count
-    is_on_a_lane = available_sms(workspace.device) < whole
-    return None if is_on_a_lane else max(whole // len(workspace), 1)
-
-
 def moe_a2a_get_workspace_size_per_rank(
     ep_size: int,
     max_num_tokens: int,
@@ -124,7 +112,7 @@ def moe_a2a_initialize(
     size = workspace.shape[-1] * workspace.itemsize
     layout = WorkspaceLayout.filling(size, ep_size, max_num_tokens, eplb_stats_num_experts)
     num_sms = settings.NUM_SMS.read() if num_sms is None else num_sms
-    sms = usable_sms(workspace.device, _share_of_one_gpu(workspace) if num_sms is None else num_sms)
+    sms = usable_sms(workspace.device, share_of_one_gpu(workspace) if num_sms is None else num_sms)
     options = Options(sms, budgeted=num_sms is not None, shares_gpu=num_sms is not None)
     exchange = Exchange(workspace, layout, ep_rank, timeout_sec=timeout_sec)
     if geometry is not None and exchange.load_exact_kernels(exact := Geometry(ep_size, *geometry)):

@@ -12,6 +12,7 @@ from mnnvl_memory.faults import FaultMonitor, Watchdog
 from mnnvl_memory.kernels import KernelLibrary, LoadedKernels
 from mnnvl_memory.sizes import ceil_div
 
+from .._one_gpu import share_of_one_gpu
 from ._layout import MAX_RANKS, SLOT_BYTES, SLOTS_PER_FIFO, ChannelState, Control, Layout
 from ._plan import MAX_FIELDS, Field, Phase, Routing, RowList
 
@@ -20,6 +21,8 @@ _ROUTE_THREADS = 512
 _LINKS_PER_BLOCK = 2
 _EXCHANGE_THREADS = 128
 _SUM_THREADS = 256
+# Where ranks share the SMs, this leaves room on them for the routing of a rank that is behind.
+_EXCHANGE_BLOCKS_PER_SHARED_SM = 2
 
 
 class _Workspace(ctypes.Structure):
@@ -157,6 +160,15 @@ def _mirror_rows(rows: RowList, tensor: torch.Tensor) -> _RowList:
     return _RowList(rows.cumsum.data_ptr(), rows.indices.data_ptr(), rows.indices.numel(), count)
 
 
+def exchange_blocks(layout: Layout, shared_sms: int | None) -> int:
+    """The exchange's grid. Any number of blocks will do, but every rank must have some running.
+
+    `shared_sms` is this rank's part of a GPU on which its peers' grids run too.
+    """
+    blocks = ceil_div(layout.fifos, _LINKS_PER_BLOCK)
+    return min(blocks, shared_sms * _EXCHANGE_BLOCKS_PER_SHARED_SM) if shared_sms else blocks
+
+
 class CudaTransport:
     """Launches on the current stream, and never waits for it in a round."""
 
@@ -176,6 +188,7 @@ class CudaTransport:
             layout.channels,
             monitor.watchdog,
         )
+        self._blocks = exchange_blocks(layout, share_of_one_gpu(memory))
         self._kernels = LoadedKernels(_LIBRARY, memory.device)
 
     def reset(self, active_ranks: Collection[int]) -> None:
@@ -215,8 +228,7 @@ class CudaTransport:
             signature,
             phase,
         )
-        blocks = ceil_div(self._layout.fifos, _LINKS_PER_BLOCK)
-        self._kernels.launch("exchange", args, blocks, _EXCHANGE_THREADS, pdl=True)
+        self._kernels.launch("exchange", args, self._blocks, _EXCHANGE_THREADS, pdl=True)
 
     def sum_returns(self, returned: torch.Tensor, routing: Routing, output: torch.Tensor) -> None:
         tokens, hidden = output.shape

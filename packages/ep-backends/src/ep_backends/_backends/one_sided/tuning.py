@@ -63,8 +63,8 @@ def _path_of(key: Mapping[str, Any]) -> Path:
     return cache_directory() / "tuning" / f"{digest[:20]}.json"
 
 
-def _parse(text: str) -> Thresholds:
-    table = json.loads(text)
+def _parse(data: bytes) -> Thresholds:
+    table = json.loads(data)
     if table["version"] != _VERSION:
         raise ValueError(f"it has version {table['version']!r}, and this release reads {_VERSION}")
     values = {it.name: table["thresholds"][it.name] for it in dataclasses.fields(Thresholds)}
@@ -77,7 +77,7 @@ def _parse(text: str) -> Thresholds:
 def _read(key: Mapping[str, Any]) -> Thresholds:
     path = _path_of(key)
     try:
-        thresholds = _parse(path.read_text())
+        thresholds = _parse(path.read_bytes())
     except FileNotFoundError:
         return Thresholds()
     except (OSError, ValueError, KeyError, TypeError) as error:

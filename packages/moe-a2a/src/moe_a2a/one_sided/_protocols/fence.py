@@ -83,7 +83,7 @@ def _dispatch_grid(
     suits_bulk = widest >= _BULK_ROW_BYTES and _grid.has_whole_vectors(widest) and not quantizes
     if options.budgeted and suits_bulk and _grid.is_long(tokens, widest, sms):
         piece_bytes[0] = _grid.bulk_piece(widest)
-        return Grid(blocks, _grid.MOST_WORKERS, bulk=True), piece_bytes
+        return Grid(blocks, options.most_buffers or _grid.MOST_WORKERS, bulk=True), piece_bytes
     # One worker announces the routes while others receive them.
     routing_tasks = ceil_div(shape.rows, _abi.GROUP_TOKENS) * ranks + blocks
     workers = _grid.workers_for(max(tasks, routing_tasks), blocks, _grid.MOST_WORKERS)
