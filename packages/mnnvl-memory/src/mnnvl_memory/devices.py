@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import torch
 
-from ._memory.driver import call, context_of, cu
+from ._memory.driver import attribute, call, context_of, cu
 
 __all__ = [
     "DeviceLike",
@@ -63,7 +63,7 @@ def available_sms(device: torch.device) -> int:
 
 def shared_bytes_per_block(device: torch.device) -> int:
     """The most shared memory that a block can have: 227 KB on SM90 and SM100, 99 KB on SM120."""
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    return attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN", resolve_device(device).index)
 
 
 def create_tensor_from_cuda_memory(

@@ -49,6 +49,9 @@ class _Lateness:
             waited_sec = time.monotonic() - awaited[0]
             self._monitor.note_wait(min(waited_sec, self._monitor.timeout_sec), *awaited[1:])
 
+    def disown(self) -> None:
+        self.awaited = None
+
 
 class Wire:
     """Exchanges over `group` (default: the world), which holds the ranks of `comm`. Collective.

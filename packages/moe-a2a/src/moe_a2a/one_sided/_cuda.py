@@ -43,6 +43,7 @@ class CudaRank:
         self._by_protocol: dict[Protocol, LoadedKernels] = {}
         self._exact: dict[Geometry, LoadedKernels] = {}
         self._first_endpoint = 0
+        self._buffers = _kernels.max_shared_bytes(self._device) // _abi.STAGE_BYTES
 
     def reset(self) -> None:
         torch.cuda.current_stream(self._device).synchronize()
@@ -62,8 +63,7 @@ class CudaRank:
     def plan_dispatch(
         self, shape: DispatchShape, offsets: Sequence[int], options: Options
     ) -> CudaDispatch:
-        buffers = _kernels.max_shared_bytes(self._device) // _abi.STAGE_BYTES
-        return CudaDispatch(self, shape, offsets, options._replace(most_buffers=buffers))
+        return CudaDispatch(self, shape, offsets, options._replace(most_buffers=self._buffers))
 
     def plan_combine(
         self, dispatched: DispatchShape, shape: CombineShape, options: Options
