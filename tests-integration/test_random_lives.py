@@ -1,36 +1,27 @@
 """Backends and all-reduce workspaces live through random sequences of calls, on three CPU ranks.
 
-Each step must give the model's answer or the model's error. `./run test -s fuzz` runs many more.
+Each step must give the model's answer or the model's error.
 """
 
-import itertools
-import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from unittest import mock
 
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
+from hypothesis.stateful import initialize, invariant, rule
+from random_ranks import EVERYONE, OnRanks, choices, groups, sequences
 
 import ep_backends as ep
 from allreduce_fusion import allreduce_fusion, create_allreduce_fusion_workspace
-from mnnvl_memory import PeerTimeoutError, SetupError
-from mnnvl_memory.comm import ThreadBackend
+from mnnvl_memory import PeerMismatchError, PeerTimeoutError, SetupError
 from mnnvl_memory.faults import FaultMonitor
 
-EVERYONE = (0, 1, 2)
-GROUPS = [it for size in (3, 2, 1) for it in itertools.combinations(EVERYONE, size)]
 HIDDEN, CAPACITY = 32, 4
 PARAMS = ep.MoEEpCommParams(3, 2, CAPACITY, HIDDEN, dtype=torch.float32)  # Expert r is on rank r.
 ONE_SIDED, ALL_REDUCE = ("nvlink_one_sided", "cake"), "all_reduce"
-LONG_RUN = os.environ.get("MNNVL_TEST_SEQUENCES")
 
 kinds = st.sampled_from([*ONE_SIDED, "nvlink_two_sided", ALL_REDUCE])
-choices = st.integers(0, 5)
-groups = st.sampled_from(GROUPS)
 
 
 @dataclass
@@ -94,38 +85,7 @@ def answer(instance, rank, seed):
     return (rows[rank] * factors.sum(1, keepdim=True))[: counts[rank]]
 
 
-class Lives(RuleBasedStateMachine):
-    def __init__(self):
-        super().__init__()
-        # Instances are shared within a thread, so each rank keeps its own.
-        self.threads = [ThreadPoolExecutor(1) for _ in EVERYONE]
-        self.comms = {
-            it: dict(zip(it, ThreadBackend.create(len(it)), strict=True)) for it in GROUPS
-        }
-        self.instances = []
-
-    def teardown(self):
-        for comms in self.comms.values():
-            next(iter(comms.values())).abort()
-        for instance in self.instances:
-            self.on(EVERYONE, lambda rank, it=instance: it.ends[rank].destroy())
-        for thread in self.threads:
-            thread.shutdown()
-
-    def on(self, ranks, action):
-        futures = [self.threads[rank].submit(action, rank) for rank in ranks]
-        return [future.result(timeout=60) for future in futures]
-
-    def refused(self, errors, action):
-        def expect(rank):
-            with pytest.raises(errors[rank][0], match=errors[rank][1]):
-                action(rank)
-
-        self.on(errors, expect)
-
-    def pick(self, choice):
-        return self.instances[choice % len(self.instances)]
-
+class Lives(OnRanks):
     @initialize(kind=kinds)
     def start(self, kind):
         self.create(kind)
@@ -144,7 +104,10 @@ class Lives(RuleBasedStateMachine):
 
         new = Instance(kind, self.on(EVERYONE, create), Life())
         for old in self.instances:
-            if ALL_REDUCE not in (kind, old.kind) and old.ends[0]._shared is new.ends[0]._shared:
+            if (
+                ALL_REDUCE not in (kind, old.kind)
+                and old.ends[0]._owner.workspace is new.ends[0]._owner.workspace
+            ):
                 assert old.life == Life(), "a new instance joined a workspace that is not intact"
                 new.life = old.life
         self.instances.append(new)
@@ -176,6 +139,16 @@ class Lives(RuleBasedStateMachine):
                 it.ends[rank].dispatch(too_many, too_many[:, :2].int())
 
         self.refused({rank: it.life.refusals().get(rank, (ValueError, None))}, call)
+
+    @rule(choice=choices, who=choices)
+    def one_rank_calls_another_instance(self, choice, who):
+        it, life = self.pick(choice), self.pick(choice).life
+        other = next((o for o in self.instances if o.life is life and o is not it), None)
+        if other is None or life.refusals() or len(life.active) == 1:
+            return
+        odd = life.active[who % len(life.active)]
+        life.errors = dict.fromkeys(life.active, (PeerMismatchError, "disagrees"))
+        self.refused(life.errors, lambda rank: run_round(other if rank == odd else it, rank, 1))
 
     @rule(choice=choices, group=groups)
     def mask(self, choice, group):
@@ -262,11 +235,4 @@ class Lives(RuleBasedStateMachine):
 
 
 TestLives = Lives.TestCase
-TestLives.settings = settings(
-    max_examples=int(LONG_RUN or 50),
-    stateful_step_count=25,
-    derandomize=not LONG_RUN,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
-)
+TestLives.settings = sequences(50)

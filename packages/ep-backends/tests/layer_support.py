@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 import ep_backends as ep
+from mnnvl_memory.local import RankContext
 from mnnvl_memory.timing import capture_graph
 from moe_a2a import ExpertPlacement
 
@@ -147,6 +148,13 @@ class Model:
         )
         gain = (got * wanted).sum() / wanted.square().sum()
         assert abs(gain - 1) < 0.003, f"the outputs are scaled by {gain}"
+
+
+def among(context, ranks):
+    """A context of `ranks` in that order, or None on any other. Collective."""
+    is_in = context.rank in ranks
+    comm = context.comm.Split(is_in, ranks.index(context.rank) if is_in else 0)
+    return RankContext(comm, context.device) if is_in else None
 
 
 def run(context, layer, batch, **options):

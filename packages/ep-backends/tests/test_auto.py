@@ -38,15 +38,15 @@ def on_one_host_and_on_two(context):
     assert isinstance(config, NVLinkOneSidedConfig)
     assert log == ["auto chose nvlink_one_sided: all 2 ranks share memory"]
 
-    wanted = NVLinkOneSidedConfig(eplb_stats_num_experts=2, timeout_sec=9)
+    wanted = NVLinkOneSidedConfig(eplb_stats_num_experts=2, timeout_sec=90, num_sms=4)
     with mock.patch(
         "mnnvl_memory._memory.hosts._host_identity", return_value=f"host {context.rank}"
     ):
         config, log = choose_and_run(context, config=wanted)
-    assert config == TorchDistributedConfig(eplb_stats_num_experts=2)
+    assert config == TorchDistributedConfig(eplb_stats_num_experts=2, timeout_sec=90)
     assert log == [
         "auto chose torch_distributed: CPU ranks on different hosts cannot share memory",
-        "torch_distributed ignores timeout_sec",
+        "torch_distributed ignores num_sms",
     ]
 
     with mock.patch("ep_backends._create._has_kernels", return_value=context.rank == 0):

@@ -39,7 +39,7 @@ def _rounds_apart(monkeypatch, device):
 
     def apart(step):
         def run(backend, *arguments, **options):
-            context = RankContext(backend._workspace.comm, backend.device)
+            context = RankContext(backend._owner.workspace.comm, backend.device)
             context.synchronize()
             result = step(backend, *arguments, **options)
             context.synchronize()

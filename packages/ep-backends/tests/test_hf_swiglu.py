@@ -58,7 +58,7 @@ def test_plain_swiglu_experts_in_bf16_run_as_a_layer(family, changes, is_plain):
         (backend,) = sharded.backends
         assert backend.local_experts == experts_of(model)[0].local_experts
         sharded.destroy()
-        assert backend._shared is None
+        assert backend._owner.is_destroyed
 
     run_ranks(rank_main, 3, device="cpu")
 

@@ -8,7 +8,7 @@ import torch
 from layer_support import BF16, FP8, Model, Replayed, run
 
 import ep_backends as ep
-from ep_backends._layer import portable
+from ep_backends._layer import local
 from mnnvl_memory import InvalidSetupError, PeerMismatchError, PeerTimeoutError, SetupError
 from mnnvl_memory.local import RankContext, run_ranks
 
@@ -94,7 +94,7 @@ def test_every_exchange_gives_the_same_bits(backend):
 
 
 def test_a_batch_too_large_for_one_round_takes_several(device, monkeypatch):
-    monkeypatch.setattr(portable, "_SCRATCH_BYTES", 7 * 2 * 2 * 448)
+    monkeypatch.setattr(local, "_SCRATCH_BYTES", 7 * 2 * 2 * 448)
 
     def on_rank(context):
         with SMALL.create(context) as layer:
@@ -148,7 +148,7 @@ def test_layers_share_a_workspace_and_read_their_weights_in_place(device):
         with SMALL.create(context) as first:
             weights = SMALL.pack(first.local_experts, context.device)
             with SMALL.create(context, weights=weights) as second:
-                assert first.exchange._workspace is second.exchange._workspace
+                assert first._owner.workspace is second._owner.workspace
                 for ours, new in zip(weights[:2], other.pack(first.local_experts), strict=False):
                     ours.copy_(new)
                 other.verify([run(context, second, batch)])
@@ -210,6 +210,7 @@ def _bad_creations(good, fp8):
     yield "activation_clamp must be positive", {"activation_clamp": 0}
     yield "must be finite", {"activation_alpha": float("nan")}
     yield "redundant_experts must be", {"redundant_experts": -1}
+    yield "can hold 8192 experts and spare slots", {"redundant_experts": 18000}
     yield "cannot run this layer: it needs a Hopper GPU", {"backend": "One_Launch"}
     yield "w13_scale must be a torch.float32 tensor", {"weights": fp8._replace(w13_scale=None)}
     yield "w2_scale must be .* \\[1, 1, 1\\]", {"weights": fp8._replace(w2_scale=torch.ones(1))}
@@ -260,12 +261,12 @@ def test_running_out_of_memory_between_the_exchanges_can_be_recovered():
     def on_rank(context):
         batch = SMALL.batch(4, context.rank)
         with SMALL.create(context, timeout_sec=1) as layer:
-            working = layer._experts._second
+            working = layer._local.experts._second
             if context.rank == 1:
-                layer._experts._second = mock.Mock(side_effect=torch.OutOfMemoryError)
+                layer._local.experts._second = mock.Mock(side_effect=torch.OutOfMemoryError)
             with pytest.raises((PeerTimeoutError, torch.OutOfMemoryError)[context.rank]):
                 layer(*batch)
-            layer._experts._second = working
+            layer._local.experts._second = working
             with pytest.raises(RuntimeError, match=("rank 1", "must call recover")[context.rank]):
                 layer(*batch)
             layer.recover([0, 1], context.comm)

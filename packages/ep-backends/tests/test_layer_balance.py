@@ -112,7 +112,7 @@ def test_only_slots_that_change_are_written_and_a_steady_load_moves_nothing():
     def on_rank(context):
         batch = SIXTEEN.batch(32, context.rank, HOT)
         with SIXTEEN.create(context, redundant_experts=8) as layer:
-            write = layer._slots.write = mock.Mock(wraps=layer._slots.write)
+            write = layer._local.slots.write = mock.Mock(wraps=layer._local.slots.write)
             old = layer.placement.experts[context.rank]
             layer(*batch)
             new = layer.rebalance().experts[context.rank]
@@ -150,7 +150,7 @@ def test_a_rebalance_that_fails_half_way_never_mixes_weights(step):
         batch = SIXTEEN.batch(32, context.rank, HOT)
         with SIXTEEN.create(context, redundant_experts=8) as layer:
             layer(*batch)
-            old, slots = layer.placement, layer._slots
+            old, slots = layer.placement, layer._local.slots
             working = getattr(slots, step)
 
             def half_written(slot, expert, parts):
@@ -167,11 +167,15 @@ def test_a_rebalance_that_fails_half_way_never_mixes_weights(step):
                 for refused in (lambda: layer(*batch), layer.rebalance):
                     with pytest.raises(RuntimeError, match="must call recover"):
                         refused()
-                with mock.patch.object(layer, "check"):  # As a graph's replay would.
+                with mock.patch.object(
+                    layer._membership, "failure", ""
+                ):  # As a graph's replay would.
                     assert layer(*batch).isnan().all()
                 layer.recover(range(4), context.comm, load_expert=SIXTEEN.load_expert)
             for slot, expert in enumerate(layer.placement.experts[context.rank]):
-                for ours, whole in zip(slots.tensors, SIXTEEN.whole, strict=False):
+                for ours, whole in zip(
+                    slots.tensors.values(), SIXTEEN.whole.tensors().values(), strict=True
+                ):
                     assert expert < 0 or torch.equal(ours[slot], whole[expert])  # Standbys too.
             results = [run(context, layer, batch), run(context, layer, SIXTEEN.batch(32, 9))]
             layer.rebalance()

@@ -12,7 +12,7 @@ from unittest import mock
 
 import pytest
 import torch.distributed as dist
-from layer_support import Model, Replayed, imbalance, run
+from layer_support import Model, Replayed, among, imbalance, run
 
 import ep_backends as ep
 from mnnvl_memory import PeerTimeoutError, SetupError, TorchDistBackend
@@ -20,13 +20,6 @@ from mnnvl_memory.local import RankContext, run_ranks
 
 MODEL = Model.random(16, 64, 32, 4)
 KILLS = int(os.environ.get("MNNVL_TEST_KILLS", "2"))
-
-
-def among(context, ranks):
-    """A context of `ranks` in that order, or None on any other. Collective."""
-    is_in = context.rank in ranks
-    comm = context.comm.Split(is_in, ranks.index(context.rank) if is_in else 0)
-    return RankContext(comm, context.device) if is_in else None
 
 
 def verify(context, layer, hot=()):
@@ -114,7 +107,7 @@ def test_a_replacement_joins_layers_that_share_a_workspace(backend, shrinks_firs
                 layer.recover(range(3), new.comm, load_expert=MODEL.load_expert)
         elif new:
             layers = create(new)
-        assert layers[0].exchange._workspace is layers[1].exchange._workspace
+        assert layers[0]._owner.workspace is layers[1]._owner.workspace
         for layer in layers if new else ():
             verify(new, layer)
             assert layer.expert_load()[lost].any()

@@ -27,7 +27,7 @@ ROUND = Round((20, 3), 128)
 
 
 def address(backend):
-    return backend._workspace._memory.ptr
+    return backend._owner.workspace._memory.ptr
 
 
 @every(DEFAULT)
@@ -50,7 +50,7 @@ def test_equal_instances_share_one_workspace_and_one_round(variant, device):
         context.synchronize()
         for round in rounds:
             round.verify()
-        memory = weakref.ref(first._workspace._memory)
+        memory = weakref.ref(first._owner.workspace._memory)
         first.destroy()
         first.destroy()
         with pytest.raises(RuntimeError, match="destroyed"):
@@ -285,7 +285,7 @@ def test_the_registry():
 def test_the_size_query_is_what_gets_allocated():
     def on_rank(context):
         with create(context, "auto", PARAMS) as backend:
-            return backend._workspace._memory.size
+            return backend._owner.workspace._memory.size
 
     size = ep_backends.get_workspace_size_per_rank(2, PARAMS)
     assert run_ranks(on_rank, 2, device="cpu") == [size, size]

@@ -8,7 +8,7 @@ import torch
 from layer_support import Batch, Model, Replayed, run
 from test_layer_recovery import among
 
-from ep_backends._layer import portable
+from ep_backends._layer import local
 from mnnvl_memory import InvalidSetupError, PeerTimeoutError
 from mnnvl_memory.devices import bytes_at
 from mnnvl_memory.local import run_ranks
@@ -82,7 +82,7 @@ def test_ranks_that_send_in_two_waves_meet_ranks_that_send_in_one(monkeypatch):
 
 
 def test_a_large_batch_takes_several_launches_and_inputs_may_be_strided(monkeypatch):
-    monkeypatch.setattr(portable, "_SCRATCH_BYTES", 7 * 2 * 2 * 1024)
+    monkeypatch.setattr(local, "_SCRATCH_BYTES", 7 * 2 * 2 * 1024)
     model = model_of(4, 128, 128, 2)
 
     def on_rank(context):
@@ -183,7 +183,7 @@ def test_experts_give_nan_while_their_layer_has_failed():
     def on_rank(context):
         with model.create(context) as layer:
             replayed = Replayed(context, layer, model.batch(5, 0))
-            layer._fail("a test says so")
+            layer._membership.fail("a test says so")
             replayed.launch()
             assert replayed.output.cpu().isnan().all()
 

@@ -99,7 +99,7 @@ def test_a_view_keeps_its_memory_mapped_and_no_longer(variant, device):
     def on_rank(context):
         backend = create(context, variant, PARAMS, sync_protocol="fence")
         x, ids = ones(context)
-        memory = weakref.ref(backend._workspace._memory)
+        memory = weakref.ref(backend._owner.workspace._memory)
         received = backend.dispatch(x, ids)
         backend.combine(received.hidden_states)
         view = received.topk_ids[1:]

@@ -72,10 +72,10 @@ def disagreement_raises_everywhere_and_leaves_it_usable(context):
     with create(context) as backend:
         with pytest.raises(PeerMismatchError, match="runtime_max_tokens_per_rank is"):
             backend.dispatch(x, ids, runtime_max_tokens_per_rank=3 if odd else 4)
-        with pytest.raises(PeerMismatchError, match="in dispatch"):
+        with pytest.raises(PeerMismatchError, match="topk_weights is"):
             backend.dispatch(x, ids, x if odd else None)
         rows = backend.dispatch(x, ids).hidden_states
-        with pytest.raises(PeerMismatchError, match="in combine"):
+        with pytest.raises(PeerMismatchError, match="expert_output is"):
             backend.combine(rows.half() if odd else rows.bfloat16())
         assert torch.equal(backend.combine(rows), 3 * x)
         rows = backend.dispatch(x[:0], ids[:0]).hidden_states

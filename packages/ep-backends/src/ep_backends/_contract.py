@@ -3,35 +3,21 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable
-from functools import partial
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import nvtx
 from mnnvl_memory.devices import resolve_device
-from mnnvl_memory.operators import inference_only, new_handle
-from moe_a2a import ExpertPlacement, SfLayout, grouping
-from moe_a2a.grouping import GroupLayout, Groups
+from mnnvl_memory.operators import new_handle
+from moe_a2a import ExpertPlacement, SfLayout
+from moe_a2a.grouping import GroupLayout
 from moe_a2a.quantization import GlobalScale, check_global_scale
-from moe_a2a.tensors import check_output, check_rows
 
-from . import _operators
-from ._checks import check_grouped_output, check_weights, quantization_for
+from . import _grouping, _operators
+from ._checks import quantization_for
 from ._params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult, MoEEpGroupedResult
-
-
-class GroupedRound(NamedTuple):
-    """What `combine_grouped` needs to know of its dispatch."""
-
-    picks: torch.Tensor
-    #: Of the grouped rows, less their last dimension.
-    shape: torch.Size
-    ids: torch.Tensor
-    rows: int
-    has_weights: bool
 
 
 class MoEEpCommunication(abc.ABC):
@@ -47,6 +33,8 @@ class MoEEpCommunication(abc.ABC):
     combine_reads_only_local_expert_rows: ClassVar[bool] = False
     _dispatch_returns_views: ClassVar[bool] = False
     _weights_arrive_as_fp32: ClassVar[bool] = False
+    #: Of the open round, where the plain grouped calls below have opened it.
+    _grouped: _grouping.GroupedRound | None = None
 
     def __init__(
         self, bootstrap: BootstrapConfig, params: MoEEpCommParams, config: Any = None
@@ -61,7 +49,6 @@ class MoEEpCommunication(abc.ABC):
         #: The global ids of this rank's experts.
         self.local_experts = self.placement.experts_of(self.ep_rank)
         self.num_local_experts = len(self.local_experts)
-        self._grouped: GroupedRound | None = None
         self._handle = new_handle(self)
         self._traced_round: _operators.TracedRound | None = None
 
@@ -134,26 +121,10 @@ class MoEEpCommunication(abc.ABC):
         """
         x, scale, rows = hidden_states, hidden_states_scale, runtime_max_tokens_per_rank
         layout = GroupLayout(self.local_experts, alignment, sf_layout, rows_per_expert, max_rows)
+        given = x, topk_ids, topk_weights, scale, eplb_local_stats, rows, layout
         if is_dynamo_compiling():
-            given = (x, topk_ids, topk_weights, scale, eplb_local_stats, rows, layout)
             return _operators.trace_dispatch_grouped(self, *given, quantize, global_scale, wait)
-        check_rows("hidden_states", x, len(x), self.device)
-        layout = layout.checked()
-        if scale is not None and quantize is None:
-            check_rows("hidden_states_scale", scale, len(x), self.device)
-            grouping.scale_matrix(scale, 0, sf_layout)  # Raises if the layout does not suit.
-        else:
-            quantization_for(x, scale, quantize, sf_layout)
-        options: dict[str, Any] = {"runtime_max_tokens_per_rank": rows}
-        if eplb_local_stats is not None:
-            options.update(eplb_local_stats=eplb_local_stats)
-        received = self._dispatch_to_group(
-            x, topk_ids, topk_weights, scale, quantize, global_scale, wait, options
-        )
-        grouped = self._group(received, layout, topk_ids, topk_weights is not None)
-        scales = None if grouped.scales is None else inference_only(grouped.scales, x, scale)
-        values, stats = inference_only(grouped.rows, x, scale), received.eplb_gathered_stats
-        return MoEEpGroupedResult(values, grouped.offsets, grouped.counts, scales, stats)
+        return self._dispatch_grouped(*given, quantize, global_scale, wait)
 
     @nvtx.annotate
     def combine_grouped(
@@ -175,94 +146,9 @@ class MoEEpCommunication(abc.ABC):
             wait: If False, leave `expert_output` alone until `wait()`, after which the result is
                 valid.
         """
-        y, weights, round = expert_output, topk_weights, self._grouped
         if is_dynamo_compiling():
-            return _operators.trace_combine_grouped(self, y, output, weights, wait)
-        if round is None:
-            self.check()
-            raise RuntimeError("combine_grouped is out of order: it follows dispatch_grouped")
-        check_grouped_output(self.params, self.device, y, round.shape)
-        if weights is not None:
-            if round.has_weights:
-                raise ValueError("pass topk_weights to dispatch_grouped or here, not to both")
-            check_weights(weights, len(round.ids), round.ids.shape[1], self.device)
-            weights = weights.float().contiguous()
-        combined = self._combine_picks(y.flatten(0, -2), round, weights, output, wait)
-        self._grouped = None
-        return combined
-
-    def _group(
-        self,
-        received: MoEEpDispatchResult,
-        layout: GroupLayout,
-        ids: torch.Tensor,
-        has_weights: bool,
-    ) -> grouping.GroupedRows:
-        try:
-            payloads = received.hidden_states, received.hidden_states_scale, received.topk_ids
-            groups = Groups(layout, *payloads, received.topk_weights)
-            self._once_received(partial(self._fill_groups, groups))
-            grouped, rows = groups.result, received.tokens_per_rank
-            ids = ids if has_weights else self._keep_for_late_weights(ids)
-        except BaseException:
-            self._fail("the rows of a dispatch could not be grouped")
-            raise
-        self._grouped = GroupedRound(grouped.picks, grouped.rows.shape[:-1], ids, rows, has_weights)
-        return grouped
-
-    def _fail(self, cause: str) -> None:  # noqa: B027
-        """Refuse all rounds until a recovery, because a call has half happened."""
-
-    # The steps below use torch and whole calls. A backend that can do better overrides them.
-
-    def _dispatch_to_group(
-        self,
-        rows: torch.Tensor,
-        ids: torch.Tensor,
-        weights: torch.Tensor | None,
-        scale: torch.Tensor | None,
-        quantize: Any,
-        global_scale: GlobalScale,
-        wait: bool,
-        options: dict[str, Any],
-    ) -> MoEEpDispatchResult:
-        if quantization := quantization_for(rows, scale, quantize, SfLayout.layout_linear):
-            check_global_scale(global_scale, self.device)
-            rows, scale = quantization.apply(rows.detach(), global_scale)
-        return self.dispatch(rows, ids, weights, hidden_states_scale=scale, **options)
-
-    def _once_received(self, action: Callable[[], None]) -> None:
-        action()
-
-    def _fill_groups(self, groups: Groups) -> None:
-        groups.fill()
-
-    def _keep_for_late_weights(self, ids: torch.Tensor) -> torch.Tensor:
-        return ids.clone()
-
-    def _combine_picks(
-        self,
-        grouped: torch.Tensor,
-        round: GroupedRound,
-        weights: torch.Tensor | None,
-        output: torch.Tensor | None,
-        wait: bool,
-    ) -> torch.Tensor:
-        if weights is not None:  # They travel in a second dispatch, which is routed as the first.
-            if output is not None:
-                shape = len(weights), grouped.shape[1]
-                check_output("output", output, shape, grouped.dtype, self.device)
-            self.combine(grouped.new_zeros(len(round.picks), 1))
-            nothing = weights.new_zeros(len(weights), 1, dtype=torch.uint8)
-            weights = self.dispatch(
-                nothing, round.ids, weights, runtime_max_tokens_per_rank=round.rows
-            ).topk_weights
-        return self._combine_sums(grouping.sum_picks(grouped, round.picks, weights), output, wait)
-
-    def _combine_sums(
-        self, sums: torch.Tensor, output: torch.Tensor | None, wait: bool
-    ) -> torch.Tensor:
-        return self.combine(sums, output=output)
+            return _operators.trace_combine_grouped(self, expert_output, output, topk_weights, wait)
+        return self._combine_grouped(expert_output, output, topk_weights, wait)
 
     def get_combine_input_buffer(self, dtype: torch.dtype) -> torch.Tensor | None:
         """Memory for the expert output that saves `combine` a copy, if the backend has any."""
@@ -279,3 +165,45 @@ class MoEEpCommunication(abc.ABC):
 
     def __exit__(self, *exception: object) -> None:
         self.destroy()
+
+    # These give the grouped calls to a backend that has only `dispatch` and `combine`.
+
+    def _dispatch_grouped(
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor | None,
+        scale: torch.Tensor | None,
+        stats: torch.Tensor | None,
+        rows: int | None,
+        layout: GroupLayout,
+        quantize: Any,
+        global_scale: GlobalScale,
+        wait: bool,
+    ) -> MoEEpGroupedResult:
+        layout = _grouping.checked_layout(layout, x, scale, quantize, self.device)
+        values, scales = x, scale
+        if quantization := quantization_for(x, scale, quantize, SfLayout.layout_linear):
+            check_global_scale(global_scale, self.device)
+            values, scales = quantization.apply(x.detach(), global_scale)
+        options: dict[str, Any] = {"runtime_max_tokens_per_rank": rows}
+        if stats is not None:
+            options.update(eplb_local_stats=stats)
+        received = self.dispatch(values, ids, weights, hidden_states_scale=scales, **options)
+        has_weights = weights is not None
+        groups, self._grouped = _grouping.room_for_groups(
+            layout, received, ids.clone(), has_weights
+        )
+        groups.fill()
+        return _grouping.grouped_result(groups, received, x, scale)
+
+    def _combine_grouped(
+        self, y: torch.Tensor, output: torch.Tensor | None, weights: torch.Tensor | None, wait: bool
+    ) -> torch.Tensor:
+        if (round := self._grouped) is None:
+            self.check()
+            raise _grouping.without_grouped_dispatch()
+        weights = _grouping.checked_late_weights(self, round, y, weights)
+        sums = _grouping.sum_picks_by_torch(self, round, y.flatten(0, -2), weights, output)
+        combined, self._grouped = self.combine(sums, output=output), None
+        return combined

@@ -31,6 +31,7 @@ __all__ = [
 MAX_LOCAL_EXPERTS = 8192
 _MAX_ALIGNMENT = 1024
 _MAX_ROWS = 1 << 30
+_PLAIN = {int, type(None)}
 
 
 class GroupedRows(NamedTuple):
@@ -70,6 +71,11 @@ class GroupLayout(NamedTuple):
     sf_layout: int = SfLayout.layout_linear
     rows_per_expert: int | None = None
     max_rows: int | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether its counts are plain ints, so that equal layouts are equally valid."""
+        return {type(self.alignment), type(self.rows_per_expert), type(self.max_rows)} <= _PLAIN
 
     def checked(self) -> GroupLayout:
         """With plain numbers. It raises if they do not fit each other."""

@@ -1,1 +1,1 @@
-"""The backends: one front, and how each moves rows."""
+"""The backends: what all have in common, and how each moves rows."""

@@ -15,15 +15,15 @@ from mnnvl_memory.votes import require_same_layout
 from mnnvl_memory.workspace import Workspace
 from moe_a2a import get_moe_commworkspace_size_per_rank
 from moe_a2a.quantization import GlobalScale
-from moe_a2a.two_sided import LAYOUT_VERSION, FifoWorkspace, Routing
+from moe_a2a.two_sided import LAYOUT_VERSION, FifoWorkspace
 
 from .._checks import check_counts, check_top_k, dispatch_row_capacity
 from .._params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult
 from .._registry import register_communication
 from .agreement import Agreement
-from .front import Front
-from .rounds import Rounds, load_torch_kernels
-from .sharing import Shared, join
+from .backend import Backend
+from .owner import WorkspaceOwner
+from .rounds import BackendRounds, OpenRound, load_torch_kernels
 
 
 @dataclass
@@ -42,10 +42,7 @@ class NVLinkTwoSidedConfig:
     workspace_name: str = ""
 
 
-class _FifoRounds(Rounds):
-    #: Of the open round.
-    routing: Routing
-
+class _FifoRounds(BackendRounds):
     def __init__(self, memory: PeerMemory, timeout_sec: float | None) -> None:
         super().__init__()
         rows = memory.as_torch_strided_tensor(torch.uint8)
@@ -61,7 +58,7 @@ class _FifoRounds(Rounds):
 
 
 @register_communication("nvlink_two_sided")
-class NVLinkTwoSidedAlltoAll(Front[_FifoRounds]):
+class NVLinkTwoSidedAlltoAll(Backend[_FifoRounds]):
     """Dispatch and combine through about 16 MiB of peer memory a rank, whatever the params.
 
     Received rows are packed from row 0, by source rank and token, with the padding last. Weights
@@ -95,7 +92,7 @@ class NVLinkTwoSidedAlltoAll(Front[_FifoRounds]):
     def _measure(cls, params: MoEEpCommParams, device: torch.device, config: Any) -> None:
         check_top_k(params)
 
-    def _join(self, agreement: Agreement) -> Shared[_FifoRounds]:
+    def _join(self, agreement: Agreement) -> WorkspaceOwner[_FifoRounds]:
         comm, config, _ = agreement
         require_same_layout(comm, "moe-a2a", LAYOUT_VERSION)
         params, size = self.params, get_moe_commworkspace_size_per_rank(self.ep_size)
@@ -109,11 +106,11 @@ class NVLinkTwoSidedAlltoAll(Front[_FifoRounds]):
         # The FIFOs would fit any params, but engines vary a capacity to get separate workspaces.
         capacities = params.max_tokens_per_rank, row_bytes, params.combine_bytes_per_token
         kind = _FifoRounds, capacities, config.workspace_name, config.timeout_sec
-        return join(comm, self.device, kind, create)
+        return WorkspaceOwner.join(comm, self.device, kind, create)
 
     def _send(
         self,
-        step: int,
+        round: OpenRound,
         rows: torch.Tensor,
         ids: torch.Tensor,
         weights: torch.Tensor | None,
@@ -122,8 +119,8 @@ class NVLinkTwoSidedAlltoAll(Front[_FifoRounds]):
         global_scale: GlobalScale,
         wait: bool,
     ) -> MoEEpDispatchResult:
-        rounds = self._workspace.rounds
-        rounds.routing, ids, weights, received, stats = rounds.fifos.dispatch(
+        fifos, step = self._owner.workspace.rounds.fifos, round.plan.step
+        round.routes, ids, weights, received, stats = fifos.dispatch(
             ids,
             None if weights is None else weights.float(),
             [rows] if scale is None else [rows, scale],
@@ -131,14 +128,17 @@ class NVLinkTwoSidedAlltoAll(Front[_FifoRounds]):
             max_tokens=step,
             invalid_expert_id=self.params.invalid_expert_id,
             local_stats=stats,
+            label=self._owner.label,
         )
         scales = None if scale is None else received[1]
         return MoEEpDispatchResult(received[0], ids, weights, step, scales, stats)
 
-    def _return(self, step: None, partials: torch.Tensor, output: torch.Tensor, *_: Any) -> None:
-        rounds = self._workspace.rounds
-        rounds.fifos.combine(rounds.routing, partials.flatten(0, -2), output=output)
+    def _return(
+        self, round: OpenRound, step: None, partials: torch.Tensor, output: torch.Tensor, *_: Any
+    ) -> None:
+        fifos = self._owner.workspace.rounds.fifos
+        fifos.combine(round.routes, partials.flatten(0, -2), output=output)
 
     def _abandon_round(self) -> None:
         """The FIFOs are empty after a dispatch, so another may follow it."""
-        self._workspace.rounds.open = None
+        self._owner.workspace.rounds.open = None

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
@@ -32,30 +32,45 @@ def finish_stream(device: torch.device) -> None:
 class Slots:
     """The caller's own `tensors`; or, to have `count` slots that can change, a copy of them."""
 
-    def __init__(self, named: dict[str, Tensor], experts: range, count: int | None) -> None:
-        tensors = list(named.values())
+    def __init__(self, tensors: dict[str, Tensor], experts: range, count: int | None) -> None:
         if count is None:
-            for name, tensor in named.items():
+            for name, tensor in tensors.items():
                 if not tensor.is_contiguous():
                     raise ValueError(f"{name} must be contiguous, since the layer does not copy it")
             self.tensors = tensors
         else:
             with torch.inference_mode(False):
-                self.tensors = [it.new_empty(count, *it.shape[1:]) for it in tensors]
-            for ours, given in zip(self.tensors, tensors, strict=True):
-                ours[: len(given)] = given
-        self.device = tensors[0].device
-        self.held = [*experts, *[EMPTY] * (len(self.tensors[0]) - len(experts))]
+                self.tensors = {
+                    name: it.new_empty(count, *it.shape[1:]) for name, it in tensors.items()
+                }
+            for name, given in tensors.items():
+                self.tensors[name][: len(given)] = given
+        first = next(iter(self.tensors.values()))
+        self.device = first.device
+        self.held = [*experts, *[EMPTY] * (len(first) - len(experts))]
+        self._addresses = {name: it.data_ptr() for name, it in self.tensors.items()}
 
     def read(self, expert: int) -> list[Tensor]:
-        return [it[self.held.index(expert)] for it in self.tensors]
+        return [it[self.held.index(expert)] for it in self.tensors.values()]
 
     def write(self, slot: int, expert: int, parts: Sequence[Tensor]) -> None:
         self.held[slot] = EMPTY
-        for ours, part in zip(self.tensors, parts, strict=True):
-            ours[slot] = part
-        finish_stream(self.device)
+        self.overwrite({slot: parts})
         self.held[slot] = expert
+
+    def overwrite(self, parts_by_slot: Mapping[int, Sequence[Tensor]]) -> None:
+        """Give slots other weights for the experts that they hold."""
+        with torch.inference_mode():  # There any tensor of the caller's can be written.
+            for slot, parts in parts_by_slot.items():
+                for ours, part in zip(self.tensors.values(), parts, strict=True):
+                    ours[slot] = part
+        finish_stream(self.device)
+
+    def require_unmoved(self) -> None:
+        """Kernels and graphs hold addresses, which a storage loses when it is resized."""
+        for name, tensor in self.tensors.items():
+            if tensor.data_ptr() != self._addresses[name]:
+                raise ValueError(f"the memory that {name} had is freed: create the layer anew")
 
 
 class Move(NamedTuple):
@@ -84,11 +99,11 @@ def moves_between(old: SlotPlacement, new: SlotPlacement) -> list[Move]:
 class Inbox:
     """Peer memory in which weights wait until every rank has all that it needs."""
 
-    def __init__(self, memory: PeerMemory | None, like: Sequence[Tensor]) -> None:
-        self._memory, self._like = memory, like
+    def __init__(self, memory: PeerMemory | None, like: Iterable[Tensor]) -> None:
+        self._memory, self._like = memory, list(like)
 
     @staticmethod
-    def starts(tensors: Sequence[Tensor]) -> list[int]:
+    def starts(tensors: Iterable[Tensor]) -> list[int]:
         """Where each part of an expert begins, and then the next expert."""
         sizes = (round_up(it.shape[1:].numel() * it.itemsize, _ALIGNMENT) for it in tensors)
         return [0, *itertools.accumulate(sizes)]
@@ -113,26 +128,31 @@ class Inbox:
 
 @contextmanager
 def delivered(
-    comm: CommBackend, members: Sequence[int], slots: Slots, moves: Sequence[Move]
+    comm: CommBackend,
+    members: Sequence[int],
+    slots: Slots,
+    moves: Sequence[Move],
+    read: Callable[[int], list[Tensor]],
 ) -> Iterator[Inbox]:
     """An inbox that holds what `moves` bring to this rank. No slot has changed yet. Collective.
 
-    `members` are the communicator's ranks, as the layer numbers them. A sender's copies have
-    finished before it votes, which orders them before any receiver's reads.
+    `members` are the communicator's ranks, as the layer numbers them, and `read` gives the weights
+    of an expert that this rank sends. A sender's copies have finished before it votes, which orders
+    them before any receiver's reads.
     """
     memory = None
     if moves:
-        size = Inbox.starts(slots.tensors)[-1] * (1 + max(move.turn for move in moves))
+        size = Inbox.starts(slots.tensors.values())[-1] * (1 + max(move.turn for move in moves))
         memory = PeerMemory(PeerGroup(comm, device=slots.device), size)
 
     def send() -> None:
         for move in moves:
             if move.source == members[comm.Get_rank()]:
                 room = inbox.parts(move.turn, members.index(move.target))
-                for theirs, ours in zip(room, slots.read(move.expert), strict=True):
+                for theirs, ours in zip(room, read(move.expert), strict=True):
                     theirs.copy_(ours)
         finish_stream(slots.device)
 
-    with closing(Inbox(memory, slots.tensors)) as inbox:
+    with closing(Inbox(memory, slots.tensors.values())) as inbox:
         vote(comm, "sending weights", send)
         yield inbox

@@ -14,13 +14,13 @@ from moe_a2a import ExpertPlacement, SfLayout
 from moe_a2a.tensors import SUMMABLE_DTYPES, check_device, check_output, check_rows
 
 from .._backends.one_sided.backend import get_workspace_size_per_rank
+from .._backends.one_sided.low_latency import ShrinkingBackend
 from .._checks import check_weights
 from . import _low_latency, _normal
 from ._events import CommStream, EventHandle, EventOverlap, event_if
 from ._low_latency import Hook, LowLatency, Shape, as_tiles
 from ._normal import Config, Normal
 from ._ranks import Bias, Ranks, Rows, biases, localized, refuse, split_rows
-from ._slots import ShrinkingSlot
 
 Tensor = torch.Tensor
 #: What each size hint was for. A buffer is told only the size, and can then allocate at creation.
@@ -419,8 +419,8 @@ class Buffer:
             raise RuntimeError("this call needs a Buffer with low_latency_mode=True")
         return self._low_latency
 
-    def _shrinking_slots(self) -> list[ShrinkingSlot]:
-        slots = [it for it in self._in_low_latency_mode() if isinstance(it, ShrinkingSlot)]
+    def _shrinking_slots(self) -> list[ShrinkingBackend]:
+        slots = [it for it in self._in_low_latency_mode() if isinstance(it, ShrinkingBackend)]
         if not slots:
             raise RuntimeError(
                 "the mask needs a Buffer with enable_shrink=True, whose num_rdma_bytes is the size "

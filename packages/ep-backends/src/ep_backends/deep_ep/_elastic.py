@@ -13,11 +13,12 @@ from moe_a2a import SfLayout, grouping
 from moe_a2a.tensors import as_bytes, check_rows
 
 from .._backends.one_sided.backend import get_workspace_size_per_rank
+from .._backends.one_sided.low_latency import LowLatencyBackend
 from .._params import MoEEpCommParams, MoEEpDispatchResult
 from ._events import EventOverlap, event_if, wait_for
 from ._normal import count_picks
 from ._ranks import Bias, Ranks, Rows, biases, localized, refuse, split_rows
-from ._slots import Slot, Slots
+from ._slots import Slots
 
 Tensor = torch.Tensor
 
@@ -137,7 +138,7 @@ class ElasticBuffer:
                 layout = layout._replace(
                     max_rows=round_up(max(int(padded.sum()), 1), layout.alignment)
                 )
-            grouped = slot._group(received, layout, topk_idx, True)
+            grouped = slot.group(received, layout, topk_idx)
             rows, scales, ends = grouped.rows, grouped.scales, ends - padded + counts
             weights = None if topk_weights is None else slot.take_row_weights((len(rows),))
         else:
@@ -175,7 +176,6 @@ class ElasticBuffer:
         combined = (
             slot.combine_grouped(x) if handle._rows is None else _scatter(slot, x, handle._rows)
         )
-        slot.holder = None
         if addends:
             combined = sum(addends, combined.float()).to(x.dtype)
         return combined, None, event_if(async_with_compute_stream)
@@ -202,6 +202,6 @@ def _gather(
     return as_bytes(rows)[order].view(rows.dtype), scales, weights
 
 
-def _scatter(slot: Slot, x: Tensor, rows: Tensor) -> Tensor:
+def _scatter(slot: LowLatencyBackend, x: Tensor, rows: Tensor) -> Tensor:
     partials = slot.get_combine_input_buffer(x.dtype, hidden_size=x.shape[1])
     return slot.combine(partials.index_copy_(0, rows, x.detach()))

@@ -12,10 +12,11 @@ from mnnvl_memory.sizes import ceil_div
 from moe_a2a import SfLayout
 from moe_a2a.tensors import MAX_TOP_K, check_output, check_rows
 
+from .._backends.one_sided.low_latency import LowLatencyBackend, ShrinkingBackend
 from .._checks import check_grouped_output, check_weights
 from .._params import MoEEpCommParams, MoEEpGroupedResult, QuantFormat
 from ._ranks import Ranks
-from ._slots import ShrinkingSlot, Slot, Slots
+from ._slots import Slots
 
 Hook = Callable[[], None] | None
 
@@ -43,7 +44,7 @@ class Handle:
 class Dispatched(NamedTuple):
     received: MoEEpGroupedResult
     handle: Handle
-    slot: Slot
+    slot: LowLatencyBackend
     hook: Hook
 
 
@@ -83,10 +84,10 @@ def as_tiles(scales: torch.Tensor, rows: int) -> torch.Tensor:
 class LowLatency:
     def __init__(self, ranks: Ranks, shrinks: bool) -> None:
         self._ranks = ranks
-        self._kind = ShrinkingSlot if shrinks else Slot
+        self._kind = ShrinkingBackend if shrinks else LowLatencyBackend
         self._by_shape: dict[Shape, Slots] = {}
 
-    def __iter__(self) -> Iterator[Slot]:
+    def __iter__(self) -> Iterator[LowLatencyBackend]:
         return (slot for slots in dict.fromkeys(self._by_shape.values()) for slot in slots)
 
     def slots_for(self, shape: Shape) -> Slots:
@@ -138,11 +139,15 @@ class LowLatency:
             raise ValueError(f"topk_idx must be that of the dispatch, {list(handle.picks)}")
         slot = handle.slots.holding(handle) or self._reopen(handle, x, ids, weights)
         combined = slot.combine_grouped(x, output=out, topk_weights=weights, wait=not returns_hook)
-        slot.holder = None
         return combined, slot.hook() if returns_hook else None
 
     def _open(
-        self, slot: Slot, shape: Shape, x: torch.Tensor, ids: torch.Tensor, **options: Any
+        self,
+        slot: LowLatencyBackend,
+        shape: Shape,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        **options: Any,
     ) -> MoEEpGroupedResult:
         return slot.dispatch_grouped(
             x,
@@ -154,7 +159,7 @@ class LowLatency:
 
     def _reopen(
         self, handle: Handle, x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor
-    ) -> Slot:
+    ) -> LowLatencyBackend:
         """For a handle that has been combined or has lost its slot: equal ids give equal rows."""
         device = self._ranks.device
         check_rows("topk_idx", ids, None, device)

@@ -19,9 +19,9 @@ from moe_a2a import ExpertPlacement
 from moe_a2a.tensors import MAX_TOP_K, as_bytes, check_output, check_rows
 
 from .._backends.one_sided.backend import NVLinkOneSidedAlltoAll
+from .._backends.one_sided.low_latency import close_unused
 from .._params import MoEEpCommParams
 from ._ranks import Ranks
-from ._slots import close_unused
 
 _FEWEST_TOKENS = 16
 _MOST_TOKENS = 16384

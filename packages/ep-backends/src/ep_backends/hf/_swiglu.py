@@ -14,8 +14,8 @@ from mnnvl_memory.formats import BLOCK_FP8_SIZE
 from mnnvl_memory.votes import gather, vote
 from moe_a2a.experts import Activation, ExpertSpec, MoEWeightPack
 
+from .._backends.backend import Backend
 from .._backends.distributed import TorchDistributedAlltoAll
-from .._backends.front import Front
 from .._backends.one_sided.backend import NVLinkOneSidedAlltoAll
 from .._contract import MoEEpCommunication
 from .._layer.layer import MoELayer
@@ -55,7 +55,7 @@ def _obstacle(experts: Any, backend: MoEEpCommunication) -> str | None:
     from transformers.integrations import moe
 
     # The fallback serves old GPUs and machines without a compiler, but the layer has a kernel.
-    if not isinstance(backend, Front) or isinstance(backend, TorchDistributedAlltoAll):
+    if not isinstance(backend, Backend) or isinstance(backend, TorchDistributedAlltoAll):
         return f"the backend is {backend.backend_name}"
     # Only the forward of `use_experts_implementation` promises what the attributes below describe.
     if inspect.getfile(type(experts).forward) != moe.__file__:
@@ -92,7 +92,7 @@ class SwiGluLayer(Layer):
 
     @property
     def backend(self) -> MoEEpCommunication:
-        assert isinstance(self._layer.exchange, Front)
+        assert isinstance(self._layer.exchange, Backend)
         return self._layer.exchange
 
     def is_stale(self) -> bool:

@@ -16,7 +16,8 @@ from .._scale_structs import Quantizer
 from ..grouping import Groups
 from ..quantization import GlobalScale
 from ..tensors import overlap
-from . import _abi, _cuda_grouping, _kernels
+from . import _abi, _kernels
+from ._cuda_grouping import CudaGrouping
 from ._kernels import Geometry
 from ._protocols import PLANNERS, Protocol, _grid, combine_protocol, dispatch_protocol
 from ._protocols._options import Options
@@ -78,8 +79,8 @@ class CudaRank:
         blocks = min(ceil_div(words, 8), options.sms)
         self._general.launch("sanitize_ids", args, blocks, 256, 0, options.pdl)
 
-    def fill_groups(self, groups: Groups, options: Options) -> None:
-        _cuda_grouping.fill(self._general, options.sms, options.pdl, groups)
+    def plan_grouping(self, like: Groups, options: Options) -> CudaGrouping:
+        return CudaGrouping(self._general, options.sms, options.pdl, like)
 
     def bind_roll_call(self, phase: str, step: _abi.Step, options: Options) -> BoundKernel | None:
         if not options.drops_late_ranks:
@@ -154,7 +155,7 @@ class CudaDispatch:
             record_vectors=cut.record_vectors,
             record_stride=cut.record_stride,
         )
-        args.step.signature = signature(shape.rows, shape.shared, protocol, options.sms)
+        self._signature = signature(shape.rows, shape.shared, protocol, options.sms)
         args.step.workers = cut.launch.grid.workers
         if quantization is not None:
             args.quantizer = quantization.mirror(layout.world_size * shape.rows)
@@ -189,9 +190,11 @@ class CudaDispatch:
         payloads: Sequence[torch.Tensor],
         stats: torch.Tensor | None,
         global_scale: GlobalScale,
+        label: int,
     ) -> None:
         args, step = self._args, self._step
         step.sends, step.waits = halves
+        step.signature = self._signature ^ label
         copies = []
         if halves[0]:
             is_wide = ids.itemsize == 8

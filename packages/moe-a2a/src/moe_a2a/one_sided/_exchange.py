@@ -27,7 +27,7 @@ from ._layout import WorkspaceLayout
 from ._masks import rank_bits
 from ._protocols import PLANNERS
 from ._protocols._options import Options
-from ._rank import BOTH, SEND, WAIT, CombineStep, DispatchStep, Rank, RankMemory
+from ._rank import BOTH, SEND, WAIT, CombineStep, DispatchStep, GroupingStep, Rank, RankMemory
 from ._shapes import ALL_RANKS, CombineShape, DispatchShape
 
 _IDLE, _DISPATCH_SENT, _OPEN, _COMBINE_SENT = (
@@ -66,12 +66,15 @@ class DispatchPlan:
     scales: torch.Tensor | None
     stats: torch.Tensor | None
     combines: dict[tuple[CombineShape, bool], CombinePlan] = field(default_factory=dict)
+    #: The latest way in which its rows were grouped.
+    grouping: tuple[grouping.GroupLayout, GroupingStep] | None = None
 
 
 class Exchange:
     """Rounds over `workspace`: uint8 `[ranks, bytes]`, row r being rank r's memory.
 
-    Every rank calls `reset`, and all meet at a barrier, before the first round.
+    Every rank calls `reset`, and all meet at a barrier, before the first round. Call `check` before
+    each step: one that follows a fault sends nothing and gives NaN.
     """
 
     def __init__(
@@ -84,7 +87,10 @@ class Exchange:
     ) -> None:
         _check_workspace(workspace, layout, rank)
         self.layout, self.rank, self.device = layout, rank, workspace.device
-        must_match = "runtime_max_tokens_per_rank, top-k, dtypes and row widths"
+        must_match = (
+            "the layer or instance that is called, runtime_max_tokens_per_rank, top-k, "
+            "dtypes and row widths"
+        )
         self._monitor = FaultMonitor(
             self.device, timeout_sec, _abi.PHASES, must_match=must_match, rank=rank
         )
@@ -242,23 +248,23 @@ class Exchange:
         stats: torch.Tensor | None = None,
         global_scale: GlobalScale = 1.0,
         wait: bool = True,
+        label: int = 0,
     ) -> None:
         """Open a round. Without `wait`, call `wait`.
 
         `ids` and `stats` are contiguous int32. The ids may be int64, and then stand for their
-        payload too.
+        payload too. `label` is 32 bits that say whose round this is: ranks compare it.
         """
-        self.check()
         if self._state is not _IDLE:
             raise self._out_of_order("dispatch")
         if plan.shape.rank_mask != ALL_RANKS and ids.is_cuda:
             _refuse_capture()
-        plan.step(BOTH if wait else SEND, ids, payloads, stats, global_scale)
+        plan.step(BOTH if wait else SEND, ids, payloads, stats, global_scale, label)
         self.round = plan
         if wait:
             self._state = _OPEN
         else:
-            self._state, self._unfinished = _DISPATCH_SENT, (plan.step, ids, (), None, 1.0)
+            self._state, self._unfinished = _DISPATCH_SENT, (plan.step, ids, (), None, 1.0, label)
 
     def combine(
         self,
@@ -275,7 +281,6 @@ class Exchange:
 
         A plan that `weighs_late` takes the own tokens' `weights`, as contiguous FP32.
         """
-        self.check()
         if self._state is not _OPEN:
             raise self._out_of_order("combine")
         self._check_apart("output", output)
@@ -292,7 +297,6 @@ class Exchange:
 
     def wait(self) -> None:
         """Run the waiting half of the dispatch or combine that was only sent."""
-        self.check()
         if not self._unfinished:
             raise self._out_of_order("wait")
         (step, *arguments), self._unfinished = self._unfinished, ()
@@ -320,7 +324,10 @@ class Exchange:
 
     def fill_groups(self, groups: grouping.Groups) -> None:
         """`groups.fill()`, if its sources are payloads of the open round."""
-        self._end.fill_groups(groups, self.open_round("grouping").options)
+        dispatch = self.open_round("grouping")
+        if dispatch.grouping is None or dispatch.grouping[0] != groups.layout:
+            dispatch.grouping = groups.layout, self._end.plan_grouping(groups, dispatch.options)
+        dispatch.grouping[1](groups)
 
     def _place(self, shape: DispatchShape) -> list[int]:
         """The payloads' offsets, then the scales'. Made for the capacity, they never move."""

@@ -31,7 +31,7 @@ from . import _abi
 from ._host_roll_call import call_roll
 from ._kernels import Geometry
 from ._protocols._options import Options
-from ._rank import Halves, RankMemory, received_input_error
+from ._rank import GroupingStep, Halves, RankMemory, received_input_error
 from ._shapes import ALL_RANKS, CombineShape, DispatchShape, LowPrecision, signature
 
 _DISPATCH, _COMBINE = range(2)
@@ -84,8 +84,8 @@ class HostRank:
         with torch.inference_mode():
             ids.view(*present.shape, shape.top_k).masked_fill_(~present[..., None], invalid_id)
 
-    def fill_groups(self, groups: grouping.Groups, options: Options) -> None:
-        groups.fill()
+    def plan_grouping(self, like: grouping.Groups, options: Options) -> GroupingStep:
+        return grouping.Groups.fill
 
     @contextmanager
     def step(self, phase: int, round: int) -> Iterator[None]:
@@ -164,7 +164,7 @@ class HostDispatch:
         self._options = options
         self._ranks = rank.memory.layout.world_size
         self._placement = ExpertPlacement(shape.num_experts, self._ranks)
-        self._header = signature(shape.rows, shape.shared)
+        self._header = self._signature = signature(shape.rows, shape.shared)
         self._received = rank.memory.addresses_before_combine()
         self._may_be_masked = options.may_be_masked or shape.rank_mask != ALL_RANKS
         self._held_back: dict[int, Callable[[], None]] = {}
@@ -176,8 +176,9 @@ class HostDispatch:
         payloads: Sequence[torch.Tensor],
         stats: torch.Tensor | None,
         global_scale: GlobalScale,
+        label: int,
     ) -> None:
-        sends, waits = halves
+        (sends, waits), self._header = halves, self._signature ^ label
         if any(payload.data_ptr() in self._received for payload in payloads):
             raise received_input_error()
         with self._rank.step(_DISPATCH, self._rank.round + sends):

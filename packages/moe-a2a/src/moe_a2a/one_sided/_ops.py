@@ -170,6 +170,7 @@ def moe_a2a_dispatch(
     plan = handle.plan(shape, options)
     ids = int32_ids(token_selected_experts, -1)
     stats = None if eplb_local_stats is None else eplb_local_stats.contiguous()
+    exchange.check()
     exchange.dispatch(plan, ids, input_payloads, stats)
     handle.inputs = [payload for payload in input_payloads if payload.requires_grad]
     received = [
@@ -252,6 +253,7 @@ def moe_a2a_combine(
     if output is None:
         output = payload.new_empty(plan.output_shape, dtype=plan.output_dtype)
     check_output("output", output, plan.output_shape, plan.output_dtype, exchange.device)
+    exchange.check()
     exchange.combine(plan, payload, output, None, output_scales, output_scalar_scale)
     inputs, handle.inputs = handle.inputs, ()
     return inference_only(output, payload, *inputs)

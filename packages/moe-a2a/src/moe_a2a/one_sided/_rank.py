@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias
 
@@ -20,6 +20,8 @@ from ._shapes import CombineShape, DispatchShape
 #: Which part of a step to run: (sends, waits).
 Halves: TypeAlias = tuple[bool, bool]
 BOTH, SEND, WAIT = (True, True), (True, False), (False, True)
+#: Fills groups that are shaped like those it was planned for.
+GroupingStep: TypeAlias = Callable[[Groups], None]
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class DispatchStep(Protocol):
         payloads: Sequence[torch.Tensor],
         stats: torch.Tensor | None,
         global_scale: GlobalScale,
+        label: int,
     ) -> None: ...
 
 
@@ -106,4 +109,4 @@ class Rank(Protocol):
         self, shape: DispatchShape, ids: torch.Tensor, invalid_id: int, options: Options
     ) -> None: ...
 
-    def fill_groups(self, groups: Groups, options: Options) -> None: ...
+    def plan_grouping(self, like: Groups, options: Options) -> GroupingStep: ...

@@ -22,8 +22,9 @@ from ._plan import MAX_FIELDS, Field, Phase, Routing, RowList, Transport
 _MAX_COUNT = 2**30
 _ALIGNMENT = 16
 _MUST_MATCH = (
-    "the maximum token count, top-k, the number of experts, row widths, dtypes, which arguments "
-    "are given and the rows that one sends and the other expects"
+    "the layer or instance that is called, the maximum token count, top-k, the number of experts, "
+    "row widths, dtypes, which arguments are given and the rows that one sends and the other "
+    "expects"
 )
 
 
@@ -140,12 +141,14 @@ class FifoWorkspace:
         local_stats: torch.Tensor | None = None,
         returns_per_token: int | None = None,
         by_pick: bool = False,
+        label: int = 0,
     ) -> Dispatched:
         """Send each token's int32 ids, FP32 weights and up to two payloads to its experts' ranks.
 
         The results have `world_size * max_tokens` rows. `local_stats`, int32 `[n]`, goes to every
         rank. `returns_per_token` defaults to the most ranks that a token can go to, or to top-k
-        with `by_pick`, whose `Routing` is for `transfer` only.
+        with `by_pick`, whose `Routing` is for `transfer` only. Ranks whose `label` differs fail
+        with a mismatch.
         """
         self.check()
         self._check_tokens(expert_ids, weights, payloads, max_tokens)
@@ -165,7 +168,7 @@ class FifoWorkspace:
         first_payload = len(fields)
         fields += [Field(_with_dense_rows(rows), room_for(rows)) for rows in payloads]
 
-        settings = (max_tokens, num_experts, first_payload, stats and stats.row_bytes)
+        settings = (max_tokens, num_experts, first_payload, stats and stats.row_bytes, label)
         send = RowList(routing.send_cumsum, routing.send_indices)
         self._rounds += 1
         with self._step(Phase.DISPATCH):

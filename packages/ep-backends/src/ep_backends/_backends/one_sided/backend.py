@@ -49,7 +49,7 @@ class NVLinkOneSidedAlltoAll(OneSidedBase):
     @property
     def cft_enabled(self) -> bool:
         """Whether CFT passed its known-answer round, and so may be chosen."""
-        return self._workspace.rounds.has_cft
+        return self._owner.workspace.rounds.has_cft
 
     @property
     def sentinel_max_tokens(self) -> int:
@@ -80,7 +80,7 @@ class NVLinkOneSidedAlltoAll(OneSidedBase):
     def _choose_kernels(
         self, comm: CommBackend, config: OneSidedConfig, fence_only: Options
     ) -> Options:
-        params, tuned = self.params, self._workspace.rounds.tuned
+        params, tuned = self.params, self._owner.workspace.rounds.tuned
         key = tuple(geometry_key(params).values())
         if key not in tuned:
             tuned[key] = load_thresholds(comm, self.device, params)

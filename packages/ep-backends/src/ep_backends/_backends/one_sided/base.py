@@ -11,7 +11,6 @@ from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import CommBackend
 from mnnvl_memory.faults import resolve_timeout
-from mnnvl_memory.operators import inference_only
 from mnnvl_memory.votes import require_same_layout
 from moe_a2a import Counters, Thresholds, one_sided
 from moe_a2a.grouping import Groups
@@ -20,12 +19,11 @@ from moe_a2a.quantization import GlobalScale, Quantization
 
 from ... import _operators
 from ..._checks import Payload, Request, check_combine, check_top_k
-from ..._contract import GroupedRound
 from ..._params import MoEEpCommParams, MoEEpDispatchResult
 from ..agreement import Agreement
-from ..front import Front
-from ..rounds import CombinePlan, DispatchPlan, Picks
-from ..sharing import Shared, join
+from ..backend import Backend
+from ..owner import WorkspaceOwner
+from ..rounds import GroupedPicks, OpenRound, ReturnPlan, RoundPlan
 from .config import OneSidedConfig, layout_for, with_environment
 from .rounds import OneSidedRounds, create_workspace
 
@@ -37,8 +35,8 @@ class _Steps(NamedTuple):
     kernels: tuple[str, str]
 
 
-class OneSidedBase(Front[OneSidedRounds]):
-    _dispatch_returns_views = _takes_int64_ids = True
+class OneSidedBase(Backend[OneSidedRounds]):
+    _dispatch_returns_views = _takes_int64_ids = _sums_picks = True
     _latest = _Steps(("", ""), ("", ""))
     _exchange: Exchange
 
@@ -51,7 +49,7 @@ class OneSidedBase(Front[OneSidedRounds]):
         """
         if is_dynamo_compiling():
             return _operators.trace_combine_input_buffer(self, dtype, hidden_size)
-        plan = self._workspace.ready().open_round("get_combine_input_buffer", self._identity).plan
+        plan = self._owner.ready().open_round("get_combine_input_buffer", self._identity).plan
         buffer: torch.Tensor | None = plan.combines.get((dtype, hidden_size))
         if buffer is None:
             hidden = self.params.hidden_size if hidden_size is None else hidden_size
@@ -66,7 +64,7 @@ class OneSidedBase(Front[OneSidedRounds]):
         The others get nothing, are not awaited and add zero. Each of `ranks` calls this between
         the same two rounds, on the stream of its rounds, and needs no barrier.
         """
-        workspace, wanted = self._workspace, sorted(map(int, ranks))
+        workspace, wanted = self._owner.workspace, sorted(map(int, ranks))
         excluded = set(range(self.ep_size)) - set(workspace.connected_ranks)
         if returning := sorted(excluded.intersection(wanted)):
             raise ValueError(f"ranks {returning} were left out of a recovery: call recover again")
@@ -77,8 +75,8 @@ class OneSidedBase(Front[OneSidedRounds]):
 
     def counters(self) -> Counters:
         """Rounds by protocol, rows sent and time waited, read without stalling the stream."""
-        if not self._workspace.has_memory:
-            raise RuntimeError(self._workspace.unusable)
+        if not self._owner.workspace.has_memory:
+            raise RuntimeError(self._owner.workspace.unusable)
         return self._exchange.counters()
 
     @property
@@ -100,7 +98,7 @@ class OneSidedBase(Front[OneSidedRounds]):
         resolve_timeout(config.timeout_sec)
         return one_sided.usable_sms(device, config.num_sms)
 
-    def _join(self, agreement: Agreement) -> Shared[OneSidedRounds]:
+    def _join(self, agreement: Agreement) -> WorkspaceOwner[OneSidedRounds]:
         comm, config, _ = agreement
         require_same_layout(comm, "moe-a2a", one_sided.LAYOUT_VERSION)
         layout = layout_for(self.ep_size, self.params, config, with_cft=False)
@@ -112,7 +110,7 @@ class OneSidedBase(Front[OneSidedRounds]):
             resolve_timeout(config.timeout_sec),
             config.enable_rank_mask,
         )
-        return join(
+        return WorkspaceOwner.join(
             comm,
             self.device,
             kind,
@@ -121,7 +119,7 @@ class OneSidedBase(Front[OneSidedRounds]):
 
     def _start(self, agreement: Agreement) -> Hashable:
         comm, config, sms = agreement
-        self._exchange = self._workspace.rounds.exchange
+        self._exchange = self._owner.workspace.rounds.exchange
         self._low_precision = config.use_low_precision_combine
         fence_only = Options(
             min(sms),
@@ -143,7 +141,7 @@ class OneSidedBase(Front[OneSidedRounds]):
     def _mask_bits(self, mask: torch.Tensor) -> int:
         return one_sided.mask_bits(mask, self._options.may_be_masked)
 
-    def _plan_dispatch(self, request: Request) -> DispatchPlan:
+    def _plan_dispatch(self, request: Request) -> RoundPlan:
         """Payloads are ids, weights, scales and rows, in that order, less those not given."""
         if request.quantization is not None and not one_sided.can_quantize(request.quantization):
             request = request.quantized_by_torch()
@@ -161,11 +159,11 @@ class OneSidedBase(Front[OneSidedRounds]):
             rank_mask=request.rank_mask,
             quantization=request.quantization,
         )
-        return DispatchPlan(request, self._exchange.plan_dispatch(shape, self._options))
+        return RoundPlan(request, self._exchange.plan_dispatch(shape, self._options))
 
     def _send(
         self,
-        step: one_sided.DispatchPlan,
+        round: OpenRound,
         rows: torch.Tensor,
         ids: torch.Tensor,
         weights: torch.Tensor | None,
@@ -174,10 +172,11 @@ class OneSidedBase(Front[OneSidedRounds]):
         global_scale: GlobalScale,
         wait: bool,
     ) -> MoEEpDispatchResult:
+        step: one_sided.DispatchPlan = round.plan.step
         payloads = [ids] if weights is None else [ids, weights]
         payloads += (rows,) if scale is None else (scale, rows)
         stats = None if stats is None else stats.contiguous()
-        self._exchange.dispatch(step, ids, payloads, stats, global_scale, wait)
+        self._exchange.dispatch(step, ids, payloads, stats, global_scale, wait, self._owner.label)
         views = step.payloads
         scales = step.scales if scale is None else views[-2]
         # Callers change these objects, as with `set_()`. `.data` is the cheapest way to new ones,
@@ -196,11 +195,11 @@ class OneSidedBase(Front[OneSidedRounds]):
 
     def _plan_combine(
         self,
-        dispatch: DispatchPlan,
+        dispatch: RoundPlan,
         partials: torch.Tensor,
         quantization: Quantization | None,
-        picks: Picks | None = None,
-    ) -> CombinePlan:
+        picks: GroupedPicks | None = None,
+    ) -> ReturnPlan:
         shape = CombineShape(
             partials.shape[-1],
             partials.dtype,
@@ -212,14 +211,15 @@ class OneSidedBase(Front[OneSidedRounds]):
         plan = self._exchange.plan_combine(shape, self._options.pdl)
         sent, returned = dispatch.step.step, plan.step
         steps = _Steps((sent.protocol, returned.protocol), (sent.name, returned.name))
-        return CombinePlan(plan.output_shape, plan.output_dtype, None, (plan, steps))
+        return ReturnPlan(plan.output_shape, plan.output_dtype, None, (plan, steps))
 
     def _return(
         self,
+        round: OpenRound,
         step: tuple[one_sided.CombinePlan, _Steps],
         partials: torch.Tensor,
         output: torch.Tensor,
-        picks: Picks | None,
+        picks: GroupedPicks | None,
         output_scales: torch.Tensor | None,
         global_scale: GlobalScale,
         wait: bool,
@@ -232,23 +232,3 @@ class OneSidedBase(Front[OneSidedRounds]):
 
     def _fill_groups(self, groups: Groups) -> None:
         self._exchange.fill_groups(groups)
-
-    def _keep_for_late_weights(self, ids: torch.Tensor) -> torch.Tensor:
-        return ids  # Only for their shape: the workspace remembers the routes.
-
-    def _combine_picks(
-        self,
-        grouped: torch.Tensor,
-        round: GroupedRound,
-        weights: torch.Tensor | None,
-        output: torch.Tensor | None,
-        wait: bool,
-    ) -> torch.Tensor:
-        rounds, picks = self._workspace.ready(), Picks(round.picks, weights)
-        opened = rounds.open_round("combine_grouped", self._identity)
-        key = ("grouped", grouped.shape[1], grouped.dtype, weights is None)
-        plan = opened.plan.combines.get(key)
-        if plan is None:
-            plan = opened.plan.combines[key] = self._plan_combine(opened.plan, grouped, None, picks)
-        combined = self._close(rounds, opened, plan, grouped, output, picks, None, 1.0, wait)
-        return inference_only(combined, weights)

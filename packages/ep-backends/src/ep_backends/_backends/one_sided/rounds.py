@@ -12,11 +12,11 @@ from moe_a2a import Thresholds
 from moe_a2a.one_sided import Exchange, may_have_cft, start_cft
 
 from ..._params import MoEEpCommParams
-from ..rounds import Rounds, load_torch_kernels
+from ..rounds import BackendRounds, load_torch_kernels
 from .config import OneSidedConfig, layout_for
 
 
-class OneSidedRounds(Rounds):
+class OneSidedRounds(BackendRounds):
     def __init__(self, exchange: Exchange) -> None:
         super().__init__()
         self.exchange = exchange

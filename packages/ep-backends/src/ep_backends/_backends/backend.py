@@ -1,4 +1,4 @@
-"""The one dispatch and combine of our backends: tracing, checks, the open round and the lifecycle.
+"""The one dispatch and combine of our backends: tracing, checks, plans and the open round.
 
 A backend says how its workspace is made and how rows travel. Whatever else it has no kernel for is
 done here by torch, or refused here.
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import abc
 import logging
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
@@ -18,25 +18,30 @@ from torch.compiler import is_dynamo_compiling
 from mnnvl_memory import CommBackend, nvtx
 from mnnvl_memory.comm import as_comm
 from mnnvl_memory.operators import inference_only
-from mnnvl_memory.votes import vote
-from mnnvl_memory.workspace import Workspace
 from moe_a2a import Counters, SfLayout
+from moe_a2a.grouping import GroupLayout, Groups
 from moe_a2a.one_sided import check_same_mask, mask_bits, mask_tensor
 from moe_a2a.quantization import GlobalScale, Quantization, check_global_scale, output_quantization
 from moe_a2a.tensors import check_output, int32_ids, overlap
 
-from .. import _operators
+from .. import _grouping, _operators
 from .._checks import Request, check_combine, check_dispatch, not_offered, round_size
 from .._contract import MoEEpCommunication
-from .._params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult, as_quant_format
+from .._params import (
+    BootstrapConfig,
+    MoEEpCommParams,
+    MoEEpDispatchResult,
+    MoEEpGroupedResult,
+    as_quant_format,
+)
 from . import by_torch
 from .agreement import Agreement, agree_on_config
-from .rounds import CombinePlan, DispatchPlan, OpenRound, Picks, Rounds
-from .sharing import Shared
+from .owner import WorkspaceOwner
+from .rounds import BackendRounds, GroupedPicks, OpenRound, ReturnPlan, RoundPlan
 
 logger = logging.getLogger(__name__)
 
-R = TypeVar("R", bound=Rounds)
+R = TypeVar("R", bound=BackendRounds)
 
 _CACHED_PLANS = 1024
 _LINEAR = SfLayout.layout_linear
@@ -44,14 +49,14 @@ _NO_MASK = mask_bits(None, enabled=False)
 _INTERRUPTED = "a call was interrupted"
 
 
-class Front(MoEEpCommunication, Generic[R]):
+class Backend(MoEEpCommunication, Generic[R]):
     combine_reads_only_local_expert_rows = True
     _config_type: ClassVar[Any]
     _takes_int64_ids: ClassVar[bool] = False
+    #: Whether `_return` sums grouped rows itself, under weights that may be given only then.
+    _sums_picks: ClassVar[bool] = False
     #: The most bytes that a token may take in dispatch, and the most statistics.
     _room: tuple[int, int]
-    #: Off under a layer, whose copies may stand in for them.
-    _warns_of_lost_experts = True
 
     def __init__(self, bootstrap: BootstrapConfig, params: MoEEpCommParams, config: Any) -> None:
         config = config or self._config_type()
@@ -59,14 +64,14 @@ class Front(MoEEpCommunication, Generic[R]):
         agreement = agree_on_config(bootstrap, params, config, self._resolve, measure)
         super().__init__(bootstrap, params, config)
         self._identity = object()  # A round that held the instance would keep it alive.
-        self._plans: dict[Hashable, DispatchPlan] = {}
-        self._shared: Shared[R] | None = self._join(agreement)
+        self._plans: dict[Hashable, RoundPlan] = {}
+        self._owner = self._join(agreement)
         try:
             kind = self._start(agreement)
         except BaseException:
             self.destroy()
             raise
-        self._plans = self._workspace.rounds.plans.setdefault((params, kind), {})
+        self._plans = self._owner.workspace.rounds.plans.setdefault((params, kind), {})
 
     @nvtx.annotate
     def dispatch(
@@ -93,57 +98,14 @@ class Front(MoEEpCommunication, Generic[R]):
             global_scale: NVFP4's global scale.
             wait: If False, the result is valid only after `wait()`.
         """
-        x, ids, weights = hidden_states, topk_ids, topk_weights
+        x, ids, weights, mask = hidden_states, topk_ids, topk_weights, active_rank_mask
         scale, rows, stats = hidden_states_scale, runtime_max_tokens_per_rank, eplb_local_stats
         if is_dynamo_compiling():
-            options = (quantize, global_scale, sf_layout, active_rank_mask, wait)
+            options = (quantize, global_scale, sf_layout, mask, wait)
             return _operators.trace_dispatch(self, x, ids, weights, scale, rows, stats, *options)
-        rounds = self._workspace.ready()
-        if rounds.open is not None:
-            raise rounds.out_of_order("dispatch")
-        # Values that are equal as keys must be equally valid: 3.0 is no count, and 4 no format.
-        if rows is not None and type(rows) is not int:
-            rows = round_size(self.params, rows)
-        if quantize is not None:
-            quantize = as_quant_format(quantize)
-            check_global_scale(global_scale, self.device)
-        mask = _NO_MASK if active_rank_mask is None else self._mask_bits(active_rank_mask)
-        key = (
-            (x.shape, x.dtype, x.device, ids.shape, ids.dtype, ids.device),
-            weights is not None and (weights.shape, weights.dtype, weights.device),
-            scale is not None and (scale.shape, scale.dtype, scale.device),
-            stats is not None and (stats.shape, stats.dtype, stats.device),
-            (rows, mask, quantize, sf_layout),
+        return self._open(
+            x, ids, weights, scale, stats, rows, None, quantize, global_scale, wait, sf_layout, mask
         )
-        plan = self._plans.get(key)
-        if plan is None:
-            tensors = (x, ids, weights, scale, stats)
-            request = check_dispatch(self.params, self.device, self._room, *tensors, *key[-1])
-            if len(self._plans) >= _CACHED_PLANS:
-                self._plans.clear()
-            plan = self._plans[key] = self._plan_dispatch(request)
-        round = OpenRound(self._identity, plan, "" if wait else "dispatch")
-        for tensor in x, weights, scale:
-            if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
-                round.tracked += (tensor,)
-        quantization = plan.request.by_torch
-        if quantization is not None:
-            x, scale = quantization.apply(x.detach(), global_scale)
-        ids = (
-            ids.contiguous()
-            if self._takes_int64_ids
-            else int32_ids(ids, self.params.invalid_expert_id)
-        )
-        try:
-            received = self._send(plan.step, x, ids, weights, scale, stats, global_scale, wait)
-            rounds.open, self._grouped = round, None
-        except BaseException as error:
-            if not isinstance(error, Exception):  # Such as Ctrl-C, which strikes anywhere.
-                self._fail(_INTERRUPTED)
-            raise
-        if quantization is not None or round.tracked:
-            return self._finish_dispatch(round, received)
-        return received
 
     @nvtx.annotate
     def combine(
@@ -176,7 +138,7 @@ class Front(MoEEpCommunication, Generic[R]):
         if is_dynamo_compiling():
             options = (output_dtype, output_scales, global_scale, sf_layout)
             return _operators.trace_combine(self, y, output, *options, active_rank_mask, wait)
-        rounds = self._workspace.ready()
+        rounds = self._owner.ready()
         round = rounds.open_round("combine", self._identity)
         request = round.plan.request
         if active_rank_mask is not None:
@@ -200,9 +162,9 @@ class Front(MoEEpCommunication, Generic[R]):
         # In full: Dynamo skips a frame that names neither torch nor a tensor, but not its calls.
         if torch.compiler.is_dynamo_compiling():
             return _operators.untraced(self.wait)()
-        rounds = self._workspace.ready()
+        rounds = self._owner.ready()
         # Any instance that shares the workspace may finish the call.
-        round = rounds.open_round("wait", rounds.open and rounds.open.owner, waits=True)
+        round = rounds.open_round("wait", rounds.open and rounds.open.opener, waits=True)
         try:
             self._wait()
             for action in round.after_wait:
@@ -210,7 +172,7 @@ class Front(MoEEpCommunication, Generic[R]):
             rounds.open = round if round.unfinished == "dispatch" else None
             round.unfinished, round.after_wait = "", ()
         except BaseException:
-            self._fail(_INTERRUPTED)
+            self._owner.fail(_INTERRUPTED)
             raise
 
     def get_combine_input_buffer(
@@ -243,35 +205,30 @@ class Front(MoEEpCommunication, Generic[R]):
         Graphs stay valid, and no other rank can write to them: it gets nothing, is not awaited and
         adds zero. A rank that was left out rejoins by taking part in another recovery.
         """
-        comm = as_comm(comm_backend)
-        vote(comm, "recovering", lambda: self._workspace)
-        assert self._shared is not None
-        self._shared.recover(active_ranks, comm)
-        self._grouped = self._traced_round = None
-        lost = sorted(set(range(self.ep_size)) - set(self._workspace.connected_ranks))
-        gone = [expert for rank in lost for expert in self.placement.experts_of(rank)]
-        if gone and self._warns_of_lost_experts:
+        self._owner.recover(active_ranks, as_comm(comm_backend))
+        self._traced_round = None
+        lost = sorted(set(range(self.ep_size)) - set(self._owner.workspace.connected_ranks))
+        if gone := [expert for rank in lost for expert in self.placement.experts_of(rank)]:
             logger.warning("experts %s are gone with ranks %s: their picks add zero", gone, lost)
 
     def checkpoint_prepare(self) -> None:
         """Free the physical memory and keep the addresses. Collective; only between rounds."""
-        self._workspace.suspend()
+        self._owner.checkpoint_prepare()
 
     def checkpoint_restore(self, comm_backend: CommBackend) -> None:
         """Undo `checkpoint_prepare`. Graphs captured before it replay correctly. Collective."""
-        self._workspace.resume(comm_backend)
+        self._owner.checkpoint_restore(comm_backend)
 
     def check(self) -> None:
-        if self._shared is not None:
-            self._shared.workspace.check()
+        self._owner.check()
 
     def destroy(self) -> None:
-        if self._shared is None:
+        if self._owner.is_destroyed:
             return
-        if getattr(self._workspace.rounds.open, "owner", None) is self._identity:
+        if getattr(self._owner.workspace.rounds.open, "opener", None) is self._identity:
             self._abandon_round()
-        shared, self._shared, self._plans, self._grouped = self._shared, None, {}, None
-        shared.leave()
+        self._plans = {}
+        self._owner.destroy()
 
     # What a backend supplies.
 
@@ -285,20 +242,20 @@ class Front(MoEEpCommunication, Generic[R]):
         """Raise unless this rank can run the backend. The others are told the result."""
 
     @abc.abstractmethod
-    def _join(self, agreement: Agreement) -> Shared[R]:
+    def _join(self, agreement: Agreement) -> WorkspaceOwner[R]:
         """Find or create the workspace, and set `_room`. Collective."""
 
     def _start(self, agreement: Agreement) -> Hashable:
         """Finish creation. Instances that return equal values share their plans. Collective."""
         return self._room
 
-    def _plan_dispatch(self, request: Request) -> DispatchPlan:
-        return DispatchPlan(request.quantized_by_torch(), request.rows)
+    def _plan_dispatch(self, request: Request) -> RoundPlan:
+        return RoundPlan(request.quantized_by_torch(), request.rows)
 
     @abc.abstractmethod
     def _send(
         self,
-        step: Any,
+        round: OpenRound,
         rows: torch.Tensor,
         ids: torch.Tensor,
         weights: torch.Tensor | None,
@@ -310,26 +267,34 @@ class Front(MoEEpCommunication, Generic[R]):
         """Dispatch. If it raises, nothing has happened or the workspace has failed."""
 
     def _plan_combine(
-        self, dispatch: DispatchPlan, partials: torch.Tensor, quantization: Quantization | None
-    ) -> CombinePlan:
+        self,
+        dispatch: RoundPlan,
+        partials: torch.Tensor,
+        quantization: Quantization | None,
+        picks: GroupedPicks | None = None,
+    ) -> ReturnPlan:
         """By default torch quantises the sum, which needs a backend that never splits a call."""
         columns, dtype = partials.shape[-1], partials.dtype
         if quantization is not None:
             columns, dtype = quantization.row_bytes, quantization.values_dtype
-        return CombinePlan((dispatch.request.tokens, columns), dtype, quantization, None)
+        return ReturnPlan((dispatch.request.tokens, columns), dtype, quantization, None)
 
     @abc.abstractmethod
     def _return(
         self,
+        round: OpenRound,
         step: Any,
         partials: torch.Tensor,
         output: torch.Tensor,
-        picks: Picks | None,
+        picks: GroupedPicks | None,
         output_scales: torch.Tensor | None,
         global_scale: GlobalScale,
         wait: bool,
     ) -> None:
         """Combine. If it raises, nothing has happened or the workspace has failed."""
+
+    def _fill_groups(self, groups: Groups) -> None:
+        groups.fill()
 
     def _wait(self) -> None:
         """A backend that cannot split a call has done it all at once."""
@@ -338,44 +303,141 @@ class Front(MoEEpCommunication, Generic[R]):
         raise not_offered(self.backend_name, "active_rank_mask")
 
     def _abandon_round(self) -> None:
-        self._fail("an instance that shares the workspace was destroyed in the middle of a round")
+        self._owner.fail(
+            "an instance that shares the workspace was destroyed in the middle of a round"
+        )
 
     # The rest is the same for all.
 
-    @property
-    def _workspace(self) -> Workspace[R]:
-        if self._shared is None:
-            raise RuntimeError("the backend is destroyed")
-        return self._shared.workspace
-
-    def _fail(self, cause: str) -> None:
-        self._workspace.fail(cause)
-
-    def _dispatch_to_group(
+    def _open(
         self,
-        rows: torch.Tensor,
+        x: torch.Tensor,
         ids: torch.Tensor,
         weights: torch.Tensor | None,
         scale: torch.Tensor | None,
+        stats: torch.Tensor | None,
+        rows: int | None,
+        layout: GroupLayout | None,
         quantize: Any,
         global_scale: GlobalScale,
         wait: bool,
-        options: dict[str, Any],
+        sf_layout: int = _LINEAR,
+        active_rank_mask: torch.Tensor | None = None,
     ) -> MoEEpDispatchResult:
-        options.update(quantize=quantize, global_scale=global_scale, wait=wait)
-        return self.dispatch(rows, ids, weights, hidden_states_scale=scale, **options)
+        """Dispatch. A `layout` is only checked, and kept in the round's plan."""
+        rounds = self._owner.ready()
+        if rounds.open is not None:
+            raise rounds.out_of_order("dispatch")
+        # Values that are equal as keys must be equally valid: 3.0 is no count, and 4 no format.
+        if rows is not None and type(rows) is not int:
+            rows = round_size(self.params, rows)
+        if quantize is not None:
+            quantize = as_quant_format(quantize)
+            check_global_scale(global_scale, self.device)
+        mask = _NO_MASK if active_rank_mask is None else self._mask_bits(active_rank_mask)
+        key = (
+            (x.shape, x.dtype, x.device, ids.shape, ids.dtype, ids.device),
+            weights is not None and (weights.shape, weights.dtype, weights.device),
+            scale is not None and (scale.shape, scale.dtype, scale.device),
+            stats is not None and (stats.shape, stats.dtype, stats.device),
+            layout,
+            (rows, mask, quantize, sf_layout),
+        )
+        plan = self._plans.get(key)
+        if plan is None:
+            if layout is not None:
+                layout = _grouping.checked_layout(layout, x, scale, quantize, self.device)
+            tensors = (x, ids, weights, scale, stats)
+            request = check_dispatch(self.params, self.device, self._room, *tensors, *key[-1])
+            if len(self._plans) >= _CACHED_PLANS:
+                self._plans.clear()
+            plan = self._plans[key] = self._plan_dispatch(request)
+            plan.layout = layout
+        round = OpenRound(self._identity, plan, "" if wait else "dispatch")
+        for tensor in x, weights, scale:
+            if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
+                round.tracked += (tensor,)
+        quantization = plan.request.by_torch
+        if quantization is not None:
+            x, scale = quantization.apply(x.detach(), global_scale)
+        ids = (
+            ids.contiguous()
+            if self._takes_int64_ids
+            else int32_ids(ids, self.params.invalid_expert_id)
+        )
+        try:
+            received = self._send(round, x, ids, weights, scale, stats, global_scale, wait)
+            rounds.open = round
+        except BaseException as error:
+            if not isinstance(error, Exception):  # Such as Ctrl-C, which strikes anywhere.
+                self._owner.fail(_INTERRUPTED)
+            raise
+        if quantization is not None or round.tracked:
+            return self._finish_dispatch(round, received)
+        return received
 
-    def _once_received(self, action: Callable[[], None]) -> None:
-        round = self._workspace.rounds.open
-        if round is not None and round.unfinished:
-            round.after_wait += (action,)
-        else:
-            action()
+    def _dispatch_grouped(
+        self,
+        x: torch.Tensor,
+        ids: torch.Tensor,
+        weights: torch.Tensor | None,
+        scale: torch.Tensor | None,
+        stats: torch.Tensor | None,
+        rows: int | None,
+        layout: GroupLayout,
+        quantize: Any,
+        global_scale: GlobalScale,
+        wait: bool,
+    ) -> MoEEpGroupedResult:
+        if not layout.is_plain:  # As a key, 2.0 would pass for 2.
+            layout = layout.checked()
+        received = self._open(
+            x, ids, weights, scale, stats, rows, layout, quantize, global_scale, wait
+        )
+        groups = self._group(received, None, ids, weights is not None)
+        return _grouping.grouped_result(groups, received, x, scale)
 
-    def _combine_sums(
-        self, sums: torch.Tensor, output: torch.Tensor | None, wait: bool
+    def _group(
+        self,
+        received: MoEEpDispatchResult,
+        layout: GroupLayout | None,
+        ids: torch.Tensor,
+        has_weights: bool,
+    ) -> Groups:
+        """Make the open round a grouped one, by default in its plan's layout."""
+        round = self._owner.workspace.rounds.open
+        assert round is not None
+        layout = layout or round.plan.layout
+        assert layout is not None
+        try:
+            if not (has_weights or self._sums_picks):  # Late weights will be routed by them.
+                ids = ids.clone()
+            groups, round.grouped = _grouping.room_for_groups(layout, received, ids, has_weights)
+            round.once_received(partial(self._fill_groups, groups))
+        except BaseException:
+            self._owner.fail("the rows of a dispatch could not be grouped")
+            raise
+        return groups
+
+    def _combine_grouped(
+        self, y: torch.Tensor, output: torch.Tensor | None, weights: torch.Tensor | None, wait: bool
     ) -> torch.Tensor:
-        return self.combine(sums, output=output, wait=wait)
+        rounds = self._owner.ready()
+        if rounds.open is None or (grouped := rounds.open.grouped) is None:
+            raise _grouping.without_grouped_dispatch()
+        round = rounds.open_round("combine_grouped", self._identity)
+        weights = _grouping.checked_late_weights(self, grouped, y, weights)
+        rows = y if y.dim() == 2 else y.flatten(0, -2)
+        if not self._sums_picks:
+            sums = _grouping.sum_picks_by_torch(self, grouped, rows, weights, output)
+            return self.combine(sums, output=output, wait=wait)
+        picks = GroupedPicks(grouped.picks, weights)
+        key = ("grouped", rows.shape[1], rows.dtype, weights is None)
+        plan = round.plan.combines.get(key)
+        if plan is None:
+            plan = round.plan.combines[key] = self._plan_combine(round.plan, rows, None, picks)
+        combined = self._close(rounds, round, plan, rows, output, picks, None, 1.0, wait)
+        return inference_only(combined, weights)
 
     def _finish_dispatch(
         self, round: OpenRound, received: MoEEpDispatchResult
@@ -385,20 +447,20 @@ class Front(MoEEpCommunication, Generic[R]):
                 invalid_id = self.params.invalid_expert_id
                 received, fill = by_torch.lay_out_scales(received, quantization, invalid_id)
                 if fill is not None:
-                    self._once_received(fill)
+                    round.once_received(fill)
             return _operators.for_inference(received, round.tracked)
         except BaseException:
-            self._fail(_INTERRUPTED)
+            self._owner.fail(_INTERRUPTED)
             raise
 
     def _close(
         self,
         rounds: R,
         round: OpenRound,
-        plan: CombinePlan,
+        plan: ReturnPlan,
         partials: torch.Tensor,
         output: torch.Tensor | None,
-        picks: Picks | None,
+        picks: GroupedPicks | None,
         output_scales: torch.Tensor | None,
         global_scale: GlobalScale,
         wait: bool,
@@ -416,16 +478,21 @@ class Front(MoEEpCommunication, Generic[R]):
                 total = partials.new_empty(len(output), partials.shape[-1])
         has_returned = False
         try:
-            self._return(step, partials, total, picks, output_scales, global_scale, wait)
+            self._return(round, step, partials, total, picks, output_scales, global_scale, wait)
             has_returned = True
             if quantization is not None and output_scales is not None:
                 by_torch.store_quantized(total, quantization, output, output_scales, global_scale)
-            rounds.open, self._grouped = None if wait else round, None
+            rounds.open, round.grouped = None if wait else round, None
             round.unfinished = "combine"
         except BaseException as error:
             if has_returned or not isinstance(error, Exception):
-                self._fail(_INTERRUPTED)
+                self._owner.fail(_INTERRUPTED)
             raise
         if round.tracked or partials.requires_grad or output.requires_grad:
             return inference_only(output, partials, *round.tracked)
         return output
+
+
+def workspace_owner(backend: Backend[R]) -> WorkspaceOwner[R]:
+    """For the parts of this package that are built on a backend. It is no part of the API."""
+    return backend._owner

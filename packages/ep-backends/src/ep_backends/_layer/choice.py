@@ -1,0 +1,58 @@
+"""Which path a layer takes. All ranks take the same."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from mnnvl_memory import CommBackend, NoSharedMemoryError
+
+from .._backends.backend import Backend
+from .._params import BootstrapConfig
+from .._registry import AUTO, backend_named, communication_backend_name
+from . import one_launch
+from .local import LocalExperts
+from .path import LayerPath
+from .portable import PortablePath
+
+logger = logging.getLogger(__name__)
+
+
+class PathChoice:
+    """A layer's `backend` and its `options`."""
+
+    def __init__(self, backend: Any, options: Mapping[str, Any]) -> None:
+        self._backend, self._options = backend, options
+        name = communication_backend_name(backend)
+        self.name = one_launch.NAME if str(name).lower() == one_launch.NAME else name
+        #: Why the layer does not run the one-launch kernel; empty if it does, or can.
+        self.obstacle = ""
+
+    def option(self, name: str) -> Any:
+        config = self._options.get("config", self._backend)
+        return self._options.get(name, getattr(config, name, None))
+
+    def consider(self, local: LocalExperts) -> None:
+        """Find this rank's obstacle. It raises if the backend that was asked for cannot serve."""
+        is_exchange = self.name not in (AUTO, one_launch.NAME)
+        if is_exchange and not issubclass(backend_named(self._backend), Backend):
+            raise ValueError(f"an MoELayer needs one of this package's backends, not {self.name}")
+        self.obstacle = one_launch.obstacle(self.name, self._options, local)
+
+    def create(
+        self, comm: CommBackend, bootstrap: BootstrapConfig, local: LocalExperts
+    ) -> LayerPath:
+        """Collective. `obstacle` is empty on all ranks or on none."""
+        if not self.obstacle:
+            try:
+                return one_launch.OneLaunchPath(comm, local, self._options)
+            except NoSharedMemoryError as refusal:
+                if self.name != AUTO:
+                    raise
+                self.obstacle = str(refusal)
+        logger.debug("the layer does not take one launch: %s", self.obstacle)
+        # Only layers share its workspace, since they must know of every change to its ranks.
+        name = f"MoELayer {self.option('workspace_name') or ''}".rstrip()
+        options = {**self._options, "comm_backend": comm, "workspace_name": name}
+        return PortablePath(comm, bootstrap, local, self._backend, options)
