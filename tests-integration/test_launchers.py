@@ -14,10 +14,13 @@ RANKS = 2
 HERE = Path(__file__).parent
 LAUNCHERS = ["torchrun", "mpiexec"]
 
-pytestmark = pytest.mark.skipif(
-    bool({"RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK"} & set(os.environ)),
-    reason="a launcher has started this process already",
-)
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(
+        bool({"RANK", "PMI_RANK", "OMPI_COMM_WORLD_RANK"} & set(os.environ)),
+        reason="a launcher has started this process already",
+    ),
+]
 
 
 def launch(launcher, module, *arguments):

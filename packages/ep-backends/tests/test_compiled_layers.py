@@ -99,6 +99,7 @@ def echoes(first, second, rows, ids, most):
     return rows
 
 
+@pytest.mark.slow
 def test_inductor_keeps_every_round_in_order():
     def check(context):
         backends = [create(context, workspace_name=name) for name in "ab"]
@@ -111,6 +112,7 @@ def test_inductor_keeps_every_round_in_order():
     on_one_rank(check)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", BACKENDS[1:])
 def test_the_other_backends_compile(name):
     run_ranks(_compare_model, 1, name, "aot_eager", device="cpu")
@@ -167,6 +169,7 @@ def test_opcheck(variant, device):
     on_one_rank(check, device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("room", [{"rows_per_expert": 8}, {"max_rows": 20}], ids=str)
 @pytest.mark.parametrize("waits", [True, False])
 def test_grouped_rounds_compile_with_every_option(room, waits):
@@ -202,6 +205,7 @@ def same_tensors(left, right):
         assert torch.equal(ours.float(), theirs.float())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("quantize", "layout"),
     [
@@ -280,6 +284,7 @@ def test_layers_with_an_instance_each_share_one_graph_and_need_no_gradient():
     on_one_rank(check)
 
 
+@pytest.mark.slow
 def test_split_and_masked_rounds_run_between_graphs():
     def check(context):
         backend = create(context, enable_rank_mask=True)

@@ -32,7 +32,9 @@ CHANGING_ROUNDS = [
 
 
 @every(PEER_MEMORY)
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.quick), 4, 8])
+@pytest.mark.parametrize(
+    "ranks", [pytest.param(2, marks=pytest.mark.quick), 4, pytest.param(8, marks=pytest.mark.slow)]
+)
 def test_changing_rounds_with_late_ranks(variant, device, ranks):
     for pdl in (True, False) if device == "cuda" else (True,):
         used = conform(variant, device, ranks, CHANGING_ROUNDS, graph=True, enable_pdl=pdl)
@@ -306,6 +308,7 @@ def scenarios(draw):
     return ranks, experts, draw(st.lists(round, min_size=2, max_size=5))
 
 
+@pytest.mark.slow
 @every(on("cpu", "auto") + on("cuda", "mixed"))
 @settings(
     max_examples=25,

@@ -15,7 +15,7 @@ from mnnvl_memory.timing import capture_graph
 
 BF16 = torch.bfloat16
 MOST = 12
-RANKS = pytest.mark.parametrize("ranks", [2, 4, 8])
+RANKS = pytest.mark.parametrize("ranks", [2, 4, pytest.param(8, marks=pytest.mark.slow)])
 
 
 @pytest.fixture(autouse=True)

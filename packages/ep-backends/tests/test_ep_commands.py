@@ -62,6 +62,7 @@ def test_the_demo_prints_its_path_traffic_and_error(command, tmp_path):
     assert not plot or f"{after}× the mean" in plot[1].read_text()
 
 
+@pytest.mark.slow
 def test_the_demo_generates_with_a_model_folder_and_fewer_prompts_than_ranks(command, tmp_path):
     transformers = pytest.importorskip("transformers")
     tokenizers = pytest.importorskip("tokenizers")
@@ -240,6 +241,7 @@ def against(command, monkeypatch):
     return run
 
 
+@pytest.mark.slow
 def test_against_writes_one_table_plot_and_json(against, command, tmp_path):
     pytest.importorskip("matplotlib")
     saved, plot = tmp_path / "result.json", tmp_path / "result.svg"
@@ -259,6 +261,7 @@ def test_against_writes_one_table_plot_and_json(against, command, tmp_path):
     assert command("show", saved) == (0, output, "")
 
 
+@pytest.mark.slow
 def test_against_gives_no_time_to_a_wrong_answer(against):
     status, output, _ = against("--backend=nvlink_two_sided", fault="wrong")
     assert status == 0
@@ -267,6 +270,7 @@ def test_against_gives_no_time_to_a_wrong_answer(against):
     assert re.search(r"│ +9 │.*│ +- │.*×\) │", output)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("option", "fault", "reason"),
     [

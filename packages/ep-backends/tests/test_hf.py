@@ -219,6 +219,7 @@ def logits_over_a_process_group(context):
     return names
 
 
+@pytest.mark.slow
 def test_processes_give_the_unsharded_logits(device):
     names = run_ranks(logits_over_a_process_group, 2, mode="processes", device=device)
     assert names == [["nvlink_one_sided"] * 2 + ["torch_distributed"] * 2] * 2

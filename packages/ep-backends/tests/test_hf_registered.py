@@ -65,6 +65,7 @@ def on_four_ranks(context, folder):
     return [it.backend_name for it in sharded.backends]
 
 
+@pytest.mark.slow
 def test_transformers_loads_each_ranks_experts_and_runs_them_on_us(tmp_path):
     pytest.importorskip(INTERFACE)
     if torch.cuda.is_available():

@@ -218,6 +218,7 @@ def _lose_and_replace(context, folder, victim, phase, moment):
     return noticed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trial", range(KILLS))
 def test_a_process_is_killed_at_a_random_moment_and_replaced(trial, tmp_path):
     draw = random.Random(trial)

@@ -226,7 +226,9 @@ def test_an_inference_tensor_can_be_the_output_outside_inference_mode(variant, d
 
 
 @every(SHARING + on("cpu", "torch_distributed"))
-@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+@pytest.mark.parametrize(
+    "compiled", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"]
+)
 def test_backward_raises_wherever_a_gradient_would_have_to_cross(variant, device, compiled):
     def plain(backend, x, ids, weights, expert):
         got = backend.dispatch(x, ids, weights)

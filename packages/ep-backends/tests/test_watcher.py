@@ -60,6 +60,7 @@ def test_the_log_names_the_rank_that_stopped_once(variant, device, caplog):
         assert record.created - began < TIMEOUT_SEC + 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("on_fault", "status"), [("Exit", 70), ("", 0)])
 def test_exit_ends_a_process_that_swallowed_the_error(device, on_fault, status):
     result = subprocess.run(
