@@ -276,7 +276,8 @@ def fuzz(session: nox.Session) -> None:
     for name, default in {"MNNVL_TEST_SEQUENCES": "1000", "MNNVL_TEST_KILLS": "20"}.items():
         session.env[name] = os.environ.get(name, default)
     kills = "packages/ep-backends/tests/test_layer_recovery.py"
-    pytest(session, "fuzz", "--timeout=7200", "tests-integration/test_random_lives.py", kills)
+    sequences = (f"tests-integration/test_random_{it}.py" for it in ("lives", "layers"))
+    pytest(session, "fuzz", "--timeout=7200", *sequences, kills)
 
 
 @nox.session(requires=["libraries", "compilers"], default=False)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from mnnvl_memory.modes import own_arithmetic
 from mnnvl_memory.operators import inference_only
 from moe_a2a import grouping
 from moe_a2a.grouping import GroupLayout, Groups
@@ -93,7 +94,8 @@ def sum_picks_by_torch(
         weights = backend.dispatch(
             nothing, round.ids, weights, runtime_max_tokens_per_rank=round.rows
         ).topk_weights
-    return grouping.sum_picks(rows, round.picks, weights)
+    with own_arithmetic(backend.device):
+        return grouping.sum_picks(rows, round.picks, weights)
 
 
 def without_grouped_dispatch() -> RuntimeError:

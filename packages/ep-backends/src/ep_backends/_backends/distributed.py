@@ -17,6 +17,7 @@ import torch.distributed as dist
 from mnnvl_memory import CommBackend, PeerMismatchError
 from mnnvl_memory.comm import process_group_of
 from mnnvl_memory.faults import FaultMonitor, resolve_timeout
+from mnnvl_memory.modes import own_arithmetic
 from mnnvl_memory.votes import allgather
 from mnnvl_memory.wire import Wire
 from mnnvl_memory.workspace import Workspace
@@ -199,7 +200,8 @@ class TorchDistributedAlltoAll(Backend[_GroupRounds]):
             self._agree("combine", {"expert_output": _kind_of(partials)})
             returned = wire.all_to_all(outgoing, routes.received_counts, routes.sent_counts)
             by_rank = (it.split(routes.sent_counts) for it in (routes.sent_tokens, returned))
-            with torch.inference_mode():  # There any output can be written, as by a kernel.
+            # In inference mode any output can be written, as by a kernel.
+            with torch.inference_mode(), own_arithmetic(self.device):
                 for tokens, partial in zip(*by_rank, strict=True):
                     total[tokens] += partial  # Not index_add_, whose atomics flush subnormals.
                 output.copy_(total)

@@ -22,6 +22,7 @@ import torch
 from mnnvl_memory import formats
 from mnnvl_memory.faults import Fault
 from mnnvl_memory.host_signals import HostSignals
+from mnnvl_memory.modes import own_arithmetic
 
 from .. import grouping
 from .._placement import ExpertPlacement
@@ -36,6 +37,7 @@ from ._shapes import ALL_RANKS, CombineShape, DispatchShape, LowPrecision, signa
 
 _DISPATCH, _COMBINE = range(2)
 _VALUES_PER_SCALE = 256
+_CPU = torch.device("cpu")
 
 
 class HostRank:
@@ -91,7 +93,7 @@ class HostRank:
     def step(self, phase: int, round: int) -> Iterator[None]:
         """In inference mode any tensor can be written, as a kernel would write it."""
         all_or_failed = self.memory.monitor.all_or_failed(phase, round)
-        with all_or_failed, torch.inference_mode(), torch.device("cpu"):
+        with all_or_failed, torch.inference_mode(), _CPU, own_arithmetic(_CPU):
             yield
 
     @property

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from mnnvl_memory.faults import FaultMonitor
+from mnnvl_memory.modes import own_arithmetic
 
 from ..tensors import MAX_TOP_K, SUMMABLE_DTYPES, check_device, check_output, check_rows
 from ._cuda import CudaTransport
@@ -245,7 +246,7 @@ class FifoWorkspace:
             if self.device.type == "cuda":
                 yield
             else:
-                with torch.inference_mode():
+                with torch.inference_mode(), own_arithmetic(self.device):
                     yield
 
     def _check_apart(self, output: torch.Tensor) -> None:
