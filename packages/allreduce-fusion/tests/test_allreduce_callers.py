@@ -11,7 +11,7 @@ from allreduce_fusion import MNNVLAllreduceFusionStrategy as Strategy
 from allreduce_fusion import MNNVLQuantType, allreduce_fusion
 from allreduce_fusion._cli.cases import POISON, Case
 from allreduce_fusion._cli.conformance import warm_allocator
-from allreduce_fusion._ops import mnnvl_fronts
+from allreduce_fusion._flashinfer import mnnvl
 from allreduce_fusion._ops.patterns import PATTERN_NAMES
 from mnnvl_memory import Mapping, formats
 from mnnvl_memory.local import run_ranks
@@ -303,6 +303,6 @@ def test_the_factory_gives_its_backends_class(backend, kind):
 
 
 def test_mpi_barrier_waits_on_the_mpi_communicator():
-    with mock.patch.object(mnnvl_fronts, "MPIBackend") as backend:
+    with mock.patch.object(mnnvl, "MPIBackend") as backend:
         fusion.mpi_barrier()
     backend().barrier.assert_called_once_with()

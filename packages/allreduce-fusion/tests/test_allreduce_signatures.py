@@ -52,7 +52,7 @@ def launches(workspace, monkeypatch):
     monkeypatch.setattr(kernel, "current_stream_handle", lambda _: 0)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
     life = workspace._life
-    life._rounds = kernel.KernelChannel(life._memory, workspace._geometry, life.rounds.monitor)
+    life._rounds = kernel.KernelChannel(life._memory, workspace._spec, life.rounds.monitor)
     return launched
 
 

@@ -3,6 +3,22 @@
 A token's result has the same bits on every rank, in any batch and with any strategy.
 """
 
+from ._create import create_allreduce_fusion_workspace
+from ._flashinfer.mnnvl import (
+    mpi_barrier,
+    trtllm_mnnvl_allreduce,
+    trtllm_mnnvl_fused_allreduce_add_rmsnorm,
+    trtllm_mnnvl_fused_allreduce_add_rmsnorm_quant,
+)
+from ._flashinfer.trtllm import (
+    compute_fp4_swizzled_layout_sf_size,
+    trtllm_allreduce_fusion,
+    trtllm_create_ipc_workspace_for_all_reduce_fusion,
+    trtllm_destroy_ipc_workspace_for_all_reduce_fusion,
+    trtllm_moe_allreduce_fusion,
+    trtllm_moe_finalize_allreduce_fusion,
+)
+from ._flashinfer.workspaces import MNNVLAllReduceFusionWorkspace, TRTLLMAllReduceFusionWorkspace
 from ._ops import operator as _operator  # noqa: F401  (It registers itself with torch.)
 from ._ops.all_gather import (
     AllGatherDualNormWorkspace,
@@ -15,12 +31,6 @@ from ._ops.all_gather import (
 )
 from ._ops.all_reduce import allreduce_fusion
 from ._ops.by_token import all_gather, reduce_scatter
-from ._ops.mnnvl_fronts import (
-    mpi_barrier,
-    trtllm_mnnvl_allreduce,
-    trtllm_mnnvl_fused_allreduce_add_rmsnorm,
-    trtllm_mnnvl_fused_allreduce_add_rmsnorm_quant,
-)
 from ._ops.moe_finalize import (
     MoEFinalizeAllReduceWorkspace,
     moe_finalize_rmsnorm_allreduce,
@@ -32,20 +42,7 @@ from ._ops.patterns import (
     MNNVLQuantType,
     QuantizationSFLayout,
 )
-from ._ops.trtllm_fronts import (
-    compute_fp4_swizzled_layout_sf_size,
-    trtllm_allreduce_fusion,
-    trtllm_create_ipc_workspace_for_all_reduce_fusion,
-    trtllm_destroy_ipc_workspace_for_all_reduce_fusion,
-    trtllm_moe_allreduce_fusion,
-    trtllm_moe_finalize_allreduce_fusion,
-)
-from ._workspace import (
-    AllReduceFusionWorkspace,
-    MNNVLAllReduceFusionWorkspace,
-    TRTLLMAllReduceFusionWorkspace,
-    create_allreduce_fusion_workspace,
-)
+from ._workspace import AllReduceFusionWorkspace
 
 __all__ = [
     "AllGatherDualNormWorkspace",

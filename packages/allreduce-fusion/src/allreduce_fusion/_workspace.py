@@ -9,7 +9,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-import mnnvl_memory
 from mnnvl_memory import CommBackend, all_ranks_agree
 from mnnvl_memory.comm import resolve_comm
 from mnnvl_memory.devices import DeviceLike, resolve_device
@@ -19,18 +18,18 @@ from mnnvl_memory.settings import NUM_SMS, choice, flag, whole_number
 from mnnvl_memory.votes import require_equal, require_same_layout, vote
 
 from ._channels.base import Channel
-from ._channels.choose import BACKENDS, Request, open_channel
+from ._channels.choose import BACKENDS, ChannelRequest, open_channel
 from ._channels.distributed import DistributedChannel
 from ._channels.kernel import KernelChannel
 from ._ops.patterns import MNNVLAllreduceFusionStrategy, as_use_oneshot, read_use_oneshot
 from ._round import plan
 from ._round.abi import Transport
-from ._round.plan import MAX_RANKS, MAX_ROWS, Geometry, choose_transport, row_vectors
+from ._round.plan import MAX_RANKS, MAX_ROWS, ChannelSpec, choose_transport, row_vectors
 
-W = TypeVar("W", bound="Workspace")
+W = TypeVar("W", bound="CollectiveWorkspace")
 
 
-class Settings(NamedTuple):
+class WorkspaceArguments(NamedTuple):
     """The arguments that every kind of workspace takes, as its caller gave them."""
 
     world_size: int | None
@@ -43,7 +42,9 @@ class Settings(NamedTuple):
     num_sms: int | None
     in_switch_reduction: bool = False
 
-    def checked(self, comm: CommBackend, size_buffer: Callable[[int], int], sums: int) -> Request:
+    def checked(
+        self, comm: CommBackend, size_buffer: Callable[[int], int], sums: int
+    ) -> ChannelRequest:
         ranks, rank = comm.Get_size(), comm.Get_rank()
         if self.world_size not in (None, ranks) or self.rank not in (None, rank):
             raise ValueError(
@@ -58,12 +59,12 @@ class Settings(NamedTuple):
         sms = self.num_sms
         sms = NUM_SMS.read() if sms is None else whole_number("num_sms", sms, 1, 1 << 16)
         timeout_sec = resolve_timeout(self.timeout_sec)
-        geometry = Geometry(ranks, size_buffer(ranks), in_switch=in_switch, tables=sums)
+        spec = ChannelSpec(ranks, size_buffer(ranks), in_switch=in_switch, tables=sums)
         device = resolve_device(self.device)
-        return Request(comm, self.group, backend, device, geometry, timeout_sec, sms)
+        return ChannelRequest(comm, self.group, backend, device, spec, timeout_sec, sms)
 
 
-class Workspace:
+class CollectiveWorkspace:
     """What all workspaces share. Creation is collective, and succeeds on all ranks or on none.
 
     Every rank makes the same calls on a workspace in the same order, from one thread at a time.
@@ -71,7 +72,7 @@ class Workspace:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: WorkspaceArguments,
         shape: Mapping[str, object],
         size_buffer: Callable[[int], int],
         *,
@@ -91,14 +92,14 @@ class Workspace:
             "backend": request.backend,
             "device type": request.device.type,
             "num_sms": request.num_sms,
-            "in_switch_reduction": request.geometry.in_switch,
+            "in_switch_reduction": request.spec.in_switch,
         }
         # 4 and numpy's 4 are equal, and their texts are not.
         plain = {name: int(it) if isinstance(it, np.integer) else it for name, it in shape.items()}
         require_equal(comm, "the workspace", {**common, **plain})
         self._life = open_channel(request)
         channel = self._life.rounds
-        self._geometry = channel.geometry
+        self._spec = channel.spec
         self._asked_backend = request.backend
         self._is_distributed = isinstance(channel, DistributedChannel)
         self._multicast_ptr = 0
@@ -166,7 +167,7 @@ def channel_of(workspace: W, kind: type[W]) -> Channel:
     return workspace._life.ready()
 
 
-class AllReduceFusionWorkspace(Workspace):
+class AllReduceFusionWorkspace(CollectiveWorkspace):
     """The workspace of `allreduce_fusion`, `reduce_scatter` and `all_gather`.
 
     `create_allreduce_fusion_workspace` makes one.
@@ -174,7 +175,7 @@ class AllReduceFusionWorkspace(Workspace):
 
     def __init__(
         self,
-        settings: Settings,
+        settings: WorkspaceArguments,
         shape: Mapping[str, object],
         size_buffer: Callable[[int], int],
         *,
@@ -193,7 +194,7 @@ class AllReduceFusionWorkspace(Workspace):
     @property
     def batch_invariant(self) -> bool:
         """False only if in-switch reduction is in use."""
-        return not self._geometry.in_switch
+        return not self._spec.in_switch
 
     def is_buffer_size_sufficient(
         self,
@@ -211,7 +212,7 @@ class AllReduceFusionWorkspace(Workspace):
         use_oneshot = read_use_oneshot(use_oneshot)
         try:
             vectors = row_vectors(hidden_dim, dtype)
-            choose_transport(self._geometry, num_tokens, vectors, use_oneshot)
+            choose_transport(self._spec, num_tokens, vectors, use_oneshot)
         except ValueError:
             return False
         return tp_size == self.world_size
@@ -221,99 +222,12 @@ class AllReduceFusionWorkspace(Workspace):
     ) -> MNNVLAllreduceFusionStrategy:
         """The strategy that a call of this shape takes by default."""
         vectors = row_vectors(hidden_dim, dtype)
-        if choose_transport(self._geometry, num_tokens, vectors, None) == Transport.ONE_SHOT:
+        if choose_transport(self._spec, num_tokens, vectors, None) == Transport.ONE_SHOT:
             return MNNVLAllreduceFusionStrategy.ONESHOT
         return MNNVLAllreduceFusionStrategy.TWOSHOT
 
 
-class TRTLLMAllReduceFusionWorkspace(AllReduceFusionWorkspace):
-    """The "trtllm" backend. Created like this, it has room for one-shot at every size."""
-
-    def __init__(
-        self,
-        tp_size: int,
-        tp_rank: int,
-        max_token_num: int,
-        hidden_dim: int,
-        dtype: torch.dtype = torch.float16,
-        comm_backend: CommBackend | None = None,
-        group: dist.ProcessGroup | None = None,
-        *,
-        device: DeviceLike = None,
-        timeout_sec: float | None = None,
-        num_sms: int | None = None,
-    ) -> None:
-        ranks = (tp_size, tp_rank, group, comm_backend)
-        shape = _shape(max_token_num, hidden_dim, dtype, force_oneshot_support=True)
-        settings = Settings(*ranks, "trtllm", device, timeout_sec, num_sms)
-        super().__init__(settings, shape, lambda ranks: _buffer_bytes(ranks, shape))
-
-    @property
-    def workspace_tensor(self) -> torch.Tensor:
-        """The `workspace_ptrs` of the `trtllm_*` functions: a handle that keeps this alive."""
-        handle: Any = self._handle.clone()
-        handle.owner = self
-        return handle  # type: ignore[no-any-return]
-
-
-class MNNVLAllReduceFusionWorkspace(AllReduceFusionWorkspace):
-    """The "mnnvl" backend, over `mapping`'s tensor-parallel group, which `comm_backend` holds.
-
-    `buffer_size_in_bytes` takes the place of the shape and dtype.
-    """
-
-    def __init__(
-        self,
-        mapping: mnnvl_memory.Mapping,
-        max_num_tokens: int | None = None,
-        hidden_dim: int | None = None,
-        dtype: torch.dtype | None = None,
-        buffer_size_in_bytes: int | None = None,
-        comm_backend: CommBackend | None = None,
-        *,
-        device: DeviceLike = None,
-        timeout_sec: float | None = None,
-        num_sms: int | None = None,
-    ) -> None:
-        def size_buffer(ranks: int) -> int:
-            if buffer_size_in_bytes is None:
-                return _buffer_bytes(ranks, shape)
-            return whole_number("buffer_size_in_bytes", buffer_size_in_bytes, 1, 1 << 48)
-
-        shape = _shape(max_num_tokens, hidden_dim, dtype)
-        shape["buffer_size_in_bytes"] = buffer_size_in_bytes
-        ranks = (mapping.tp_size, mapping.tp_rank, None, comm_backend)
-        settings = Settings(*ranks, "mnnvl", device, timeout_sec, num_sms)
-        super().__init__(settings, shape, size_buffer)
-
-    @property
-    def buffer_size_bytes(self) -> int:
-        """The room that one round has."""
-        return self._geometry.buffer_bytes
-
-    @staticmethod
-    def get_required_buffer_size_bytes(
-        tp_size: int,
-        num_tokens: int,
-        hidden_dim: int,
-        dtype: torch.dtype,
-        strategy: MNNVLAllreduceFusionStrategy = MNNVLAllreduceFusionStrategy.AUTO,
-    ) -> int:
-        """The `buffer_size_in_bytes` that a call of this shape needs."""
-        vectors = row_vectors(hidden_dim, dtype)
-        transport = plan.preferred_transport(tp_size, num_tokens, vectors)
-        if (one_shot := as_use_oneshot(strategy)) is not None:
-            transport = Transport.ONE_SHOT if one_shot else Transport.TWO_SHOT
-        return plan.bytes_needed(transport, tp_size, num_tokens, vectors)
-
-
-_CLASS_OF_BACKEND: dict[str, type[AllReduceFusionWorkspace]] = {
-    "trtllm": TRTLLMAllReduceFusionWorkspace,
-    "mnnvl": MNNVLAllReduceFusionWorkspace,
-}
-
-
-def _shape(
+def all_reduce_shape(
     max_token_num: int | None,
     hidden_dim: int | None,
     dtype: torch.dtype | None,
@@ -329,61 +243,10 @@ def _shape(
     }
 
 
-def _buffer_bytes(ranks: int, shape: Mapping[str, Any]) -> int:
+def buffer_bytes_for(ranks: int, shape: Mapping[str, Any]) -> int:
     rows = whole_number("max_token_num", shape["max_token_num"], 1, MAX_ROWS)
     hidden = whole_number("hidden_dim", shape["hidden_dim"], 1, 1 << 31)
     vectors = row_vectors(hidden, shape["dtype"])
     if shape["use_fp32_lamport"]:
         vectors = row_vectors(hidden, torch.float32)
     return plan.all_reduce_buffer_bytes(ranks, rows, vectors, shape["force_oneshot_support"])
-
-
-def create_allreduce_fusion_workspace(
-    backend: str = "auto",
-    world_size: int | None = None,
-    rank: int | None = None,
-    max_token_num: int | None = None,
-    hidden_dim: int | None = None,
-    dtype: torch.dtype | None = None,
-    gpus_per_node: int | None = None,
-    comm_backend: CommBackend | None = None,
-    force_oneshot_support: bool = False,
-    group: dist.ProcessGroup | None = None,
-    *,
-    topology: str | None = None,
-    process_group: dist.ProcessGroup | None = None,
-    use_fp32_lamport: bool = False,
-    device: DeviceLike = None,
-    timeout_sec: float | None = None,
-    num_sms: int | None = None,
-    in_switch_reduction: bool = False,
-) -> AllReduceFusionWorkspace:
-    """A workspace for up to `max_token_num` rows of `hidden_dim` × `dtype`. Collective.
-
-    `backend` is "trtllm" (peer memory), "mnnvl" (multicast, else peer memory), "torch_distributed",
-    or "auto": the first of multicast, peer memory and torch.distributed that works on every rank.
-    `workspace.backend` says which runs. The ranks are those of `comm_backend`, else of `group`,
-    else of the launcher.
-
-    `force_oneshot_support` makes room for one-shot at every size, and `use_fp32_lamport` for FP32
-    rows. `gpus_per_node` and `topology` are only checked: set-up finds out both by itself.
-    `in_switch_reduction` lets the switch add two-shot rounds, and gives up batch invariance.
-    """
-    shape = _shape(max_token_num, hidden_dim, dtype, force_oneshot_support, use_fp32_lamport)
-
-    def size_buffer(ranks: int) -> int:
-        if group is not None and process_group is not None and group is not process_group:
-            raise ValueError("pass group or process_group, not both")
-        if topology not in (None, "single_node", "multi_node"):
-            raise ValueError(f"topology must be 'single_node' or 'multi_node', not {topology!r}")
-        if gpus_per_node is not None:
-            whole_number("gpus_per_node", gpus_per_node, 1, 1 << 16)
-        return _buffer_bytes(ranks, shape)
-
-    ranks = (world_size, rank, process_group if group is None else group, comm_backend)
-    settings = Settings(*ranks, backend, device, timeout_sec, num_sms, in_switch_reduction)
-    workspace = AllReduceFusionWorkspace(settings, shape, size_buffer)
-    # FlashInfer's callers expect their backend's class, and which that is may be known only now.
-    name = workspace.backend if workspace._asked_backend == "auto" else workspace._asked_backend
-    workspace.__class__ = _CLASS_OF_BACKEND.get(name, AllReduceFusionWorkspace)
-    return workspace

@@ -14,7 +14,7 @@ from mnnvl_memory.faults import FaultMonitor
 from .._round.abi import DTYPES, Plan, Transport
 from .._round.epilogues import Epilogue
 from .._round.maths import sum_in_order
-from .._round.plan import Geometry, share_of, share_size
+from .._round.plan import ChannelSpec, share_of, share_size
 from .._round.sources import Source
 
 FIRST_ROUND = 1
@@ -24,10 +24,10 @@ HANDSHAKE = 0
 class Channel(abc.ABC):
     """One rank's end. It is the `Rounds` of a `mnnvl_memory.workspace.Workspace`."""
 
-    def __init__(self, geometry: Geometry, monitor: FaultMonitor) -> None:
-        self.geometry = geometry
+    def __init__(self, spec: ChannelSpec, monitor: FaultMonitor) -> None:
+        self.spec = spec
         self.monitor = monitor
-        self.active_ranks = range(geometry.ranks)
+        self.active_ranks = range(spec.ranks)
 
     @abc.abstractmethod
     def run(

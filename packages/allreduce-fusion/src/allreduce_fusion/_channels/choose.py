@@ -25,7 +25,7 @@ from mnnvl_memory.workspace import Workspace
 
 from .._round.abi import PHASES, Transport
 from .._round.epilogues import Store
-from .._round.plan import Geometry, Layout, bytes_needed, make_plan
+from .._round.plan import ChannelLayout, ChannelSpec, bytes_needed, make_plan
 from .._round.sources import Rows
 from .base import Channel
 from .distributed import DistributedChannel
@@ -38,17 +38,17 @@ BACKENDS = ("auto", "mnnvl", "trtllm", "torch_distributed")
 _PROOF_TIMEOUT_SEC = 10.0
 
 
-class Request(NamedTuple):
+class ChannelRequest(NamedTuple):
     comm: CommBackend
     group: dist.ProcessGroup | None
     backend: str
     device: torch.device
-    geometry: Geometry
+    spec: ChannelSpec
     timeout_sec: float
     num_sms: int | None
 
 
-def open_channel(request: Request) -> Workspace[Channel]:
+def open_channel(request: ChannelRequest) -> Workspace[Channel]:
     if request.backend == "torch_distributed":
         return _open_distributed(request, "it was asked for")
     try:
@@ -65,7 +65,7 @@ def open_channel(request: Request) -> Workspace[Channel]:
         except SetupError as refusal:
             if refusal.rank_lost:
                 raise
-            if request.backend == "mnnvl" or request.geometry.in_switch:
+            if request.backend == "mnnvl" or request.spec.in_switch:
                 _warn(request, "using peer memory without multicast: %s", refusal)
             else:
                 logger.debug("using peer memory without multicast: %s", refusal)
@@ -74,12 +74,12 @@ def open_channel(request: Request) -> Workspace[Channel]:
     return _open_host(request, peers)
 
 
-def _warn(request: Request, message: str, cause: Exception) -> None:
+def _warn(request: ChannelRequest, message: str, cause: Exception) -> None:
     if request.comm.Get_rank() == 0:
         logger.warning(message, cause)
 
 
-def _monitor(request: Request) -> FaultMonitor:
+def _monitor(request: ChannelRequest) -> FaultMonitor:
     must_match = "the token count, hidden size, dtype and strategy"
     rank = request.comm.Get_rank()
     return FaultMonitor(
@@ -87,7 +87,7 @@ def _monitor(request: Request) -> FaultMonitor:
     )
 
 
-def _open_distributed(request: Request, reason: str) -> Workspace[Channel]:
+def _open_distributed(request: ChannelRequest, reason: str) -> Workspace[Channel]:
     def find_group() -> dist.ProcessGroup:
         group = request.group or process_group_of(request.comm)
         if group is None:
@@ -97,31 +97,31 @@ def _open_distributed(request: Request, reason: str) -> Workspace[Channel]:
         return group
 
     group = vote(request.comm, "choosing a process group", find_group)
-    geometry = request.geometry._replace(in_switch=False)
-    return Workspace(
-        request.comm, None, lambda: DistributedChannel(geometry, _monitor(request), group)
-    )
+    spec = request.spec._replace(in_switch=False)
+    return Workspace(request.comm, None, lambda: DistributedChannel(spec, _monitor(request), group))
 
 
-def _open_host(request: Request, peers: PeerGroup) -> Workspace[Channel]:
-    geometry = request.geometry._replace(in_switch=False)
-    memory = PeerMemory(peers, sum(HostChannel.sizes(geometry)))
-    return Workspace(request.comm, memory, lambda: HostChannel(memory, geometry, _monitor(request)))
+def _open_host(request: ChannelRequest, peers: PeerGroup) -> Workspace[Channel]:
+    spec = request.spec._replace(in_switch=False)
+    memory = PeerMemory(peers, sum(HostChannel.sizes(spec)))
+    return Workspace(request.comm, memory, lambda: HostChannel(memory, spec, _monitor(request)))
 
 
-def _open_kernels(request: Request, peers: PeerGroup, *, multicast: bool) -> Workspace[Channel]:
+def _open_kernels(
+    request: ChannelRequest, peers: PeerGroup, *, multicast: bool
+) -> Workspace[Channel]:
     comm, device = request.comm, request.device
     if device.type != "cuda":
         raise SetupError("CPU ranks have no multicast")
     sms = min(gather(comm, "counting SMs", lambda: available_sms(device)))
-    geometry = request.geometry._replace(
+    spec = request.spec._replace(
         sms=min(sms, request.num_sms or sms),
         multicast=multicast,
-        in_switch=multicast and request.geometry.in_switch,
+        in_switch=multicast and request.spec.in_switch,
     )
-    memory = (MulticastMemory if multicast else PeerMemory)(peers, Layout.of(geometry).size)
+    memory = (MulticastMemory if multicast else PeerMemory)(peers, ChannelLayout.of(spec).size)
     workspace = Workspace[Channel](
-        comm, memory, lambda: KernelChannel(memory, geometry, _monitor(request))
+        comm, memory, lambda: KernelChannel(memory, spec, _monitor(request))
     )
     if multicast:
         try:
@@ -134,12 +134,12 @@ def _open_kernels(request: Request, peers: PeerGroup, *, multicast: bool) -> Wor
 
 def _prove_multicast(comm: CommBackend, channel: KernelChannel, device: torch.device) -> None:
     """Run every transport that fits once, on rows whose result is known."""
-    geometry, dtype = channel.geometry, torch.bfloat16
-    ranks, rank = geometry.ranks, comm.Get_rank()
+    spec, dtype = channel.spec, torch.bfloat16
+    ranks, rank = spec.ranks, comm.Get_rank()
     # Whole numbers whose sums are exact in BF16, and differ for neighbouring ranks and columns.
     rows = ((torch.arange(ranks)[:, None] + torch.arange(8)) % 3 + 1).to("cpu", dtype)
     reduced, gathered = rows.sum(0), rows.flatten()
-    two_shot = Transport.IN_SWITCH if geometry.in_switch else Transport.TWO_SHOT
+    two_shot = Transport.IN_SWITCH if spec.in_switch else Transport.TWO_SHOT
     trials = {Transport.ONE_SHOT: reduced, two_shot: reduced, Transport.ALL_GATHER: gathered}
 
     def allocate() -> tuple[torch.Tensor, torch.Tensor]:
@@ -148,7 +148,7 @@ def _prove_multicast(comm: CommBackend, channel: KernelChannel, device: torch.de
     own, output = vote(comm, "preparing to try multicast", allocate)
 
     def attempt(transport: Transport, expected: torch.Tensor) -> None:
-        plan = make_plan(geometry, transport, 1, expected.numel(), dtype)
+        plan = make_plan(spec, transport, 1, expected.numel(), dtype)
         channel.run(plan, Rows(own), Store(output), False, True)
         torch.cuda.current_stream(device).synchronize()
         channel.monitor.check()
@@ -159,6 +159,6 @@ def _prove_multicast(comm: CommBackend, channel: KernelChannel, device: torch.de
     view.watchdog.timeout_ns = view.watchdog.warn_ns = int(_PROOF_TIMEOUT_SEC * 1e9)
     with channel.monitor.trial():
         for transport, expected in trials.items():
-            if bytes_needed(transport, ranks, 1, expected.numel() // 8) <= geometry.buffer_bytes:
+            if bytes_needed(transport, ranks, 1, expected.numel() // 8) <= spec.buffer_bytes:
                 vote(comm, "trying multicast", functools.partial(attempt, transport, expected))
     view.watchdog = channel.monitor.watchdog

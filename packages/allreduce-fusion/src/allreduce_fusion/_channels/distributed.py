@@ -13,14 +13,14 @@ from mnnvl_memory.faults import FaultMonitor
 
 from .._round.abi import Plan
 from .._round.epilogues import Epilogue
-from .._round.plan import Geometry
+from .._round.plan import ChannelSpec
 from .._round.sources import Source
 from .base import FIRST_ROUND, HANDSHAKE, Channel, finish_in_torch
 
 
 class DistributedChannel(Channel):
-    def __init__(self, geometry: Geometry, monitor: FaultMonitor, group: dist.ProcessGroup) -> None:
-        super().__init__(geometry, monitor)
+    def __init__(self, spec: ChannelSpec, monitor: FaultMonitor, group: dist.ProcessGroup) -> None:
+        super().__init__(spec, monitor)
         self._group = group
         self._round = FIRST_ROUND
 

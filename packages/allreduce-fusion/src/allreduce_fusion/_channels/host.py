@@ -17,28 +17,28 @@ from mnnvl_memory.sizes import round_up
 
 from .._round.abi import VECTOR_BYTES, Plan
 from .._round.epilogues import Epilogue
-from .._round.plan import Geometry
+from .._round.plan import ChannelSpec
 from .._round.sources import Source
 from .base import FIRST_ROUND, HANDSHAKE, Channel, finish_in_torch
 
 
 class HostChannel(Channel):
-    def __init__(self, memory: PeerMemory, geometry: Geometry, monitor: FaultMonitor) -> None:
-        super().__init__(geometry, monitor)
+    def __init__(self, memory: PeerMemory, spec: ChannelSpec, monitor: FaultMonitor) -> None:
+        super().__init__(spec, monitor)
         self._rank = memory.rank
         self._round = FIRST_ROUND
         with torch.inference_mode(False):
             everything = memory.as_torch_strided_tensor(torch.uint8)
-            table, signatures, *self._buffers = everything.split(self.sizes(geometry), dim=1)
+            table, signatures, *self._buffers = everything.split(self.sizes(spec), dim=1)
             self._signatures = signatures.view(torch.int64)
         self._signals = HostSignals(table, self._rank, monitor)
 
     @staticmethod
-    def sizes(geometry: Geometry) -> list[int]:
+    def sizes(spec: ChannelSpec) -> list[int]:
         """Bytes for the signals, the two signatures and the two buffers."""
         # A round that fits takes at least this share of a GPU's buffer for one rank's rows.
-        buffer = round_up(geometry.buffer_bytes // min(geometry.ranks, 2), VECTOR_BYTES)
-        return [HostSignals.bytes_per_rank(geometry.ranks), 2 * 8, buffer, buffer]
+        buffer = round_up(spec.buffer_bytes // min(spec.ranks, 2), VECTOR_BYTES)
+        return [HostSignals.bytes_per_rank(spec.ranks), 2 * 8, buffer, buffer]
 
     @torch.inference_mode()  # As a kernel does, it writes to any tensor.
     def run(

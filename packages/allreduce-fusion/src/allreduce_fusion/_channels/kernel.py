@@ -17,8 +17,8 @@ from mnnvl_memory.kernels import BoundKernel, LoadedKernels
 from .._round import abi
 from .._round.abi import MAX_KEPT_BYTES, MAX_STASH_BYTES, VECTOR_BYTES, WARP_SIZE, Plan
 from .._round.epilogues import Epilogue, Norm
-from .._round.plan import Geometry, Layout
-from .._round.sources import Share, Source
+from .._round.plan import ChannelLayout, ChannelSpec
+from .._round.sources import Source, TokenShare
 from .base import FIRST_ROUND, Channel
 
 _EMPTY_WORD = -(1 << 31)
@@ -43,8 +43,8 @@ class Recording(NamedTuple):
 
 
 class KernelChannel(Channel):
-    def __init__(self, memory: PeerMemory, geometry: Geometry, monitor: FaultMonitor) -> None:
-        super().__init__(geometry, monitor)
+    def __init__(self, memory: PeerMemory, spec: ChannelSpec, monitor: FaultMonitor) -> None:
+        super().__init__(spec, monitor)
         self._memory = memory
         self._device = memory.device
         self._max_stash_bytes = max_stash_bytes(self._device)
@@ -61,7 +61,7 @@ class KernelChannel(Channel):
                 monitor.watchdog,
                 rank=memory.rank,
                 ranks=memory.world_size,
-                **Layout.of(geometry)._asdict(),
+                **ChannelLayout.of(spec)._asdict(),
             )
         )
         self._arg_bytes = memoryview(self.args).cast("B")
@@ -78,7 +78,7 @@ class KernelChannel(Channel):
             self._follow_current_stream()
         args = self.args
         source_name, contribution = source.operands()
-        setattr(args, "share" if isinstance(source, Share) else "source", contribution)
+        setattr(args, "share" if isinstance(source, TokenShare) else "source", contribution)
         epilogue_name, operands, stashed_bytes = epilogue.operands()
         vectors, scratch = plan.vectors, None
         stash_bytes = vectors * stashed_bytes
@@ -123,7 +123,7 @@ class KernelChannel(Channel):
         launch()
 
     def reset(self, active_ranks: Sequence[int]) -> None:
-        layout = Layout.of(self.geometry)
+        layout = ChannelLayout.of(self.spec)
         own = self._memory.as_torch_strided_tensor(torch.uint8)[self._memory.rank]
         own[: layout.tables].zero_()
         own[layout.tables :].view(torch.int32).fill_(_EMPTY_WORD)

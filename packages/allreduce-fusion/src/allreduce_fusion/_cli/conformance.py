@@ -15,9 +15,10 @@ from mnnvl_memory.local import RankContext
 from mnnvl_memory.timing import capture_graph
 from mnnvl_memory.votes import vote
 
+from .._create import create_allreduce_fusion_workspace
 from .._ops import all_gather, moe_finalize
 from .._ops.all_reduce import allreduce_fusion
-from .._workspace import Workspace, create_allreduce_fusion_workspace
+from .._workspace import CollectiveWorkspace
 from .cases import DUAL_NORM, MOE_FINALIZE, NORM_QUANT, TOP_K, Case
 from .halves import in_halves
 from .reference import WrongResultError, verify
@@ -89,7 +90,9 @@ def check_cases(
     return [_merge(opinions) for opinions in zip(*context.comm.allgather(verdicts), strict=True)]
 
 
-def _workspace_for(context: RankContext, case: Case, options: Mapping[str, Any]) -> Workspace:
+def _workspace_for(
+    context: RankContext, case: Case, options: Mapping[str, Any]
+) -> CollectiveWorkspace:
     shape = (context.world_size, context.rank, max(case.tokens, 1), case.hidden)
     if case.operation == DUAL_NORM:
         return all_gather.AllGatherDualNormWorkspace(*shape, **options)
@@ -99,7 +102,7 @@ def _workspace_for(context: RankContext, case: Case, options: Mapping[str, Any])
 
 
 def _run_every_way(
-    context: RankContext, cases: Sequence[Case], workspaces: Sequence[Workspace]
+    context: RankContext, cases: Sequence[Case], workspaces: Sequence[CollectiveWorkspace]
 ) -> list[dict[str, _Results]]:
     """For each case, the results of each way."""
     pairs: list[dict[str, list[_Call]]] = []

@@ -16,10 +16,10 @@ from mnnvl_memory.operators import split_scale
 from mnnvl_memory.settings import whole_number
 
 from .._round.abi import Quantizer, Transport
-from .._round.epilogues import DualNorm, Epilogue, Norm, Quantization, Store
+from .._round.epilogues import DualNorm, Epilogue, Norm, NormQuantization, Store
 from .._round.plan import MAX_ROWS, bytes_needed, make_plan, row_vectors
 from .._round.sources import Rows
-from .._workspace import Settings, Workspace, channel_of
+from .._workspace import CollectiveWorkspace, WorkspaceArguments, channel_of
 from .checks import TensorChecks, batch_and_width, finite, passes
 from .tracing import trace_outputs
 
@@ -38,10 +38,10 @@ class LLAllGatherDualNormTuning:
     enable_pdl: bool = True
 
 
-class _AllGatherWorkspace(Workspace):
+class _AllGatherWorkspace(CollectiveWorkspace):
     def __init__(
         self,
-        settings: Settings,
+        settings: WorkspaceArguments,
         max_token_num: int,
         hidden_dim: int,
         *,
@@ -85,9 +85,7 @@ class _AllGatherWorkspace(Workspace):
 
     def _gather(self, shard: Tensor, epilogue: Epilogue) -> None:
         channel, tokens = self._life.rounds, math.prod(shard.shape[:-1])
-        plan = make_plan(
-            channel.geometry, Transport.ALL_GATHER, tokens, self.hidden_dim, shard.dtype
-        )
+        plan = make_plan(channel.spec, Transport.ALL_GATHER, tokens, self.hidden_dim, shard.dtype)
         channel.run(plan, Rows(shard), epilogue, self._pdl, True)
 
 
@@ -110,7 +108,9 @@ class AllGatherDualNormWorkspace(_AllGatherWorkspace):
         num_sms: int | None = None,
     ) -> None:
         super().__init__(
-            Settings(tp_size, tp_rank, group, comm_backend, backend, device, timeout_sec, num_sms),
+            WorkspaceArguments(
+                tp_size, tp_rank, group, comm_backend, backend, device, timeout_sec, num_sms
+            ),
             max_token_num,
             hidden_dim,
             block=1,
@@ -151,7 +151,9 @@ class AllGatherNormQuantWorkspace(_AllGatherWorkspace):
         num_sms: int | None = None,
     ) -> None:
         super().__init__(
-            Settings(tp_size, tp_rank, group, comm_backend, backend, device, timeout_sec, num_sms),
+            WorkspaceArguments(
+                tp_size, tp_rank, group, comm_backend, backend, device, timeout_sec, num_sms
+            ),
             max_token_num,
             hidden_dim,
             block=formats.NVFP4_BLOCK_SIZE,
@@ -300,6 +302,6 @@ def all_gather_rmsnorm_fp4_quantize(
     constants = finite("eps", eps, 0), finite("gain_center", gain_center)
     values = shard.new_empty((*batch, hidden // 2), dtype=torch.uint8)
     scales = values.new_empty((*batch, hidden // formats.NVFP4_BLOCK_SIZE))
-    quantization = Quantization(Quantizer.NVFP4, values, scales, scale)
+    quantization = NormQuantization(Quantizer.NVFP4, values, scales, scale)
     workspace._gather(shard, Norm(weight, *constants, quantization=quantization))
     return values, scales

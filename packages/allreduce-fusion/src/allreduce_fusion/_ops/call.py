@@ -13,7 +13,7 @@ from mnnvl_memory.settings import choice, whole_number
 
 from .._channels.base import Channel
 from .._round.abi import Plan
-from .._round.epilogues import Epilogue, Gathered, Norm, Quantization, Store
+from .._round.epilogues import Epilogue, Gathered, Norm, NormQuantization, Store
 from .._round.plan import (
     MAX_ROWS,
     plan_all_gather,
@@ -21,7 +21,7 @@ from .._round.plan import (
     plan_reduce_scatter,
     share_size,
 )
-from .._round.sources import Experts, Rows, Share
+from .._round.sources import Rows, TokenShare, WeightedExperts
 from .._workspace import AllReduceFusionWorkspace
 from .checks import TensorChecks, batch_and_width, finite, required
 from .patterns import (
@@ -127,7 +127,7 @@ class Call(PlannedCall):
     ) -> tuple[Plan, tuple[int, ...]]:
         """The plan, and the batch dimensions of the rows that reach the epilogue."""
         shape = (math.prod(batch), self._hidden, given["input"].dtype)
-        return plan_all_reduce(workspace._geometry, *shape, given["use_oneshot"]), batch
+        return plan_all_reduce(workspace._spec, *shape, given["use_oneshot"]), batch
 
     def _prefers_norm(self, workspace: AllReduceFusionWorkspace, pattern: int) -> bool:
         return returns_norm_out(workspace._asked_backend, pattern)
@@ -140,16 +140,16 @@ class Call(PlannedCall):
             return
         shape, normed = (self._tokens, self._hidden), epilogue.norm_out
         normed = source.rows.new_empty(shape) if normed is None else normed
-        unquantized = epilogue._replace(norm_out=normed, quantization=Quantization())
+        unquantized = epilogue._replace(norm_out=normed, quantization=NormQuantization())
         channel.run(self._plan, source, unquantized, *self._launch_options)
         with torch.inference_mode():  # As a kernel does, it writes to any tensor.
             epilogue.quantization.apply(normed.view(shape))
 
-    def _source(self, at: dict[str, Tensor]) -> Rows | Experts:
+    def _source(self, at: dict[str, Tensor]) -> Rows | WeightedExperts:
         if self._experts is None:
             return Rows(at["source.rows"])
         indices, shared = at.get("source.indices"), at.get("source.shared")
-        return Experts(
+        return WeightedExperts(
             at["source.rows"].view(-1, self._hidden),
             self._experts,
             None if indices is None else indices.view(self._tokens, self._experts),
@@ -230,7 +230,7 @@ class ScatterCall(Call):
         self, workspace: AllReduceFusionWorkspace, given: dict[str, Any], batch: tuple[int, ...]
     ) -> tuple[Plan, tuple[int, ...]]:
         tokens, dtype = math.prod(batch), given["input"].dtype
-        plan = plan_reduce_scatter(workspace._geometry, tokens, self._hidden, dtype)
+        plan = plan_reduce_scatter(workspace._spec, tokens, self._hidden, dtype)
         return plan, (share_size(tokens, workspace.world_size, workspace.rank),)
 
     def _prefers_norm(self, workspace: AllReduceFusionWorkspace, pattern: int) -> bool:
@@ -264,7 +264,7 @@ class GatherCall(PlannedCall):
         self._scale_bytes = 0 if scales is None else scales.shape[-1] * scales.itemsize
         dtypes = rows.dtype, None if scales is None else scales.dtype
         self._width, sizes = width, (width * rows.itemsize, self._scale_bytes)
-        plan = plan_all_gather(workspace._geometry, self._tokens, *sizes, dtypes)
+        plan = plan_all_gather(workspace._spec, self._tokens, *sizes, dtypes)
         last = ("output", shape, rows.dtype)
         super().__init__(ALL_GATHER, given, checks, plan, _GATHER, last, "output")
 
@@ -274,7 +274,7 @@ class GatherCall(PlannedCall):
             scale_in = scale_in.view(self._own, scale_in.shape[-1])
         if scale_out is not None and self._layout == ScaleLayout.LINEAR:
             scale_out = scale_out.view(self._tokens, scale_out.shape[-1])
-        share = Share(at["share.values"].view(self._own, self._width), scale_in, self._longest)
+        share = TokenShare(at["share.values"].view(self._own, self._width), scale_in, self._longest)
         output = at["gathered.values"].view(self._tokens, self._width)
         gathered = Gathered(output, scale_out, self._layout, self._scale_bytes)
         self._run_and_record(channel, share, gathered)

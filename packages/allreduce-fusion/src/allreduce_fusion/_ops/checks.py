@@ -64,7 +64,7 @@ class _Span(NamedTuple):
     in_place: bool
 
 
-class Placement(NamedTuple):
+class AddressRules(NamedTuple):
     """What `TensorChecks` asks of addresses, for later calls that differ only in those."""
 
     #: A tensor's index, and its alignment.
@@ -129,9 +129,9 @@ class TensorChecks:
             self._pairs.append((span, other, may_be_same))
         self._spans.append(span)
 
-    def placement(self, index_of: Mapping[str, int]) -> Placement:
+    def address_rules(self, index_of: Mapping[str, int]) -> AddressRules:
         """The rules for the addresses of the checked tensors that `index_of` names."""
-        return Placement(
+        return AddressRules(
             [(index_of[it.name], it.alignment) for it in self._spans if it.name in index_of],
             [
                 (index_of[one.name], one.size, index_of[other.name], other.size, may_be_same)

@@ -17,7 +17,7 @@ from .._round.abi import MAX_NORMED_EXPERTS
 from .._round.epilogues import Store
 from .._round.plan import MAX_ROWS, all_reduce_buffer_bytes, plan_all_reduce, row_vectors
 from .._round.sources import NormedExperts
-from .._workspace import Settings, Workspace, channel_of
+from .._workspace import CollectiveWorkspace, WorkspaceArguments, channel_of
 from .checks import TensorChecks, batch_and_width, finite, passes
 from .tracing import trace_finalize
 
@@ -25,7 +25,7 @@ _BF16 = (torch.bfloat16,)
 _WEIGHT_DTYPES = (torch.bfloat16, torch.float32)
 
 
-class MoEFinalizeAllReduceWorkspace(Workspace):
+class MoEFinalizeAllReduceWorkspace(CollectiveWorkspace):
     """For `moe_finalize_rmsnorm_allreduce`. `hidden_dim` is a multiple of 8; `top_k` ≤ 64."""
 
     def __init__(
@@ -51,7 +51,9 @@ class MoEFinalizeAllReduceWorkspace(Workspace):
             return all_reduce_buffer_bytes(ranks, rows, row_vectors(hidden, torch.bfloat16), False)
 
         super().__init__(
-            Settings(tp_size, tp_rank, group, comm_backend, backend, device, timeout_sec, num_sms),
+            WorkspaceArguments(
+                tp_size, tp_rank, group, comm_backend, backend, device, timeout_sec, num_sms
+            ),
             {"max_token_num": max_token_num, "hidden_dim": hidden_dim, "top_k": top_k},
             size_buffer,
             sums_per_row=top_k,
@@ -149,6 +151,6 @@ def moe_finalize_rmsnorm_allreduce(
     constants = finite("eps", eps, 0), finite("gain_center", gain_center), bool(weight_before_norm)
     rows, indices = routed_rows.flatten(0, -2), permuted_idx.flatten(0, -2)
     source = NormedExperts(rows, indices, route_weights, norm_weight, *constants)
-    plan = plan_all_reduce(channel.geometry, tokens, workspace.hidden_dim, torch.bfloat16, None)
+    plan = plan_all_reduce(channel.spec, tokens, workspace.hidden_dim, torch.bfloat16, None)
     channel.run(plan, source, Store(output), workspace._pdl, True)
     checks.for_inference(output)

@@ -61,7 +61,7 @@ class PlannedCall(abc.ABC):
         self._missing = None if given[last] is not None else (index_of(last), shape, dtype)
         used = {it: index_of(it) for it in pointers.values() if isinstance(given[it], Tensor)}
         #: What the tensors' addresses must satisfy in a later call.
-        self.placement = checks.placement(used)
+        self.address_rules = checks.address_rules(used)
         self._tracked = [index for name, index in used.items() if given[name].requires_grad]
         used[last] = index_of(last)
         self._pointers = {pointer: used[name] for pointer, name in pointers.items() if name in used}
@@ -127,7 +127,7 @@ def run_planned(
         signature += index, it.shape, layout, it.dtype, it.device, it.requires_grad
     calls, key = workspace._calls, tuple(signature)
     call: PlannedCall | None = calls.get(key)
-    if call is None or not call.placement.allows(addresses):
+    if call is None or not call.address_rules.allows(addresses):
         # This says what is wrong.
         call = plan_call(workspace, parameters.by_name(tensors, options, scale))
         if len(calls) >= _CACHED_CALLS:

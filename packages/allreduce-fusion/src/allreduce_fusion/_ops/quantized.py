@@ -13,16 +13,16 @@ from mnnvl_memory.settings import whole_number
 from mnnvl_memory.sizes import ceil_div, round_up
 
 from .._round.abi import VECTOR_BYTES, WARP_SIZE, Quantizer
-from .._round.epilogues import Quantization
+from .._round.epilogues import NormQuantization
 from .checks import TensorChecks, batch_and_width, required
 
 
 def check_quantization(
     checks: TensorChecks, quantizer: Quantizer | None, shape: tuple[int, ...], given: dict[str, Any]
-) -> Quantization:
+) -> NormQuantization:
     """Check the quantiser's arguments for rows of `shape`. The result has no tensors or scale."""
     if quantizer is None:
-        return Quantization()
+        return NormQuantization()
     batch, hidden, group_size = shape[:-1], shape[-1], 0
     if given["scale_factor"] is not None:
         checks.scale("scale_factor", given["scale_factor"])
@@ -48,7 +48,7 @@ def check_quantization(
             TensorChecks(checks.device).input(
                 "quant_out", quant_out, (*batch, columns), (quant_out.dtype,), alignment=1
             )
-    return Quantization(quantizer, layout=layout, group_size=group_size)
+    return NormQuantization(quantizer, layout=layout, group_size=group_size)
 
 
 def check_gathered_scales(
@@ -76,7 +76,7 @@ def check_gathered_scales(
     return layout
 
 
-def kernel_quantizes(quantization: Quantization, dtype: torch.dtype) -> bool:
+def kernel_quantizes(quantization: NormQuantization, dtype: torch.dtype) -> bool:
     """The kernel finds a group's largest value by shuffles, among whole threads of one warp."""
     if quantization.quantizer != Quantizer.GROUP_FP8:
         return True

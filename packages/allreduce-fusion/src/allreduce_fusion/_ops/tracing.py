@@ -15,7 +15,7 @@ from torch import Tensor
 from mnnvl_memory.operators import TOKEN, inference_only, split_scale
 
 from .._round.plan import share_size
-from .._workspace import AllReduceFusionWorkspace, Workspace
+from .._workspace import AllReduceFusionWorkspace, CollectiveWorkspace
 from .patterns import gathered_shape, last_output, returns_norm_out, without_unused
 from .planned import OUTPUTS
 
@@ -50,7 +50,7 @@ def trace_gather(workspace: AllReduceFusionWorkspace, call: dict[str, Any]) -> T
     return call["output"]  # type: ignore[no-any-return]
 
 
-def _write_outputs(operator: str, workspace: Workspace, call: dict[str, Any]) -> None:
+def _write_outputs(operator: str, workspace: CollectiveWorkspace, call: dict[str, Any]) -> None:
     tensors = {key: it for key, it in call.items() if isinstance(it, Tensor)}
     tracked = [it for it in tensors.values() if it.requires_grad]
     arguments = {**call, **{key: it.detach() for key, it in tensors.items() if it.requires_grad}}
@@ -61,7 +61,7 @@ def _write_outputs(operator: str, workspace: Workspace, call: dict[str, Any]) ->
     _refuse_gradients([call[it] for it in OUTPUTS if call.get(it) is not None], tracked)
 
 
-def trace_outputs(operator: str, workspace: Workspace, *operands: Any) -> list[Tensor]:
+def trace_outputs(operator: str, workspace: CollectiveWorkspace, *operands: Any) -> list[Tensor]:
     """The results of an operator that allocates them."""
     tracked = [it for it in operands if isinstance(it, Tensor) and it.requires_grad]
     plain = [it.detach() if isinstance(it, Tensor) else it for it in operands]
@@ -71,7 +71,7 @@ def trace_outputs(operator: str, workspace: Workspace, *operands: Any) -> list[T
 
 
 def trace_finalize(
-    workspace: Workspace, inputs: Sequence[Tensor], output: Tensor, *constants: float
+    workspace: CollectiveWorkspace, inputs: Sequence[Tensor], output: Tensor, *constants: float
 ) -> None:
     tracked = [it for it in (*inputs, output) if it.requires_grad]
     plain = [it.detach() if it.requires_grad else it for it in (*inputs, output)]

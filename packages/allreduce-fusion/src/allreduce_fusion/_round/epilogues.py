@@ -59,7 +59,7 @@ class Store(NamedTuple):
         return "store", StoreOperands(self.output.data_ptr()), 0
 
 
-class Quantization(NamedTuple):
+class NormQuantization(NamedTuple):
     quantizer: Quantizer = Quantizer.NONE
     quant_out: Tensor | None = None
     scale_out: Tensor | None = None
@@ -98,7 +98,7 @@ class Norm(NamedTuple):
     sum_out: Tensor | None = None
     residual_out: Tensor | None = None
     norm_out: Tensor | None = None
-    quantization: Quantization = Quantization()
+    quantization: NormQuantization = NormQuantization()
 
     def apply(self, rows: Tensor) -> None:
         added = rows if self.residual is None else rows + self.residual.view_as(rows)
@@ -161,7 +161,7 @@ class DualNorm(NamedTuple):
 
 
 class Gathered(NamedTuple):
-    """Takes rows of bytes, as a `Share` gives them."""
+    """Takes rows of bytes, as a `TokenShare` gives them."""
 
     values: Tensor
     #: A matrix in the linear layout, and otherwise mere storage.

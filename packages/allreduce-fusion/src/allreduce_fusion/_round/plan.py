@@ -45,7 +45,7 @@ _ONE_SHOT_RECEIVED_BYTES = 512 << 10
 _ONE_SHOT_RESERVE_BYTES = 32 << 20
 
 
-class Geometry(NamedTuple):
+class ChannelSpec(NamedTuple):
     """What is fixed when a workspace is created, and equal on all its ranks."""
 
     ranks: int
@@ -57,7 +57,7 @@ class Geometry(NamedTuple):
     tables: int = 2
 
 
-class Layout(NamedTuple):
+class ChannelLayout(NamedTuple):
     """Byte offsets into a GPU rank's memory. From `tables` on, it starts as empty slots."""
 
     states: int
@@ -70,15 +70,15 @@ class Layout(NamedTuple):
     max_blocks: int
 
     @classmethod
-    def of(cls, geometry: Geometry) -> Layout:
+    def of(cls, spec: ChannelSpec) -> ChannelLayout:
         line = _LINE_VECTORS * VECTOR_BYTES
-        max_blocks = geometry.sms * _MAX_BLOCKS_PER_SM
+        max_blocks = spec.sms * _MAX_BLOCKS_PER_SM
         headers = round_up(max_blocks * VECTOR_BYTES, line)
-        flags = headers + round_up(2 * geometry.ranks * 8, line)
-        tables = flags + round_up(max_blocks * geometry.ranks * 8, line)
-        table_bytes = geometry.sms * geometry.tables * TABLE_WORDS * 4
+        flags = headers + round_up(2 * spec.ranks * 8, line)
+        tables = flags + round_up(max_blocks * spec.ranks * 8, line)
+        table_bytes = spec.sms * spec.tables * TABLE_WORDS * 4
         buffers = round_up(tables + 2 * table_bytes, _BUFFER_ALIGNMENT)
-        buffer_bytes = round_up(geometry.buffer_bytes, _BUFFER_ALIGNMENT)
+        buffer_bytes = round_up(spec.buffer_bytes, _BUFFER_ALIGNMENT)
         return cls(0, headers, flags, tables, table_bytes, buffers, buffer_bytes, max_blocks)
 
     @property
@@ -129,12 +129,12 @@ def preferred_transport(ranks: int, rows: int, vectors: int) -> Transport:
 
 
 def choose_transport(
-    geometry: Geometry, rows: int, vectors: int, use_oneshot: bool | None
+    spec: ChannelSpec, rows: int, vectors: int, use_oneshot: bool | None
 ) -> Transport:
     """The transport of an all-reduce. Raises ValueError if none that is allowed fits."""
-    ranks = geometry.ranks
+    ranks = spec.ranks
     _check_token_count(rows)
-    two_shot = Transport.IN_SWITCH if geometry.in_switch else Transport.TWO_SHOT
+    two_shot = Transport.IN_SWITCH if spec.in_switch else Transport.TWO_SHOT
     if use_oneshot is not None:
         choices = [Transport.ONE_SHOT if use_oneshot else two_shot]
     elif preferred_transport(ranks, rows, vectors) == Transport.ONE_SHOT:
@@ -143,10 +143,10 @@ def choose_transport(
         choices = [two_shot, Transport.ONE_SHOT]
     needs = [bytes_needed(choice, ranks, rows, vectors) for choice in choices]
     for choice, need in zip(choices, needs, strict=True):
-        if need <= geometry.buffer_bytes:
+        if need <= spec.buffer_bytes:
             return choice
     remedy = " or with force_oneshot_support" if use_oneshot else ""
-    raise _too_small(geometry, rows, vectors, min(needs), remedy)
+    raise _too_small(spec, rows, vectors, min(needs), remedy)
 
 
 def _check_token_count(tokens: int) -> None:
@@ -155,27 +155,27 @@ def _check_token_count(tokens: int) -> None:
 
 
 def _too_small(
-    geometry: Geometry, tokens: int, vectors: int, need: int, remedy: str = ""
+    spec: ChannelSpec, tokens: int, vectors: int, need: int, remedy: str = ""
 ) -> ValueError:
     return ValueError(
         f"the workspace is too small: {tokens} tokens of {vectors * VECTOR_BYTES} bytes need "
-        f"{need} bytes a buffer, and it has {geometry.buffer_bytes}. Create it with a larger "
+        f"{need} bytes a buffer, and it has {spec.buffer_bytes}. Create it with a larger "
         f"max_token_num{remedy}."
     )
 
 
-def _team(geometry: Geometry, transport: Transport, rows: int, vectors: int) -> tuple[int, int]:
+def _team(spec: ChannelSpec, transport: Transport, rows: int, vectors: int) -> tuple[int, int]:
     """The blocks that a row is spread over (0 to pipeline rows instead) and their row threads."""
     warps = ceil_div(vectors, WARP_SIZE)
-    if 0 < rows <= geometry.sms and warps <= 2 * HALF_TABLE and transport != Transport.IN_SWITCH:
-        in_a_block = min(max(ceil_div(warps, geometry.sms // rows), _MIN_SPREAD_WARPS), warps)
+    if 0 < rows <= spec.sms and warps <= 2 * HALF_TABLE and transport != Transport.IN_SWITCH:
+        in_a_block = min(max(ceil_div(warps, spec.sms // rows), _MIN_SPREAD_WARPS), warps)
         if in_a_block <= _MAX_SPREAD_WARPS:
             return ceil_div(warps, in_a_block), in_a_block * WARP_SIZE
     return 0, min(warps, BLOCK_WARPS) * WARP_SIZE
 
 
-def _streams(geometry: Geometry, tokens: int, vectors: int) -> bool:
-    return tokens * vectors * VECTOR_BYTES > geometry.sms * _CACHED_BYTES_PER_SM
+def _streams(spec: ChannelSpec, tokens: int, vectors: int) -> bool:
+    return tokens * vectors * VECTOR_BYTES > spec.sms * _CACHED_BYTES_PER_SM
 
 
 def _signature(*agreed: object) -> int:
@@ -183,12 +183,12 @@ def _signature(*agreed: object) -> int:
 
 
 def _new_plan(
-    geometry: Geometry, transport: Transport, rows: int, hidden: int, dtype: torch.dtype
+    spec: ChannelSpec, transport: Transport, rows: int, hidden: int, dtype: torch.dtype
 ) -> Plan:
     vectors = row_vectors(hidden, dtype)
-    columns, pitch = _slice_and_pitch(transport, geometry.ranks, vectors)
-    blocks_per_row, row_threads = _team(geometry, transport, rows, vectors)
-    blocks = rows * blocks_per_row or min(max(rows, 1), geometry.sms * _MAX_BLOCKS_PER_SM)
+    columns, pitch = _slice_and_pitch(transport, spec.ranks, vectors)
+    blocks_per_row, row_threads = _team(spec, transport, rows, vectors)
+    blocks = rows * blocks_per_row or min(max(rows, 1), spec.sms * _MAX_BLOCKS_PER_SM)
     reducer_threads, group, kept_rows = 0, 1, 0
     if transport in (Transport.TWO_SHOT, Transport.IN_SWITCH) and blocks_per_row:
         wanted = round_up(ceil_div(columns, blocks_per_row), WARP_SIZE)
@@ -196,8 +196,8 @@ def _new_plan(
     elif transport in (Transport.TWO_SHOT, Transport.IN_SWITCH):
         group = max(min(row_threads // columns, ceil_div(rows, blocks), _MAX_GROUP), 1)
     lookahead = _LOOKAHEAD + group - 1
-    is_pair = transport == Transport.ONE_SHOT and geometry.ranks == 2
-    keeps_slices = transport == Transport.TWO_SHOT and not geometry.multicast
+    is_pair = transport == Transport.ONE_SHOT and spec.ranks == 2
+    keeps_slices = transport == Transport.TWO_SHOT and not spec.multicast
     if is_pair and blocks_per_row:
         kept_rows = 1
     elif (is_pair or keeps_slices) and not blocks_per_row:
@@ -213,11 +213,11 @@ def _new_plan(
         blocks_per_row=blocks_per_row,
         row_threads=row_threads,
         reducer_threads=reducer_threads,
-        tables=geometry.tables,
+        tables=spec.tables,
         group=group,
         lookahead=lookahead,
         kept_rows=kept_rows,
-        streams=_streams(geometry, rows, vectors),
+        streams=_streams(spec, rows, vectors),
         signature=_signature(*shape),
         inverse_slice=0xFFFFFFFF // columns,
         inverse_hidden=1 / hidden,
@@ -229,14 +229,14 @@ make_plan = functools.lru_cache(maxsize=4096)(_new_plan)
 
 @functools.lru_cache(maxsize=4096)
 def plan_all_reduce(
-    geometry: Geometry,
+    spec: ChannelSpec,
     rows: int,
     hidden: int,
     dtype: torch.dtype,
     use_oneshot: bool | None,
 ) -> Plan:
-    transport = choose_transport(geometry, rows, row_vectors(hidden, dtype), use_oneshot)
-    return make_plan(geometry, transport, rows, hidden, dtype)
+    transport = choose_transport(spec, rows, row_vectors(hidden, dtype), use_oneshot)
+    return make_plan(spec, transport, rows, hidden, dtype)
 
 
 def share_size(tokens: int, ranks: int, rank: int) -> int:
@@ -250,35 +250,35 @@ def share_of(tokens: int, ranks: int, rank: int) -> slice:
     return slice(start, start + share_size(tokens, ranks, rank))
 
 
-def plan_reduce_scatter(geometry: Geometry, tokens: int, hidden: int, dtype: torch.dtype) -> Plan:
+def plan_reduce_scatter(spec: ChannelSpec, tokens: int, hidden: int, dtype: torch.dtype) -> Plan:
     """Its rows are those of the longest share. Raises ValueError if it does not fit."""
     _check_token_count(tokens)
-    ranks, transport = geometry.ranks, Transport.SCATTER_ROWS
-    plan = _new_plan(geometry, transport, share_size(tokens, ranks, 0), hidden, dtype)
+    ranks, transport = spec.ranks, Transport.SCATTER_ROWS
+    plan = _new_plan(spec, transport, share_size(tokens, ranks, 0), hidden, dtype)
     # The host's buffers count on no round taking less than an all-reduce.
     least = bytes_needed(Transport.ONE_SHOT, min(ranks, 2), tokens, plan.vectors)
-    if (need := max(plan.rows * plan.pitch, least)) > geometry.buffer_bytes:
-        raise _too_small(geometry, tokens, plan.vectors, need)
-    plan.tokens, plan.streams = tokens, _streams(geometry, tokens, plan.vectors)
+    if (need := max(plan.rows * plan.pitch, least)) > spec.buffer_bytes:
+        raise _too_small(spec, tokens, plan.vectors, need)
+    plan.tokens, plan.streams = tokens, _streams(spec, tokens, plan.vectors)
     plan.lookahead = 1  # A turn already sends a row to every peer.
     plan.signature = _signature(int(transport), tokens, hidden, dtype)
     return plan
 
 
 def plan_all_gather(
-    geometry: Geometry, tokens: int, row_bytes: int, scale_bytes: int, dtypes: object
+    spec: ChannelSpec, tokens: int, row_bytes: int, scale_bytes: int, dtypes: object
 ) -> Plan:
     """Ranks must agree on `dtypes`, which have no other effect. Raises as `plan_reduce_scatter`."""
     _check_token_count(tokens)
     if row_bytes % VECTOR_BYTES or not 0 < row_bytes <= MAX_ROW_VECTORS * VECTOR_BYTES:
         raise ValueError(f"a row must be a multiple of 16 bytes from 16 B to 32 MiB: {row_bytes}")
     words = round_up(row_bytes + scale_bytes, VECTOR_BYTES) // torch.float32.itemsize
-    plan = _new_plan(geometry, Transport.GATHER_ROWS, tokens, words, torch.float32)
-    if (need := tokens * plan.pitch) > geometry.buffer_bytes:
-        raise _too_small(geometry, tokens, plan.vectors, need)
+    plan = _new_plan(spec, Transport.GATHER_ROWS, tokens, words, torch.float32)
+    if (need := tokens * plan.pitch) > spec.buffer_bytes:
+        raise _too_small(spec, tokens, plan.vectors, need)
     # Ranks own the rows in turn. Only with a coprime grid does every block send its part of them.
     while not plan.blocks_per_row and plan.blocks < tokens:
-        if math.gcd(plan.blocks, geometry.ranks) == 1:
+        if math.gcd(plan.blocks, spec.ranks) == 1:
             break
         plan.blocks -= 1
     plan.tokens = tokens

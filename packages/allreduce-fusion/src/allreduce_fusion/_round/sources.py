@@ -63,7 +63,7 @@ class Rows(NamedTuple):
         return "rows", SourceOperands(self.rows.data_ptr(), row_pitch=_row_pitch(self.rows))
 
 
-class Experts(NamedTuple):
+class WeightedExperts(NamedTuple):
     """Without `indices`, there is a `shared` row, and rows and weights are expert-major."""
 
     rows: Tensor
@@ -143,7 +143,7 @@ class NormedExperts(NamedTuple):
         )
 
 
-class Share(NamedTuple):
+class TokenShare(NamedTuple):
     """This rank's rows in an all-gather by token. Both tensors are matrices."""
 
     values: Tensor
@@ -163,4 +163,4 @@ class Share(NamedTuple):
         return "share", scaled_rows(self.values, self.scales)
 
 
-Source: TypeAlias = Rows | Experts | NormedExperts | Share
+Source: TypeAlias = Rows | WeightedExperts | NormedExperts | TokenShare

@@ -42,7 +42,7 @@ def allreduce_fusion(input, workspace, pattern, **options):
 
 
 if FAULT == "overlay":
-    from allreduce_fusion import plugin
+    from allreduce_fusion._engines import overlays
 
     # What the plugin puts here, without its check of the signatures that this mock leaves out.
-    globals().update(plugin._replace_comm(sys.modules[__name__]))
+    globals().update(overlays._replace_comm(sys.modules[__name__]))

@@ -12,14 +12,15 @@ from typing import Any, cast
 
 import torch
 
-from ._ops.all_reduce import allreduce_fusion
-from ._ops.patterns import (
+from .._create import create_allreduce_fusion_workspace
+from .._ops.all_reduce import allreduce_fusion
+from .._ops.patterns import (
     MNNVLAllreduceFusionStrategy,
     last_output,
     returns_norm_out,
     without_unused,
 )
-from ._workspace import AllReduceFusionWorkspace, create_allreduce_fusion_workspace
+from .._workspace import AllReduceFusionWorkspace
 
 _TOKENS, _HIDDEN = 2048, 8192
 _TILE_ROWS = 128  # Swizzled scales can be cut only between tiles.

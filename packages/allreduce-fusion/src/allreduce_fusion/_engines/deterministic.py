@@ -19,7 +19,7 @@ import torch
 
 from mnnvl_memory.engines import EnginePatch
 
-from ._any_size import AnySizeWorkspace
+from .any_size import AnySizeWorkspace
 
 logger = logging.getLogger(__name__)
 

@@ -1,4 +1,4 @@
-"""FlashInfer's functions over `workspace_ptrs`, as fronts on `allreduce_fusion`.
+"""FlashInfer's functions over `workspace_ptrs`, as calls of `allreduce_fusion`.
 
 What FlashInfer hands out as tables of pointers are handles of a workspace here.
 """
@@ -15,9 +15,10 @@ from mnnvl_memory import CommBackend, formats
 from mnnvl_memory.devices import DeviceLike
 from mnnvl_memory.operators import owner_of
 
-from .._workspace import AllReduceFusionWorkspace, TRTLLMAllReduceFusionWorkspace
-from .all_reduce import allreduce_fusion
-from .patterns import AllReduceFusionPattern
+from .._ops.all_reduce import allreduce_fusion
+from .._ops.patterns import AllReduceFusionPattern
+from .._workspace import AllReduceFusionWorkspace
+from .workspaces import TRTLLMAllReduceFusionWorkspace
 
 
 def compute_fp4_swizzled_layout_sf_size(total_row: int, total_column: int) -> int:

@@ -1,4 +1,4 @@
-"""FlashInfer's `trtllm_mnnvl_*` functions, as fronts on `allreduce_fusion`."""
+"""FlashInfer's `trtllm_mnnvl_*` functions, as calls of `allreduce_fusion`."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from torch import Tensor
 
 from mnnvl_memory import MPIBackend
 
-from .._workspace import AllReduceFusionWorkspace
-from .all_reduce import allreduce_fusion
-from .patterns import (
+from .._ops.all_reduce import allreduce_fusion
+from .._ops.patterns import (
     QUANTIZER_OF_PATTERN,
     AllReduceFusionPattern,
     MNNVLAllreduceFusionStrategy,
@@ -18,7 +17,8 @@ from .patterns import (
     as_use_oneshot,
     last_output,
 )
-from .quantized import empty_scales
+from .._ops.quantized import empty_scales
+from .._workspace import AllReduceFusionWorkspace
 
 _P = AllReduceFusionPattern
 _PATTERN_OF_QUANT_TYPE = {

@@ -1,0 +1,1 @@
+"""What `plugin` changes in FlashInfer, vLLM and SGLang. It follows their releases."""

@@ -1,0 +1,1 @@
+"""The older functions and the named workspaces that FlashInfer's callers use."""
