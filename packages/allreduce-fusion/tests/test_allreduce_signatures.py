@@ -18,7 +18,7 @@ from allreduce_fusion._ops import all_reduce
 from allreduce_fusion._ops import planned as planning
 from allreduce_fusion._ops.patterns import PATTERN_NAMES
 from allreduce_fusion._round import abi
-from mnnvl_memory import formats
+from mnnvl_memory import formats, streams
 from mnnvl_memory.local import run_ranks
 
 CPU = torch.device("cpu")
@@ -49,10 +49,11 @@ def launches(workspace, monkeypatch):
         return launch
 
     monkeypatch.setattr(kernel, "LoadedKernels", lambda *_, **__: SimpleNamespace(bind=bind))
-    monkeypatch.setattr(kernel, "current_stream_handle", lambda _: 0)
+    monkeypatch.setattr(streams, "current_stream_handle", lambda _: 0)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
     life = workspace._life
-    life._rounds = kernel.KernelChannel(life._memory, workspace._spec, life.rounds.monitor)
+    channel = kernel.KernelChannel(life._memory, workspace._spec, life.rounds.monitor)
+    life._rounds = life._runnable = channel
     return launched
 
 
@@ -127,8 +128,8 @@ def test_a_replay_of_the_halves_launches_what_a_first_call_would(workspace, laun
 def test_a_replay_writes_to_a_new_result_and_follows_a_new_stream(workspace, launches, monkeypatch):
     x = randn(0, TOKENS, HIDDEN)
     results = [allreduce_fusion(x, workspace, 0) for _ in range(2)]
-    monkeypatch.setattr(kernel, "current_stream_handle", lambda _: 1)
-    with mock.patch.object(workspace._life.rounds, "_follow_current_stream") as follow:
+    monkeypatch.setattr(streams, "current_stream_handle", lambda _: 1)
+    with mock.patch.object(workspace._life.rounds._order, "follow") as follow:
         results.append(allreduce_fusion(x, workspace, 0))
     follow.assert_called_once()
     written = [abi.Args.from_buffer_copy(args).store.output for *_, args in launches]

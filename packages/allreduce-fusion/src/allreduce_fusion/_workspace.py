@@ -16,6 +16,7 @@ from mnnvl_memory.faults import resolve_timeout
 from mnnvl_memory.operators import new_handle
 from mnnvl_memory.settings import NUM_SMS, choice, flag, whole_number
 from mnnvl_memory.votes import require_equal, require_same_layout, vote
+from mnnvl_memory.workspace import State
 
 from ._channels.base import Channel
 from ._channels.choose import BACKENDS, ChannelRequest, open_channel
@@ -134,10 +135,11 @@ class CollectiveWorkspace:
     def recover(self, comm_backend: CommBackend | None = None) -> None:
         """Make the workspace usable again after a fault. Collective; captured graphs stay valid.
 
-        `comm_backend` replaces the communicator, and holds the same ranks.
+        `comm_backend` replaces the communicator, and holds the same ranks. After a timeout, the
+        "torch_distributed" backend needs a new process group as that.
         """
         self._life.recover(comm=comm_backend)
-        self._life.rounds.follow(self._life.comm)
+        self._follow_communicator()
 
     def checkpoint_prepare(self) -> None:
         """Free the shared memory, keeping its addresses. Collective and repeatable."""
@@ -145,8 +147,10 @@ class CollectiveWorkspace:
 
     def checkpoint_restore(self, comm_backend: CommBackend) -> None:
         """Undo `checkpoint_prepare`; captured graphs stay valid. Collective and repeatable."""
+        was_suspended = self._life.state is State.SUSPENDED
         self._life.resume(comm_backend)
-        self._life.rounds.follow(self._life.comm)
+        if was_suspended:
+            self._follow_communicator()
 
     def destroy(self) -> None:
         """Free this rank's part once its queued work is done. Local and repeatable."""
@@ -157,6 +161,13 @@ class CollectiveWorkspace:
 
     def __exit__(self, *_: object) -> None:
         self.destroy()
+
+    def _follow_communicator(self) -> None:
+        try:
+            self._life.rounds.follow(self._life.comm)
+        except BaseException:
+            self._life.fail("the process group could not be used")
+            raise
 
 
 def channel_of(workspace: W, kind: type[W]) -> Channel:

@@ -45,7 +45,7 @@ class Channel(abc.ABC):
         """A round is one call, so none is ever open."""
 
     def follow(self, comm: CommBackend) -> None:  # noqa: B027
-        """The workspace has a new communicator."""
+        """The workspace has started afresh over `comm`. Collective."""
 
 
 def finish_in_torch(plan: Plan, rank: int, parts: Sequence[Tensor], epilogue: Epilogue) -> None:

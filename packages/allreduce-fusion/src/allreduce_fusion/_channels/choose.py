@@ -80,7 +80,7 @@ def _warn(request: ChannelRequest, message: str, cause: Exception) -> None:
 
 
 def _monitor(request: ChannelRequest) -> FaultMonitor:
-    must_match = "the token count, hidden size, dtype and strategy"
+    must_match = "the workspace, operation, pattern, token count, hidden size, dtype and strategy"
     rank = request.comm.Get_rank()
     return FaultMonitor(
         request.device, request.timeout_sec, PHASES, must_match=must_match, rank=rank
@@ -98,7 +98,9 @@ def _open_distributed(request: ChannelRequest, reason: str) -> Workspace[Channel
 
     group = vote(request.comm, "choosing a process group", find_group)
     spec = request.spec._replace(in_switch=False)
-    return Workspace(request.comm, None, lambda: DistributedChannel(spec, _monitor(request), group))
+    monitor = vote(request.comm, "watching for faults", lambda: _monitor(request))
+    channel = DistributedChannel(request.comm, group, request.device, spec, monitor)
+    return Workspace(request.comm, None, lambda: channel)
 
 
 def _open_host(request: ChannelRequest, peers: PeerGroup) -> Workspace[Channel]:
@@ -137,7 +139,8 @@ def _prove_multicast(comm: CommBackend, channel: KernelChannel, device: torch.de
     spec, dtype = channel.spec, torch.bfloat16
     ranks, rank = spec.ranks, comm.Get_rank()
     # Whole numbers whose sums are exact in BF16, and differ for neighbouring ranks and columns.
-    rows = ((torch.arange(ranks)[:, None] + torch.arange(8)) % 3 + 1).to("cpu", dtype)
+    with torch.device("cpu"):
+        rows = ((torch.arange(ranks)[:, None] + torch.arange(8)) % 3 + 1).to(dtype)
     reduced, gathered = rows.sum(0), rows.flatten()
     two_shot = Transport.IN_SWITCH if spec.in_switch else Transport.TWO_SHOT
     trials = {Transport.ONE_SHOT: reduced, two_shot: reduced, Transport.ALL_GATHER: gathered}

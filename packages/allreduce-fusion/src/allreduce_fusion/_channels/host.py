@@ -13,6 +13,7 @@ import torch
 from mnnvl_memory import PeerMemory
 from mnnvl_memory.faults import Fault, FaultMonitor
 from mnnvl_memory.host_signals import HostSignals
+from mnnvl_memory.modes import own_arithmetic
 from mnnvl_memory.sizes import round_up
 
 from .._round.abi import VECTOR_BYTES, Plan
@@ -44,7 +45,10 @@ class HostChannel(Channel):
     def run(
         self, plan: Plan, source: Source, epilogue: Epilogue, pdl: bool, trigger_at_end: bool
     ) -> None:
-        rows = source.compute()
+        with own_arithmetic(self._buffers[0].device):
+            self._run(plan, source.compute(), epilogue)
+
+    def _run(self, plan: Plan, rows: torch.Tensor, epilogue: Epilogue) -> None:
         rank, everyone, parity = self._rank, self.active_ranks, self._round % 2
         buffers = self._buffers[parity][:, : rows.nbytes]
         parts = [buffer.view(rows.dtype).view(rows.shape) for buffer in buffers]

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import torch
 
 from mnnvl_memory import PeerMemory, devices
-from mnnvl_memory.devices import current_stream_handle
 from mnnvl_memory.faults import FaultMonitor
 from mnnvl_memory.kernels import BoundKernel, LoadedKernels
+from mnnvl_memory.streams import StreamOrder
 
 from .._round import abi
 from .._round.abi import MAX_KEPT_BYTES, MAX_STASH_BYTES, VECTOR_BYTES, WARP_SIZE, Plan
@@ -67,15 +67,12 @@ class KernelChannel(Channel):
         self._arg_bytes = memoryview(self.args).cast("B")
         self._arg_words = self._arg_bytes.cast("Q")
         self._repeatable: BoundKernel | None = None
-        self._last_stream = self._last_eager_stream = torch.cuda.current_stream(self._device)
-        #: The stream on which a round needs no ordering, if there is one.
-        self._ordered_handle: int | None = self._last_stream.cuda_stream
+        self._order = StreamOrder(self._device)
 
     def run(
         self, plan: Plan, source: Source, epilogue: Epilogue, pdl: bool, trigger_at_end: bool
     ) -> None:
-        if current_stream_handle(self._device.index) != self._ordered_handle:
-            self._follow_current_stream()
+        self._order.follow()
         args = self.args
         source_name, contribution = source.operands()
         setattr(args, "share" if isinstance(source, TokenShare) else "source", contribution)
@@ -112,8 +109,7 @@ class KernelChannel(Channel):
 
     def replay(self, recording: Recording, addresses: Sequence[int], scale: float | None) -> None:
         """`scale` replaces the number by which a norm is quantised."""
-        if current_stream_handle(self._device.index) != self._ordered_handle:
-            self._follow_current_stream()
+        self._order.follow()
         launch, self._arg_bytes[:], pointers = recording
         words = self._arg_words
         for word, index in pointers:
@@ -139,20 +135,6 @@ class KernelChannel(Channel):
             shared_bytes = plan.kept_rows * plan.slice * VECTOR_BYTES + stash_bytes
         return self._kernels.bind(name, self.args, plan.blocks, threads, shared_bytes, pdl)
 
-    def _follow_current_stream(self) -> None:
-        """Rounds must not overlap, so a new stream waits for the last one.
-
-        No event crosses a capture: captured rounds follow each other, and so do eager ones.
-        """
-        stream = torch.cuda.current_stream(self._device)
-        is_captured = _is_capturing(stream)
-        earlier = self._last_stream if is_captured else self._last_eager_stream
-        if earlier != stream and _is_capturing(earlier) == is_captured:
-            stream.wait_stream(earlier)
-        self._last_stream, self._ordered_handle = stream, None
-        if not is_captured:
-            self._last_eager_stream, self._ordered_handle = stream, stream.cuda_stream
-
 
 @functools.cache
 def _word_of(pointer: str) -> int:
@@ -160,8 +142,3 @@ def _word_of(pointer: str) -> int:
     offset = getattr(abi.Args, operands).offset
     offset += getattr(type(getattr(abi.Args(), operands)), field).offset
     return int(offset) // ctypes.sizeof(ctypes.c_void_p)
-
-
-def _is_capturing(stream: torch.cuda.Stream) -> bool:
-    with torch.cuda.stream(stream):
-        return torch.cuda.is_current_stream_capturing()

@@ -76,7 +76,9 @@ class MNNVLAllReduceFusionWorkspace(AllReduceFusionWorkspace):
         def size_buffer(ranks: int) -> int:
             if buffer_size_in_bytes is None:
                 return buffer_bytes_for(ranks, shape)
-            return whole_number("buffer_size_in_bytes", buffer_size_in_bytes, 1, 1 << 48)
+            # What the shortest row takes.
+            least = plan.bytes_needed(Transport.ONE_SHOT, ranks, 1, 1)
+            return whole_number("buffer_size_in_bytes", buffer_size_in_bytes, least, 1 << 48)
 
         shape = all_reduce_shape(max_num_tokens, hidden_dim, dtype)
         shape["buffer_size_in_bytes"] = buffer_size_in_bytes

@@ -17,7 +17,7 @@ from mnnvl_memory.settings import whole_number
 
 from .._round.abi import Quantizer, Transport
 from .._round.epilogues import DualNorm, Epilogue, Norm, NormQuantization, Store
-from .._round.plan import MAX_ROWS, bytes_needed, make_plan, row_vectors
+from .._round.plan import MAX_ROWS, bytes_needed, plan_column_gather, row_vectors
 from .._round.sources import Rows
 from .._workspace import CollectiveWorkspace, WorkspaceArguments, channel_of
 from .checks import TensorChecks, batch_and_width, finite, passes
@@ -85,7 +85,7 @@ class _AllGatherWorkspace(CollectiveWorkspace):
 
     def _gather(self, shard: Tensor, epilogue: Epilogue) -> None:
         channel, tokens = self._life.rounds, math.prod(shard.shape[:-1])
-        plan = make_plan(channel.spec, Transport.ALL_GATHER, tokens, self.hidden_dim, shard.dtype)
+        plan = plan_column_gather(channel.spec, tokens, self.hidden_dim, type(epilogue))
         channel.run(plan, Rows(shard), epilogue, self._pdl, True)
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mnnvl_memory.formats import ScaleLayout
+from mnnvl_memory.modes import own_arithmetic
 from mnnvl_memory.settings import choice, whole_number
 
 from .._channels.base import Channel
@@ -20,6 +21,7 @@ from .._round.plan import (
     plan_all_reduce,
     plan_reduce_scatter,
     share_size,
+    signed,
 )
 from .._round.sources import Rows, TokenShare, WeightedExperts
 from .._workspace import AllReduceFusionWorkspace
@@ -115,7 +117,7 @@ class Call(PlannedCall):
         given, checks = without_unused(arguments), TensorChecks(workspace.device)
         batch, self._hidden, pointers = self._check_source(checks, given)
         plan, batch = self._plan_round(workspace, given, batch)
-        self._tokens = math.prod(batch)
+        plan, self._tokens = signed(plan, int(pattern)), math.prod(batch)
         pointers = {**pointers, **self._check_epilogue(checks, given, (*batch, self._hidden))}
         last = last_output(given, batch)
         prefers_norm = given["norm_out"] is not None and self._prefers_norm(workspace, pattern)
@@ -142,7 +144,8 @@ class Call(PlannedCall):
         normed = source.rows.new_empty(shape) if normed is None else normed
         unquantized = epilogue._replace(norm_out=normed, quantization=NormQuantization())
         channel.run(self._plan, source, unquantized, *self._launch_options)
-        with torch.inference_mode():  # As a kernel does, it writes to any tensor.
+        # As a kernel does, it writes to any tensor.
+        with torch.inference_mode(), own_arithmetic(normed.device):
             epilogue.quantization.apply(normed.view(shape))
 
     def _source(self, at: dict[str, Tensor]) -> Rows | WeightedExperts:
@@ -250,7 +253,7 @@ class GatherCall(PlannedCall):
         if given["num_tokens"] is not None:
             whole_number("num_tokens", given["num_tokens"], 0, MAX_ROWS)
         shape = gathered_shape(given, ranks)
-        self._own, self._tokens = math.prod(batch), math.prod(shape[:-1])
+        self._own, self._tokens = math.prod(batch), int(math.prod(shape[:-1]))
         if self._own != (share := share_size(self._tokens, ranks, rank)):
             raise ValueError(
                 f"rank {rank} of {ranks} has {share} of {self._tokens} tokens, but input has "

@@ -25,7 +25,7 @@ from .abi import (
 )
 
 #: Ranks compare this at creation. Raise it with any change to what one rank expects of another.
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 MAX_RANKS = 64
 MAX_ROWS = 1 << 24
 MAX_ROW_VECTORS = 1 << 21  # A row of all ranks' inboxes then has 32-bit offsets.
@@ -119,7 +119,10 @@ def bytes_needed(transport: Transport, ranks: int, rows: int, vectors: int) -> i
 def all_reduce_buffer_bytes(ranks: int, rows: int, vectors: int, force_one_shot: bool) -> int:
     one_shot = bytes_needed(Transport.ONE_SHOT, ranks, rows, vectors)
     two_shot = bytes_needed(Transport.TWO_SHOT, ranks, rows, vectors)
-    return max(two_shot, one_shot if force_one_shot else min(one_shot, _ONE_SHOT_RESERVE_BYTES))
+    scatter = bytes_needed(Transport.SCATTER_ROWS, ranks, share_size(rows, ranks, 0), vectors)
+    return max(
+        two_shot, scatter, one_shot if force_one_shot else min(one_shot, _ONE_SHOT_RESERVE_BYTES)
+    )
 
 
 def preferred_transport(ranks: int, rows: int, vectors: int) -> Transport:
@@ -182,7 +185,14 @@ def _signature(*agreed: object) -> int:
     return zlib.crc32(repr(agreed).encode()) | 1
 
 
-def _new_plan(
+def signed(plan: Plan, *purpose: object) -> Plan:
+    """A copy of `plan` whose round meets only those of the same `purpose`."""
+    copy = Plan.from_buffer_copy(plan)
+    copy.signature = _signature(plan.signature, *purpose)
+    return copy
+
+
+def make_plan(
     spec: ChannelSpec, transport: Transport, rows: int, hidden: int, dtype: torch.dtype
 ) -> Plan:
     vectors = row_vectors(hidden, dtype)
@@ -224,9 +234,6 @@ def _new_plan(
     )
 
 
-make_plan = functools.lru_cache(maxsize=4096)(_new_plan)
-
-
 @functools.lru_cache(maxsize=4096)
 def plan_all_reduce(
     spec: ChannelSpec,
@@ -237,6 +244,12 @@ def plan_all_reduce(
 ) -> Plan:
     transport = choose_transport(spec, rows, row_vectors(hidden, dtype), use_oneshot)
     return make_plan(spec, transport, rows, hidden, dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def plan_column_gather(spec: ChannelSpec, rows: int, hidden: int, epilogue: type) -> Plan:
+    plan = make_plan(spec, Transport.ALL_GATHER, rows, hidden, torch.bfloat16)
+    return signed(plan, epilogue.__name__)
 
 
 def share_size(tokens: int, ranks: int, rank: int) -> int:
@@ -254,7 +267,7 @@ def plan_reduce_scatter(spec: ChannelSpec, tokens: int, hidden: int, dtype: torc
     """Its rows are those of the longest share. Raises ValueError if it does not fit."""
     _check_token_count(tokens)
     ranks, transport = spec.ranks, Transport.SCATTER_ROWS
-    plan = _new_plan(spec, transport, share_size(tokens, ranks, 0), hidden, dtype)
+    plan = make_plan(spec, transport, share_size(tokens, ranks, 0), hidden, dtype)
     # The host's buffers count on no round taking less than an all-reduce.
     least = bytes_needed(Transport.ONE_SHOT, min(ranks, 2), tokens, plan.vectors)
     if (need := max(plan.rows * plan.pitch, least)) > spec.buffer_bytes:
@@ -273,7 +286,7 @@ def plan_all_gather(
     if row_bytes % VECTOR_BYTES or not 0 < row_bytes <= MAX_ROW_VECTORS * VECTOR_BYTES:
         raise ValueError(f"a row must be a multiple of 16 bytes from 16 B to 32 MiB: {row_bytes}")
     words = round_up(row_bytes + scale_bytes, VECTOR_BYTES) // torch.float32.itemsize
-    plan = _new_plan(spec, Transport.GATHER_ROWS, tokens, words, torch.float32)
+    plan = make_plan(spec, Transport.GATHER_ROWS, tokens, words, torch.float32)
     if (need := tokens * plan.pitch) > spec.buffer_bytes:
         raise _too_small(spec, tokens, plan.vectors, need)
     # Ranks own the rows in turn. Only with a coprime grid does every block send its part of them.
