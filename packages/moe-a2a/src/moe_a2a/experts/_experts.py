@@ -11,6 +11,7 @@ from torch import Tensor
 from mnnvl_memory import formats
 from mnnvl_memory.devices import available_sms, lasting_word
 from mnnvl_memory.kernels import LoadedKernels
+from mnnvl_memory.modes import own_arithmetic
 from mnnvl_memory.sizes import ceil_div
 
 from ._gemm import gemm_for
@@ -73,9 +74,12 @@ class Experts:
         if not len(offsets):
             return rows.new_empty(len(rows), self._hidden, dtype=torch.bfloat16)
         inner, inner_scales = self.empty_rows(len(rows), self._width)
-        activate = self._activate if rows.is_cuda else self._activate_on_host
-        activate(self._first(rows, scales, offsets), offsets, inner, inner_scales)
-        return self._second(inner, inner_scales, offsets)
+        if rows.is_cuda:
+            self._activate(self._first(rows, scales, offsets), offsets, inner, inner_scales)
+            return self._second(inner, inner_scales, offsets)
+        with own_arithmetic(self.device):
+            self._activate_on_host(self._first(rows, scales, offsets), offsets, inner, inner_scales)
+            return self._second(inner, inner_scales, offsets)
 
     def _activate(
         self, gate_and_up: Tensor, offsets: Tensor, output: Tensor, scales: Tensor | None

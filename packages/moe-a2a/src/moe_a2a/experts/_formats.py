@@ -34,7 +34,7 @@ class Matrices(NamedTuple):
     run: int
 
     def dequantize(self, expert: int, rows: slice = slice(None)) -> Tensor:
-        """FP32 `rows` of one expert's matrix, which start at a multiple of 128."""
+        """`rows` of one expert's matrix, from a multiple of 128, in FP32. BF16 ones are a view."""
         return self.format.dequantize(self, expert, slice(*rows.indices(self.values.shape[1])))
 
     def by_row(self, by_projection: Tensor, rows: slice) -> Tensor:
@@ -88,7 +88,7 @@ class Bf16(WeightFormat):
         return (weights.bfloat16(),)
 
     def dequantize(self, matrices: Matrices, expert: int, rows: slice) -> Tensor:
-        return matrices.values[expert, rows].float()
+        return matrices.values[expert, rows]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,7 +109,7 @@ class BlockFp8(WeightFormat):
         assert matrices.scale is not None
         scale = matrices.scale[expert, rows.start // self.group : rows.stop // self.group]
         return _scaled(
-            matrices.values[expert, rows].float(), scale.repeat_interleave(self.group, 0)
+            _from_e4m3(matrices.values[expert, rows]), scale.repeat_interleave(self.group, 0)
         )
 
 
@@ -127,7 +127,7 @@ class ChannelFp8(WeightFormat):
 
     def dequantize(self, matrices: Matrices, expert: int, rows: slice) -> Tensor:
         assert matrices.scale is not None
-        return matrices.values[expert, rows].float().mul_(matrices.scale[expert, rows, None])
+        return _from_e4m3(matrices.values[expert, rows]).mul_(matrices.scale[expert, rows, None])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,7 +145,7 @@ class TensorFp8(WeightFormat):
     def dequantize(self, matrices: Matrices, expert: int, rows: slice) -> Tensor:
         assert matrices.scale is not None
         scale = matrices.by_row(matrices.scale[expert], rows)
-        return matrices.values[expert, rows].float().mul_(scale)
+        return _from_e4m3(matrices.values[expert, rows]).mul_(scale)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -212,7 +212,7 @@ class Nvfp4(WeightFormat):
         assert matrices.scale is not None
         assert matrices.global_scale is not None
         values = _unpack(matrices.values[expert, rows], is_float=True)
-        values = _scaled(values, matrices.scale[expert, rows].float())
+        values = _scaled(values, _from_e4m3(matrices.scale[expert, rows]))
         return values.mul_(matrices.by_row(matrices.global_scale[expert], rows))
 
 
@@ -241,6 +241,13 @@ def _scale_for(weights: Tensor, dims: tuple[int, ...], largest: float) -> Tensor
 def _to_fp8(weights: Tensor, dims: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     scale = _scale_for(weights, dims, E4M3_MAX)
     return formats.to_e4m3(weights / scale), scale
+
+
+def _from_e4m3(values: Tensor) -> Tensor:
+    """The same as `values.float()`, which is several times slower on a CPU."""
+    bits = values.view(torch.int8).short().mul_(1 << 7).bitwise_and_(~0x4000)  # FP16, over 2^8.
+    bits |= (bits + 0x80).bitwise_and_(0x4000)  # Only the NaN code carries into that bit.
+    return bits.view(torch.float16).float().mul_(1 << 8)
 
 
 def _scaled(values: Tensor, by_group: Tensor) -> Tensor:

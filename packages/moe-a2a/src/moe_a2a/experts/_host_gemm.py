@@ -31,6 +31,7 @@ def multiply_on_host(
     columns, depth = matrices.values.shape[1], rows.shape[1]
     output = rows.new_empty(len(rows), columns, dtype=torch.bfloat16)
     width = round_up(ceil_div(_TILE_VALUES, depth), formats.BLOCK_FP8_SIZE)
+    widened = rows.new_empty(min(width, columns), depth, dtype=torch.float64)
     ends = offsets.tolist()
     for expert, (start, end) in enumerate(zip([0, *ends], ends, strict=False)):
         if start == end:
@@ -39,25 +40,28 @@ def multiply_on_host(
         if row_scales is not None:
             left = formats.dequantize_block_fp8(left, row_scales[start:end])
         left = left.double()
-        reach = vector_norm(left, dim=1, keepdim=True) * (depth * _MARGIN_PER_TERM)
+        reach = vector_norm(left, dim=1) * (depth * _MARGIN_PER_TERM)
         for first in range(0, columns, width):
             tile = slice(first, first + width)
-            bias = None if matrices.bias is None else matrices.bias[expert, tile]
-            right = matrices.dequantize(expert, tile).double()
-            output[start:end, tile] = _rounded_product(left, reach, right, bias)
+            bias = None if matrices.bias is None else matrices.bias[expert, tile, None]
+            right = widened[: columns - first].copy_(matrices.dequantize(expert, tile))
+            output[start:end, tile] = _rounded_product(left, reach, right, bias).T
     return output
 
 
 def _rounded_product(left: Tensor, reach: Tensor, right: Tensor, bias: Tensor | None) -> Tensor:
+    """`[columns, rows]`, which is the faster way round for a few rows."""
+
     def rounded(sums: Tensor, columns: Tensor | slice = slice(None)) -> Tensor:
         return (sums if bias is None else sums + bias[columns]).bfloat16()
 
-    sums = left @ right.T
+    sums = right @ left.T
     # The product of two norms bounds the absolute sum. No order changes an infinity or a NaN.
-    margin = (reach * vector_norm(right, dim=1)).nan_to_num_(0, 0)
+    margin = (vector_norm(right, dim=1, keepdim=True) * reach).nan_to_num_(0, 0)
     result = rounded(sums + margin)
     if (in_doubt := rounded(sums - margin) < result).any():
         for places in in_doubt.nonzero().split(ceil_div(_TILE_VALUES, left.shape[1])):
-            row, column = places.unbind(1)
-            result[row, column] = rounded((left[row] * right[column]).cumsum(1)[:, -1], column)
+            column, row = places.unbind(1)
+            in_order = (left[row] * right[column]).cumsum(1)[:, -1:]
+            result[column, row] = rounded(in_order, column)[:, 0]
     return result

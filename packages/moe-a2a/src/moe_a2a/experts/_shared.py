@@ -10,6 +10,7 @@ from torch import Tensor
 from mnnvl_memory import formats
 from mnnvl_memory.devices import available_sms
 from mnnvl_memory.kernels import LoadedKernels
+from mnnvl_memory.modes import own_arithmetic
 from mnnvl_memory.sizes import ceil_div
 
 from ._experts import Experts
@@ -23,6 +24,7 @@ class SharedExpert:
     def __init__(self, spec: ExpertSpec, tensors: Mapping[str, Tensor], most_tokens: int) -> None:
         self._expert = Experts(spec, tensors, most_tokens)
         self.spec, self.tensors = spec, self._expert.tensors
+        self.gain = self._expert.gain
 
     def load_kernels(self) -> None:
         """Call this before the first `add_to`."""
@@ -30,6 +32,9 @@ class SharedExpert:
         if (device := self._expert.device).type == "cuda":
             self._kernels = LoadedKernels(EXPERTS, device)
             self._most_blocks = BLOCKS_PER_SM * available_sms(device)
+
+    def set_trusted(self, trusted: bool) -> None:
+        self._expert.set_trusted(trusted)
 
     def add_to(self, output: Tensor, x: Tensor, weights: Tensor | None) -> None:
         """Add the expert's rows for `x` to `output`, each times its FP32 weight if there are any.
@@ -39,7 +44,8 @@ class SharedExpert:
         if not len(x):
             return
         if not x.is_cuda:
-            self._add_on_host(output, x, weights)
+            with own_arithmetic(x.device):
+                self._add_on_host(output, x, weights)
             return
         rows, scales = self._expert.empty_rows(*x.shape) if self.spec.row_format else (x, None)
         offsets = x.new_empty(1, dtype=torch.int32)

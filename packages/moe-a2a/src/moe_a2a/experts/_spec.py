@@ -46,7 +46,7 @@ class ExpertSpec(NamedTuple):
         row_format = row_format or format.row_formats[0]
         if row_format not in format.row_formats:
             raise ValueError(
-                f"{format} weights take rows in {' or '.join(format.row_formats)}, not in "
+                f"{format.name} weights take rows in {' or '.join(format.row_formats)}, not in "
                 f"{row_format}: leave params.dispatch_format out"
             )
         require_sizes(str(format), format.group, hidden, inner)
@@ -110,7 +110,7 @@ class ExpertSpec(NamedTuple):
         for name in sorted(given.keys() - shapes):
             if name.endswith("_bias"):
                 raise ValueError(f"the layer was created without a {name}")
-            raise ValueError(f"{format} weights take no {name}")
+            raise ValueError(f"{format.name} weights take no {name}")
         whose = f"{format} experts with {self.activation.kind}"
         for name, (dtype, matrix) in shapes.items():
             tensor, shape = given.get(name), [experts, *matrix]
