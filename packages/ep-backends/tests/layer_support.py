@@ -32,7 +32,7 @@ def to_blocks(matrices):
     return (blocks / scales).to(FP8).view(matrices.shape), scales[:, :, 0, :, 0].contiguous()
 
 
-def _through_fp8(rows):
+def through_fp8(rows):
     blocks = rows.float().unflatten(1, (-1, 128))
     scales = (blocks.abs().amax(2, keepdim=True) / 448).clamp(min=1e-30)
     return ((blocks / scales).to(FP8).double() * scales).flatten(1)
@@ -45,6 +45,7 @@ class Model:
     whole: ep.MoEWeightPack
     top_k: int
     options: dict = dataclasses.field(default_factory=dict)
+    dispatch_format: ep.QuantFormat | None = None
 
     @classmethod
     def random(cls, experts, hidden, inner, top_k, *, fp8=False, seed=0, **options):
@@ -73,10 +74,7 @@ class Model:
         return self.whole.w2_scale is not None
 
     def pack(self, experts, device="cpu"):
-        part = slice(experts.start, experts.stop)
-        return ep.MoEWeightPack(
-            *(None if it is None else it[part].to(device, copy=True) for it in self.whole)
-        )
+        return self.whole.select(slice(experts.start, experts.stop)).to(device, copy=True)
 
     def load_expert(self, expert):
         return self.pack(range(expert, expert + 1))
@@ -86,7 +84,13 @@ class Model:
         own = ExpertPlacement(self.experts, ranks).experts_of(rank)
         layer = ep.MoELayer(
             ep.BootstrapConfig(ranks, rank, device=device),
-            ep.MoEEpCommParams(self.experts, self.top_k, capacity, self.hidden),
+            ep.MoEEpCommParams(
+                self.experts,
+                self.top_k,
+                capacity,
+                self.hidden,
+                dispatch_format=self.dispatch_format,
+            ),
             weights or self.pack(own, device),
             **{"comm_backend": context.comm, "timeout_sec": 30, **self.options, **options},
         )
@@ -117,7 +121,7 @@ class Model:
         w13, w2, w13_scale, w2_scale = self.whole
         clamp = self.options.get("activation_clamp", math.inf)
         alpha = self.options.get("activation_alpha", 1)
-        quantized = _through_fp8 if self.is_fp8 else torch.Tensor.double
+        quantized = through_fp8 if self.is_fp8 else torch.Tensor.double
         total = torch.zeros(x.shape, dtype=torch.float64)
         for expert in set(ids.flatten().tolist()) & set(range(self.experts)):
             token, pick = (ids == expert).nonzero(as_tuple=True)
@@ -139,6 +143,9 @@ class Model:
         """
         got = torch.cat([output.cpu().double() for _, output in results])
         wanted = torch.cat([self.reference(batch) for batch, _ in results])
+        self.compare(got, wanted)
+
+    def compare(self, got, wanted):
         # An FP8 value that rounds the other way moves by up to an eighth, and a block's largest
         # value takes the others along.
         allowed = (0.06 if self.is_fp8 else 0.015) * wanted.norm(dim=1)

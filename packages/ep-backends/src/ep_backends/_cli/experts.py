@@ -64,7 +64,7 @@ class SeededExperts:
         return output
 
 
-class LocalExperts:
+class GroupedMmExperts:
     """One rank's experts, as two grouped GEMMs."""
 
     def __init__(self, experts: SeededExperts, ids: range) -> None:

@@ -21,7 +21,7 @@ from moe_a2a import ExpertPlacement
 from .. import MoEEpCommParams, MoEEpCommunication, MoELayer
 from .._layer.one_launch import OneLaunch
 from .backends import Backend, config_of, create_backend, create_layer, experts_for, protocols_of
-from .experts import LocalExperts, relative_error
+from .experts import GroupedMmExperts, relative_error
 from .workload import QUANT_FORMATS, Format, KnownRound, Tokens, no_pause
 
 _Round = Callable[[Callable[[], None]], None]  # Given what to do between its steps.
@@ -111,7 +111,7 @@ class Timer:
         if work.expert_size and layer is None:
             if work.num_experts < context.world_size:
                 raise ValueError("--expert-size needs at least one expert for each rank")
-            self._local_experts = LocalExperts(self._experts, backend.local_experts)
+            self._local_experts = GroupedMmExperts(self._experts, backend.local_experts)
 
     def measure(self, count: int) -> Measurement:
         context, backend, work = self._context, self.backend, self._work

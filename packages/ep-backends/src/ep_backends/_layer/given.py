@@ -62,8 +62,10 @@ class GivenWeights:
         return ""
 
     def accept(self, new: Mapping[str, Tensor], *, are_read_in_place: bool) -> None:
-        """The layer now has the values of `new`, so what has happened so far is no matter."""
+        """The layer now has the values of `new`, so what has happened to those is no matter."""
         for index, it in enumerate(self._watched):
+            if it.name not in new:
+                continue
             tensor, read = it.find(), self._read[it.name]
             if tensor is None:
                 it.changes = 0 if it.counter is None else it.counter._version

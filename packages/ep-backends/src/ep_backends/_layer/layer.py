@@ -12,9 +12,9 @@ from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import CommBackend, nvtx
 from mnnvl_memory.comm import as_comm, resolve_comm
-from mnnvl_memory.operators import TOKEN, define, inference_only, new_handle, owner_of
+from mnnvl_memory.operators import TOKEN, define, detached, inference_only, new_handle, owner_of
 from moe_a2a.experts import Activation, MoEWeightPack
-from moe_a2a.tensors import check_rows
+from moe_a2a.tensors import check_device, check_output, check_rows, overlap
 
 from .._backends.owner import label_of
 from .._checks import check_ids, check_weights, round_size
@@ -22,17 +22,17 @@ from .._params import BootstrapConfig, MoEEpCommParams
 from .._registry import AUTO
 from .choice import PathChoice
 from .given import GivenWeights
-from .local import LocalExperts
+from .local import LocalExperts, tensors_of
 from .meeting import Meeting, Member, meet
 from .membership import Membership, newcomer
 from .placement import SlotPlacement
 
 
 class MoELayer:
-    """An expert-parallel layer of SwiGLU experts: `layer(x, topk_ids, topk_weights)`. Collective.
+    """An expert-parallel layer: `layer(x, topk_ids, topk_weights)`. Collective.
 
-    An expert computes `w2 · (gate · sigmoid(alpha · gate) · (up + beta))`. A rank that replaces a
-    lost one creates its layer while the others call `recover`.
+    An expert computes `w2 · activation(gate, up)`. A rank that replaces a lost one creates its
+    layer while the others call `recover`.
 
     Args:
         weights: This rank's experts, `ExpertPlacement(num_experts, world_size).experts_of(rank)`.
@@ -41,7 +41,12 @@ class MoELayer:
         backend: "one_launch" for a single kernel, which needs Hopper and block-FP8 weights; or an
             exchange to put around two GEMMs, with its `options`, as for `create_communication`.
             "auto" is the kernel wherever it can run.
-        activation_clamp: Cuts `gate` from above, and `up` from both sides.
+        activation: "swiglu" is `gate · sigmoid(alpha · gate) · (up + beta)`. "geglu" is
+            `gelu(gate) · up`, in GELU's tanh form. "situ" is `alpha · tanh(gate / alpha) ·
+            sigmoid(gate) · beta · tanh(up / beta)`. "relu2" is `max(up, 0)²`, with no gate.
+        activation_clamp: For "swiglu": cuts `gate` from above, and `up` from both sides.
+        shared_expert: A pack of one expert, which every token passes and every rank holds. It has
+            the layer's activation, and a width and a format of its own.
         redundant_experts: Slots, over all ranks, for more copies of experts. The layer then keeps
             the weights in memory of its own, and can `rebalance`.
     """
@@ -53,9 +58,11 @@ class MoELayer:
         weights: MoEWeightPack,
         backend: Any = AUTO,
         *,
+        activation: str = "swiglu",
         activation_clamp: float | None = None,
         activation_alpha: float = 1.0,
         activation_beta: float = 0.0,
+        shared_expert: MoEWeightPack | None = None,
         redundant_experts: int = 0,
         **options: Any,
     ) -> None:
@@ -66,11 +73,13 @@ class MoELayer:
         comm = resolve_comm(bootstrap.world_size, comm, bootstrap.process_group)
 
         def prepare() -> Member:
-            activation = Activation.of(
-                "swiglu", activation_clamp, activation_alpha, activation_beta
+            function = Activation.of(
+                activation, activation_clamp, activation_alpha, activation_beta
             )
-            self._local = LocalExperts(bootstrap, params, weights, activation, redundant_experts)
-            self._given = GivenWeights(weights.tensors(), self._local.slots.tensors)
+            self._local = LocalExperts(
+                bootstrap, params, weights, shared_expert, function, redundant_experts
+            )
+            self._given = GivenWeights(tensors_of(weights, shared_expert), self._local.tensors)
             choice.consider(self._local)
             return newcomer(self._local, choice.obstacle)
 
@@ -81,7 +90,7 @@ class MoELayer:
         self._has_spare_slots = self._local.routes is not None
         self._label = label_of(meeting.name)
         # A backward pass must not pass the weights by in silence.
-        needs_gradient = any(it.requires_grad for it in weights.tensors().values())
+        needs_gradient = any(it.requires_grad for it in tensors_of(weights, shared_expert).values())
         with torch.inference_mode(False):
             self._stands_for_weights = torch.empty(0, requires_grad=needs_gradient)
 
@@ -103,20 +112,30 @@ class MoELayer:
         topk_ids: Tensor,
         topk_weights: Tensor,
         *,
+        shared_weights: Tensor | None = None,
+        output: Tensor | None = None,
         runtime_max_tokens_per_rank: int | None = None,
     ) -> Tensor:
         """For each row of the BF16 `x`, the weighted sum of its experts' outputs. Collective.
 
         An id that names no expert adds nothing. `runtime_max_tokens_per_rank` (default: the
         capacity) bounds every rank's token count, and is equal on all ranks, as is the top-k.
+
+        Args:
+            shared_weights: `[tokens]` or `[tokens, 1]`: multiplies the shared expert's output.
+            output: A contiguous tensor like `x`, which takes the result. It may be `x`.
         """
         rows = runtime_max_tokens_per_rank
         if is_dynamo_compiling():
-            given = x.detach(), topk_ids, topk_weights.detach(), rows
-            output = _moe_layer(*given, self._handle, TOKEN)
+            given = x.detach(), topk_ids, topk_weights.detach(), detached(shared_weights), rows
+            result = _moe_layer(*given, self._handle, TOKEN)
+            if output is not None:
+                check_output("output", output, x.shape, x.dtype, x.device)
+                output.detach().copy_(result)
         else:
-            output = self._forward(x, topk_ids, topk_weights, rows)
-        return inference_only(output, x, topk_weights, self._stands_for_weights)
+            result = self._forward(x, topk_ids, topk_weights, shared_weights, rows, output)
+        result = result if output is None else output
+        return inference_only(result, x, topk_weights, shared_weights, self._stands_for_weights)
 
     @property
     def placement(self) -> SlotPlacement:
@@ -132,7 +151,11 @@ class MoELayer:
         return not self._owner.is_destroyed and bool(self._given.change())
 
     def update_weights(
-        self, weights: MoEWeightPack, *, load_expert: Callable[[int], MoEWeightPack] | None = None
+        self,
+        weights: MoEWeightPack,
+        *,
+        shared_expert: MoEWeightPack | None = None,
+        load_expert: Callable[[int], MoEWeightPack] | None = None,
     ) -> None:
         """Copy new weights into every slot that holds their experts. Collective.
 
@@ -142,10 +165,12 @@ class MoELayer:
         Args:
             weights: This rank's own experts, as at creation, on any device. If they are the tensors
                 given then, and have been rebound, they are pointed back at the layer's memory.
+            shared_expert: New weights for it, given on all ranks or on none.
             load_expert: As in `recover`, for the copies of a lost rank's experts.
         """
-        self._membership.update_weights(weights, load_expert)
-        self._given.accept(weights.tensors(), are_read_in_place=not self._has_spare_slots)
+        self._membership.update_weights(weights, shared_expert, load_expert)
+        new = tensors_of(weights, shared_expert)
+        self._given.accept(new, are_read_in_place=not self._has_spare_slots)
 
     def expert_load(self) -> Tensor:
         """The picks that each slot has served since the last rebalance or recovery. Collective.
@@ -226,7 +251,15 @@ class MoELayer:
 
         return meet(comm, step, describe, state)
 
-    def _forward(self, x: Tensor, ids: Tensor, weights: Tensor, rows: int | None) -> Tensor:
+    def _forward(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        shared_weights: Tensor | None,
+        rows: int | None,
+        output: Tensor | None,
+    ) -> Tensor:
         self._owner.ready()
         if self._membership.failure:
             self.check()
@@ -245,21 +278,48 @@ class MoELayer:
             )
         check_ids(params, ids, tokens, self.device)
         check_weights(weights, tokens, ids.shape[1], self.device)
+        if shared_weights is not None:
+            shared_weights = self._checked_shared_weights(shared_weights, tokens)
+        if output is not None:
+            check_device("output", output, self.device)
+            check_output("output", output, x.shape, x.dtype, self.device)
         if x.requires_grad or weights.requires_grad:
             x, weights = x.detach(), weights.detach()
         x = x.clone(memory_format=torch.contiguous_format) if x.data_ptr() % 16 else x.contiguous()
-        ids, weights, output = ids.contiguous(), weights.float().contiguous(), torch.empty_like(x)
+        ids, weights = ids.contiguous(), weights.float().contiguous()
+        # A path writes whole vectors, and may do so before it has read all of `x`.
+        if output is None or output.data_ptr() % 16 or overlap(output, x):
+            result = torch.empty_like(x)
+        else:
+            result, output = output.detach(), None
         try:
-            self._path.forward(x, ids, weights, output, most_tokens, self._label)
+            self._path.forward(x, ids, weights, shared_weights, result, most_tokens, self._label)
         except BaseException:
             self._owner.fail("a call of an MoELayer was left unfinished")
             raise
-        return output
+        return result if output is None else output.detach().copy_(result)
+
+    def _checked_shared_weights(self, weights: Tensor, tokens: int) -> Tensor:
+        if self._local.shared is None:
+            raise ValueError("shared_weights need a layer that was created with a shared_expert")
+        check_device("shared_weights", weights, self.device)
+        if weights.shape not in ((tokens,), (tokens, 1)) or not weights.is_floating_point():
+            raise ValueError(
+                f"shared_weights must be floating-point [{tokens}] or [{tokens}, 1], not "
+                f"{weights.dtype} {list(weights.shape)}"
+            )
+        return weights.detach().reshape(tokens).float().contiguous()
 
 
 @define("ep_backends::moe_layer", fake=lambda x, *_: x.new_empty(x.shape))
 def _moe_layer(
-    x: Tensor, ids: Tensor, weights: Tensor, rows: int | None, handle: Tensor, token: Tensor
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    shared_weights: Tensor | None,
+    rows: int | None,
+    handle: Tensor,
+    token: Tensor,
 ) -> Tensor:
-    output: Tensor = owner_of(handle)._forward(x, ids, weights, rows)
+    output: Tensor = owner_of(handle)._forward(x, ids, weights, shared_weights, rows, None)
     return output

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 
 from mnnvl_memory.devices import resolve_device
 from mnnvl_memory.settings import whole_number
 from moe_a2a import ExpertPlacement
-from moe_a2a.experts import Activation, Experts, ExpertSpec, MoEWeightPack, Routes
+from moe_a2a.experts import Activation, Experts, ExpertSpec, MoEWeightPack, Routes, SharedExpert
 from moe_a2a.grouping import MAX_LOCAL_EXPERTS
 from moe_a2a.tensors import check_device
 
@@ -20,6 +23,8 @@ from .slots import Slots
 # A round's buffers have room for every pick of every rank. A batch that would need more than this
 # goes in several rounds, each of which still gives the experts some 100,000 rows to share.
 _SCRATCH_BYTES = 4 << 30
+#: Stands for the shared expert among the numbers of slots.
+SHARED_SLOT = -1
 
 
 class LocalExperts:
@@ -30,6 +35,7 @@ class LocalExperts:
         bootstrap: BootstrapConfig,
         params: MoEEpCommParams,
         weights: MoEWeightPack,
+        shared_expert: MoEWeightPack | None,
         activation: Activation,
         redundant_experts: int,
     ) -> None:
@@ -69,11 +75,50 @@ class LocalExperts:
         most_rows = picks_per_token * self.round.max_tokens_per_rank
         self.experts = Experts(self.spec, self.slots.tensors, most_rows)
 
+        self.shared: SharedExpert | None = None
+        self.shared_slot: Slots | None = None
+        if shared_expert is not None:
+            with _about_the_shared_expert():
+                spec = self.spec.for_shared(shared_expert)
+                tensors = spec.check(shared_expert, 1)
+                for name, tensor in tensors.items():
+                    check_device(name, tensor, self.device)
+                self.shared_slot = slot = Slots(tensors, range(1), 1 if spare else None)
+                self.shared = SharedExpert(spec, slot.tensors, self.round.max_tokens_per_rank)
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """All that a call reads, named as by `tensors_of`."""
+        return _together(self.slots.tensors, self.shared.tensors if self.shared else {})
+
+    def check_shared(self, pack: MoEWeightPack) -> dict[str, Tensor]:
+        """The tensors of `pack`, as `tensors` names them, if it can be the shared expert."""
+        if self.shared is None or self.shared_slot is None:
+            raise ValueError("the layer was created without a shared_expert")
+        with _about_the_shared_expert():
+            self.shared_slot.require_unmoved()
+            return _together({}, self.shared.spec.check(pack, 1))
+
+    def overwrite(self, parts_by_slot: Mapping[int, Sequence[Tensor]]) -> None:
+        """`Slots.overwrite`, which also takes the `SHARED_SLOT`."""
+        routed = dict(parts_by_slot)
+        if (shared := routed.pop(SHARED_SLOT, None)) is not None:
+            assert self.shared_slot is not None
+            self.shared_slot.overwrite({0: shared})
+        self.slots.overwrite(routed)
+
+    def set_trusted(self, trusted: bool) -> None:
+        """Experts that are not trusted give NaN, in captured graphs too."""
+        self.experts.set_trusted(trusted)
+        if self.shared is not None:
+            self.shared.set_trusted(trusted)
+
     def settings(self) -> dict[str, object]:
         """What must be equal on all ranks."""
         names = "num_experts", "top_k", "max_tokens_per_rank"
         return {
             **self.spec.settings(),
+            "shared_expert": self.shared and self.shared.spec.settings(),
             **{name: getattr(self.params, name) for name in names},
             "world_size": self.ranks,
             "redundant_experts": self.slot_ids.num_experts - self.params.num_experts,
@@ -95,9 +140,26 @@ class LocalExperts:
         )
 
 
+def tensors_of(weights: MoEWeightPack, shared_expert: MoEWeightPack | None) -> dict[str, Tensor]:
+    """The caller's own tensors, by the names that messages use."""
+    return _together(weights.tensors(), {} if shared_expert is None else shared_expert.tensors())
+
+
+def _together(routed: Mapping[str, Tensor], shared: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {**routed, **{f"shared_expert.{name}": it for name, it in shared.items()}}
+
+
+@contextmanager
+def _about_the_shared_expert() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as refusal:
+        raise type(refusal)(f"shared_expert: {refusal}") from None
+
+
 def _spec_of(params: MoEEpCommParams, weights: MoEWeightPack, activation: Activation) -> ExpertSpec:
     if params.token_dtype != torch.bfloat16:
         raise ValueError(f"an MoELayer takes bfloat16 tokens, but params.dtype is {params.dtype}")
     asked = params.dispatch_format
-    row_format = None if asked is None else ROW_FORMAT_OF[as_quant_format(asked)]
+    row_format = None if asked is None else ROW_FORMAT_OF[as_quant_format(asked)].name
     return ExpertSpec.of(weights, params.hidden_size, activation, row_format=row_format)

@@ -65,7 +65,7 @@ class Membership:
     def fail(self, cause: str) -> None:
         """Refuse calls, and give NaN in captured graphs, until a recovery."""
         self.failure = self.failure or cause
-        self._local.experts.set_trusted(False)
+        self._local.set_trusted(False)
 
     def leave(self) -> None:
         """Let go of the weights, and hear no more of the layers that share the workspace."""
@@ -143,10 +143,16 @@ class Membership:
             self._switch_to(comm, new, take_weights)
         return new
 
-    def update_weights(self, weights: MoEWeightPack, load_expert: ExpertLoader | None) -> None:
-        members, names = self._pause("updating the weights", lambda: uuid.uuid4().hex)
+    def update_weights(
+        self,
+        weights: MoEWeightPack,
+        shared_expert: MoEWeightPack | None,
+        load_expert: ExpertLoader | None,
+    ) -> None:
+        step = "updating the weights" + " with the shared expert" * (shared_expert is not None)
+        members, names = self._pause(step, lambda: uuid.uuid4().hex)
         comm, version = self._owner.workspace.comm, WeightsVersion(self._version[0] + 1, names[0])
-        sources = self._local, self.placement, weights, load_expert
+        sources = self._local, self.placement, weights, shared_expert, load_expert
         with staged_parts(comm, members, *sources) as parts:
             update = StagedUpdate(version, parts)
             try:
@@ -183,7 +189,7 @@ class Membership:
 
     def _write(self, update: StagedUpdate) -> None:
         self._is_half_written, self._version = True, update.version
-        self._local.slots.overwrite(update.parts)
+        self._local.overwrite(update.parts)
         self._is_half_written = False
 
     def _switch_to(
@@ -202,6 +208,6 @@ class Membership:
         self._trust()
 
     def _trust(self) -> None:
-        self._local.experts.set_trusted(True)
+        self._local.set_trusted(True)
         finish_stream(self._local.device)  # The next round may be on another stream.
         self.failure = ""

@@ -63,6 +63,9 @@ class OneLaunchPath(LayerPath):
         timeout_sec = vote(comm, "reading the timeout", lambda: resolve_timeout(config.timeout_sec))
         require_same_layout(comm, "moe-a2a", one_launch.LAYOUT_VERSION)
         layout = _layout_for(local)
+        self._shared = local.shared
+        if self._shared is not None:
+            vote(comm, "loading the shared expert's kernels", self._shared.load_kernels)
 
         def create() -> Workspace[LayerRounds]:
             memory = PeerMemory(PeerGroup(comm, device=device), layout.size)
@@ -93,9 +96,19 @@ class OneLaunchPath(LayerPath):
 
     def destroy(self) -> None:
         vars(self).pop("_kernel", None)
+        self._shared = None
         self.owner.destroy()
 
     def _run_round(
-        self, x: Tensor, ids: Tensor, weights: Tensor, output: Tensor, most_tokens: int, label: int
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        shared_weights: Tensor | None,
+        output: Tensor,
+        most_tokens: int,
+        label: int,
     ) -> None:
         self._kernel(x, ids, weights, output, label)
+        if self._shared is not None:
+            self._shared.add_to(output, x, shared_weights)

@@ -38,22 +38,30 @@ class LayerPath(abc.ABC):
     def carrier(self) -> Carrier: ...
 
     def forward(
-        self, x: Tensor, ids: Tensor, weights: Tensor, output: Tensor, most_tokens: int, label: int
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        shared_weights: Tensor | None,
+        output: Tensor,
+        most_tokens: int,
+        label: int,
     ) -> None:
         """Fill `output` for checked arguments, when no rank has more than `most_tokens`.
 
-        All are contiguous, the rows aligned to 16 bytes, and `weights` FP32. A round's label is the
-        layer's `label` and the number of rounds that the call has left.
+        All are contiguous, the rows aligned to 16 bytes, and both weights FP32. A round's label is
+        the layer's `label` and the number of rounds that the call has left.
         """
         capacity = self._capacity
         if most_tokens <= capacity:
-            self._run_round(x, ids, weights, output, most_tokens, label)
+            self._run_round(x, ids, weights, shared_weights, output, most_tokens, label)
             return
         for start in range(0, most_tokens, capacity):
             part, left = slice(start, start + capacity), most_tokens - start
             own = (label + (left - 1) // capacity * _LABEL_STEP) & 0xFFFFFFFF
+            shared = None if shared_weights is None else shared_weights[part]
             self._run_round(
-                x[part], ids[part], weights[part], output[part], min(left, capacity), own
+                x[part], ids[part], weights[part], shared, output[part], min(left, capacity), own
             )
 
     @abc.abstractmethod
@@ -62,5 +70,12 @@ class LayerPath(abc.ABC):
 
     @abc.abstractmethod
     def _run_round(
-        self, x: Tensor, ids: Tensor, weights: Tensor, output: Tensor, most_tokens: int, label: int
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        shared_weights: Tensor | None,
+        output: Tensor,
+        most_tokens: int,
+        label: int,
     ) -> None: ...

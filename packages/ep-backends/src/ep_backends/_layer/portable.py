@@ -31,6 +31,9 @@ class PortablePath(LayerPath):
         options: Mapping[str, Any],
     ) -> None:
         vote(comm, "loading the experts' kernels", local.experts.load_kernels)
+        self._shared = local.shared
+        if self._shared is not None:
+            vote(comm, "loading the shared expert's kernels", self._shared.load_kernels)
         group = process_group_of(comm) or bootstrap.process_group
         bootstrap = dataclasses.replace(bootstrap, process_group=group)
         exchange = create_communication(bootstrap, local.round, backend, **options)
@@ -46,9 +49,17 @@ class PortablePath(LayerPath):
     def destroy(self) -> None:
         self._exchange.destroy()
         vars(self).pop("_experts", None)
+        self._shared = None
 
     def _run_round(
-        self, x: Tensor, ids: Tensor, weights: Tensor, output: Tensor, most_tokens: int, label: int
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        shared_weights: Tensor | None,
+        output: Tensor,
+        most_tokens: int,
+        label: int,
     ) -> None:
         self.owner.label = label
         grouped = self._exchange.dispatch_grouped(
@@ -61,3 +72,5 @@ class PortablePath(LayerPath):
         scales, offsets = grouped.hidden_states_scale, grouped.expert_offsets
         rows = self._experts(grouped.hidden_states, scales, offsets)
         self._exchange.combine_grouped(rows, output=output)
+        if self._shared is not None:
+            self._shared.add_to(output, x, shared_weights)

@@ -18,7 +18,7 @@ from mnnvl_memory import CommBackend
 from mnnvl_memory.votes import vote
 from moe_a2a.experts import MoEWeightPack
 
-from .local import LocalExperts
+from .local import SHARED_SLOT, LocalExperts
 from .placement import EMPTY, SlotPlacement
 from .slots import Move, delivered
 
@@ -54,6 +54,7 @@ def staged_parts(
     local: LocalExperts,
     placement: SlotPlacement,
     weights: MoEWeightPack,
+    shared_expert: MoEWeightPack | None,
     load_expert: ExpertLoader | None,
 ) -> Iterator[dict[int, list[Tensor]]]:
     """`StagedUpdate.parts`, from each rank's own `weights`. No slot has changed yet. Collective."""
@@ -68,6 +69,10 @@ def staged_parts(
     def collect() -> None:
         local.slots.require_unmoved()
         own.extend(_on_hand(local, local.spec.check(weights, len(local.own_experts))))
+        if shared_expert is not None:
+            parts[SHARED_SLOT] = [
+                it[0] for it in _on_hand(local, local.check_shared(shared_expert))
+            ]
         for slot, expert in held.items():
             if expert in local.own_experts:
                 parts[slot] = read(expert)
@@ -90,7 +95,7 @@ def staged_parts(
 
 def _on_hand(local: LocalExperts, new: Mapping[str, Tensor]) -> Iterator[Tensor]:
     """The tensors on the layer's device, where no write to a slot can change them."""
-    ours = local.slots.tensors
+    ours = local.tensors
     storages = {it.untyped_storage().data_ptr() for it in ours.values()}
     for name, tensor in new.items():
         tensor = tensor.to(local.device)
