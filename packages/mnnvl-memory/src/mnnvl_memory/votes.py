@@ -94,12 +94,14 @@ def forbid(comm: CommBackend, reason: str) -> None:
     _out_of_step[id(comm)] = comm, reason
 
 
-def _exchange(comm: CommBackend, step: str, outcome: object, timeout_sec: float) -> list[Any]:
+def _exchange(
+    comm: CommBackend, step: str, action: Callable[[], list[Any]], timeout_sec: float
+) -> list[Any]:
     if id(comm) in _out_of_step:
         raise _lost(f"{step} cannot use this communicator, since {_out_of_step[id(comm)][1]}")
     forbid(comm, f"{step} was left unfinished")
     try:
-        outcomes = _run_within(timeout_sec, step, partial(comm.allgather, outcome))
+        outcomes = _run_within(timeout_sec, step, action)
     except SetupError:
         raise
     except Exception as error:
@@ -127,7 +129,7 @@ def gather(comm: CommBackend, step: str, action: Callable[[], T], *, remedy: str
         outcome = _Failure(
             f"{type(error).__name__}: {error}", isinstance(error, ValueError | TypeError)
         )
-    outcomes = _exchange(comm, step, outcome, timeout_sec)
+    outcomes = _exchange(comm, step, partial(comm.allgather, outcome), timeout_sec)
     failures = {rank: it for rank, it in enumerate(outcomes) if isinstance(it, _Failure)}
     if not failures:
         return outcomes
@@ -137,9 +139,22 @@ def gather(comm: CommBackend, step: str, action: Callable[[], T], *, remedy: str
     raise kind(f"{step} failed on {details}", remedy) from local_error
 
 
-def allgather(comm: CommBackend, step: str, value: T) -> list[T]:
-    """Every rank's `value`. Set-up uses this in place of `comm.allgather`, which has no bound."""
-    return gather(comm, step, lambda: value)
+def allgather(comm: CommBackend, step: str, value: T, timeout_sec: float | None = None) -> list[T]:
+    """Every rank's `value`. Set-up uses this in place of `comm.allgather`, which has no bound.
+
+    Between rounds, pass their `timeout_sec`. NCCL's kernel then follows the current stream's work,
+    and cannot take an SM from a round that needs them all.
+    """
+    if timeout_sec is None:
+        return gather(comm, step, lambda: value)
+    stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None
+
+    def exchange() -> list[Any]:
+        if stream is not None and stream.cuda_stream:  # A new thread has the default stream.
+            torch.cuda.set_stream(stream)
+        return comm.allgather(value)
+
+    return _exchange(comm, step, exchange, timeout_sec)
 
 
 def create_on_all_ranks(
