@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from ep_backends import MoELayer, NVLinkOneSidedConfig
+from ep_backends import MoELayer
 from ep_backends.hf import shard_experts
 
 transformers = pytest.importorskip("transformers")
@@ -39,10 +39,41 @@ FAMILIES = {
     # Biases, transposed weights and an interleaved gate.
     "gpt_oss": {"num_local_experts": 8, "head_dim": 16},
 }
+INDEXER = {"index_n_heads": 2, "index_head_dim": 16}
+# Each has an activation, or a place for its experts, that none above has.
+NEWER_FAMILIES = {
+    "deepseek_v4": {
+        **INDEXER,
+        **{"n_routed_experts": 4, "swiglu_limit": 2.0},
+        **{"num_key_value_heads": 1, "head_dim": 64, "q_lora_rank": 16},
+        **{"o_groups": 2, "o_lora_rank": 16, "mlp_layer_types": ["moe"], "num_hidden_layers": 1},
+    },
+    "minimax_m3_vl_text": {
+        **INDEXER,
+        **{"num_local_experts": 8, "head_dim": 16, "rotary_dim": 8, "swiglu_limit": 2.0},
+        **{"dense_intermediate_size": 16, "shared_intermediate_size": 16},
+    },
+    "nemotron_h": {
+        **{"layers_block_type": ["full_attention", "moe"], "head_dim": 16, "moe_latent_size": 16},
+        **{"moe_intermediate_size": 24, "moe_shared_expert_intermediate_size": 16},
+    },
+    "gemma4_text": {
+        **{"enable_moe_block": True, "top_k_experts": 3, "hidden_size_per_layer_input": 0},
+        **{"head_dim": 16, **QWEN},
+    },
+    "qwen3_5_moe_text": {
+        **{"layer_types": ["full_attention"] * 2, "head_dim": 32},
+        **{"shared_expert_intermediate_size": 16, **QWEN},
+    },
+    "granitemoeshared": {"num_local_experts": 8, "shared_intermediate_size": 16},
+}
 
 
 def random_model(family, **changes):
-    config = transformers.AutoConfig.for_model(family, **{**COMMON, **FAMILIES[family], **changes})
+    if family not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"transformers {transformers.__version__} has no {family}")
+    sizes = {**COMMON, **(FAMILIES | NEWER_FAMILIES)[family], **changes}
+    config = transformers.AutoConfig.for_model(family, **sizes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, weight in model.named_parameters():
@@ -60,9 +91,9 @@ def on_meta(config, **options):
         return transformers.AutoModelForCausalLM.from_config(config, **options)
 
 
-def shard(context, model, timeout_sec=20, **options):
-    config = NVLinkOneSidedConfig(comm_backend=context.comm, timeout_sec=timeout_sec)
-    return shard_experts(model, backend=config, max_tokens_per_rank=4, **options)
+def shard(context, model, timeout_sec=60, **options):
+    options = {"max_tokens_per_rank": 4, "timeout_sec": timeout_sec, **options}
+    return shard_experts(model, context.comm, **options)
 
 
 def shard_a_copy(context, model, **options):
@@ -71,37 +102,36 @@ def shard_a_copy(context, model, **options):
 
 
 def runs_as_moe_layer(sharded):
-    return [isinstance(getattr(it, "_layer", None), MoELayer) for it in sharded._layers]
+    return [isinstance(it.runner, MoELayer) for it in sharded._layers]
 
 
 def expert_counts(model):
     return {len(weight) for name, weight in model.named_parameters() if ".experts." in name}
 
 
-def save_as_block_fp8(model, folder, block):
-    """Save `model` as DeepSeek's checkpoints are, and return the model that this stands for."""
-    model.save_pretrained(folder)
-    tensors, rounded = safetensors.load_file(folder / "model.safetensors"), {}
-    for key, weight in list(tensors.items()):
-        rounded[key] = weight
-        if not key.endswith("_proj.weight"):
-            continue
-        blocks = weight.float().unflatten(1, (-1, block)).unflatten(0, (-1, block))
-        # Each block gets a scale of another size, so that a wrong one shows.
-        scales = blocks.abs().amax((1, 3), keepdim=True) / 448
-        scales *= 1 + 3 * torch.rand_like(scales)
-        values = (blocks / scales).to(torch.float8_e4m3fn)
-        rounded[key] = (values.float() * scales).view_as(weight).to(weight.dtype)
-        tensors[key], tensors[f"{key}_scale_inv"] = values.view_as(weight), scales[:, 0, :, 0]
-    safetensors.save_file(rounded, folder / "model.safetensors")
-    dequantised = copy.deepcopy(type(model).from_pretrained(folder))
-    (folder / "model.safetensors").unlink()
-    safetensors.save_file(tensors, folder / "model.safetensors")
-    config = copy.deepcopy(model.config)
-    config.quantization_config = {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "weight_block_size": [block, block],
-    }
-    config.save_pretrained(folder)
-    return dequantised
+def experts_of(model):
+    return [it for name, it in model.named_modules() if name.endswith(".experts")]
+
+
+def config_in(folder):
+    return transformers.AutoConfig.from_pretrained(folder)
+
+
+def assert_same_logits(context, model, whole):
+    tokens = prompt(context.rank, 3 + 2 * context.rank)
+    torch.testing.assert_close(model(tokens).logits, whole(tokens).logits, atol=5e-5, rtol=5e-5)
+
+
+def assert_same_experts(context, model, whole, tolerance=0.015, top_k=2):
+    """Against FP32 on given picks, which rounding could change in a whole model."""
+    generator = torch.Generator().manual_seed(context.rank)
+    for experts, reference in zip(experts_of(model), experts_of(whole), strict=True):
+        count, width = (
+            [11, 1, 4][context.rank],
+            reference.down_proj.shape[1 + reference.is_transposed],
+        )
+        rows = torch.randn(count, width, generator=generator).bfloat16()
+        weights, ids = torch.rand(count, reference.num_experts, generator=generator).topk(top_k)
+        wanted = copy.deepcopy(reference).float()(rows.float(), ids, weights)
+        found = experts(*(it.to(context.device) for it in (rows, ids, weights))).cpu()
+        assert (found - wanted).norm() < tolerance * wanted.norm()

@@ -1,4 +1,5 @@
 import copy
+import threading
 from unittest import mock
 
 import pytest
@@ -6,7 +7,9 @@ import torch
 from hf_models import (
     FAMILIES,
     VOCABULARY,
+    assert_same_logits,
     expert_counts,
+    experts_of,
     prompt,
     random_model,
     runs_as_moe_layer,
@@ -123,7 +126,7 @@ def test_a_model_whose_experts_raised_runs_again_after_a_recovery():
 
     def rank_main(context):
         model, sharded = shard_a_copy(context, whole)
-        layer, tokens = sharded._layers[1], prompt(context.rank, 3)
+        layer, tokens = sharded._layers[1].runner, prompt(context.rank, 3)
         with (
             mock.patch.object(layer, "_compute", side_effect=torch.OutOfMemoryError),
             pytest.raises(torch.OutOfMemoryError),
@@ -142,11 +145,11 @@ def test_one_rank_runs_out_of_memory_and_all_recover_over_the_same_communicator(
     whole = random_model("mixtral")
 
     def rank_main(context):
-        model, sharded = shard_a_copy(context, whole, timeout_sec=1)
+        model, sharded = shard_a_copy(context, whole, timeout_sec=60 if where == "self_attn" else 3)
         tokens = prompt(context.rank, 3)
         if context.rank == 1:
             attention = (model.model.layers[1].self_attn, "forward")
-            target = attention if where == "self_attn" else (sharded._layers[1], "_compute")
+            target = attention if where == "self_attn" else (sharded._layers[1].runner, "_compute")
             with (
                 mock.patch.object(*target, side_effect=torch.OutOfMemoryError),
                 pytest.raises(torch.OutOfMemoryError),
@@ -223,3 +226,58 @@ def logits_over_a_process_group(context):
 def test_processes_give_the_unsharded_logits(device):
     names = run_ranks(logits_over_a_process_group, 2, mode="processes", device=device)
     assert names == [["nvlink_one_sided"] * 2 + ["torch_distributed"] * 2] * 2
+
+
+def test_a_frozen_rank_gives_an_error_after_the_timeout_of_the_environment(monkeypatch):
+    monkeypatch.setenv("MNNVL_TIMEOUT_SEC", "2")
+    whole, thawed = random_model("mixtral"), threading.Event()
+
+    def rank_main(context):
+        spare = context.comm.Split(0, context.rank)
+        model, sharded = shard_a_copy(context, whole, timeout_sec=None)
+        if context.rank == 1:
+            assert thawed.wait(60)
+        else:
+            with pytest.raises(
+                SetupError, match=r"within 2 s.*MNNVL_TIMEOUT_SEC.*new communicator"
+            ):
+                model.generate(prompt(0, 3), max_new_tokens=2)
+            thawed.set()
+        sharded.recover(spare)
+        assert_same_logits(context, model, whole)
+
+    run_ranks(rank_main, 2, device="cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_rank_that_starts_again_in_the_middle_of_a_call_gets_each_layers_own_value(dtype):
+    whole = random_model("mixtral").to(dtype)
+    rows, weights, ids = torch.randn(9, 32).to(dtype), *torch.rand(9, 8).topk(3)
+
+    def rank_main(context):
+        model, sharded = shard_a_copy(context, whole)
+        with sharded.serving():  # In three rounds and in one, and with two values of top-k.
+            for layer in [[0, 0, 1], [0, 1, 0]][context.rank]:
+                part = slice(None, [9, 2][context.rank]), slice(None, 3 - context.rank * layer)
+                given = rows[part[0]], ids[part], weights[part]
+                found, wanted = (experts_of(it)[layer](*given).float() for it in (model, whole))
+                assert (found - wanted).norm() < 0.02 * wanted.norm()
+
+    run_ranks(rank_main, 2, device="cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_autocast_does_not_reach_the_experts_of_any_rank(dtype):
+    whole = random_model("mixtral", num_hidden_layers=1).to(dtype)
+    whole.set_experts_implementation("eager")
+    given = 4096 * torch.randn(3, 32).to(dtype), *reversed(torch.rand(3, 8).topk(3))
+
+    def rank_main(context):
+        model, sharded = shard_a_copy(context, whole)
+        (experts,) = experts_of(model)
+        wanted = experts(*given)
+        assert wanted.abs().max() > torch.finfo(torch.float16).max
+        with torch.autocast("cpu", torch.float16), sharded.serving():
+            assert context.rank == 1 or (experts(*given) - wanted).norm() < 1e-5 * wanted.norm()
+
+    run_ranks(rank_main, 2, device="cpu")

@@ -1,26 +1,57 @@
 """transformers' own expert-parallel loading, over our backends."""
 
+import copy
 import sys
 from unittest import mock
 
 import pytest
 import torch
-from hf_models import prompt, random_model, transformers
+from hf_models import (
+    assert_same_experts,
+    experts_of,
+    prompt,
+    random_model,
+    runs_as_moe_layer,
+    transformers,
+)
 
 from ep_backends import NVLinkOneSidedConfig, hf
-from mnnvl_memory import SetupError
+from mnnvl_memory import PeerMismatchError, SetupError
 from mnnvl_memory.local import run_ranks
 
 INTERFACE = "transformers.distributed.expert_parallel"
 
 
-def load(folder, name="mnnvl", **sizes):
+def load(folder, name="mnnvl", dtype=None, **sizes):
     config = transformers.distributed.DistributedConfig(ep_implementation=name, **sizes)
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, distributed_config=config)
+    auto = transformers.AutoModelForCausalLM
+    return auto.from_pretrained(folder, distributed_config=config, dtype=dtype)
 
 
 def assert_same_logits(model, whole, tokens):
     torch.testing.assert_close(model(tokens).logits, whole(tokens).logits, atol=1e-5, rtol=1e-5)
+
+
+@torch.no_grad()
+def in_bf16_and_out_of_step(context, folder, whole):
+    model = load(folder, dtype=torch.bfloat16, tp_size=4, ep_size=4, tp_plan={})
+    sharded, experts = hf.ShardedExperts.of(model), experts_of(model)
+    alike = mock.Mock(rank=0, device=context.device)
+    given = torch.ones(16, 32).bfloat16(), *reversed(torch.rand(16, 8).topk(2))
+    for _ in range(2):  # Before the layers are built, and afterwards.
+        with pytest.raises(PeerMismatchError, match="rank 0 is in MoE layer 0, and rank 3 in 1"):
+            experts[context.rank // 3](*given)
+        sharded.recover()
+        with pytest.raises(PeerMismatchError, match=r"rank 1 has 8 tokens, .* has 16"):
+            experts[0](*(it[: 8 if context.rank == 1 else 16] for it in given))
+        sharded.recover()
+        assert_same_experts(alike, model, whole, 0.02)
+    assert runs_as_moe_layer(sharded) == [True, True]
+    other = copy.deepcopy(whole)
+    experts_of(other)[1].down_proj[6:] *= -1
+    if context.rank == 3:
+        experts[1].down_proj = torch.nn.Parameter(-experts[1].down_proj)
+    assert_same_experts(alike, model, other, 0.02)
 
 
 def on_four_ranks(context, folder):
@@ -47,7 +78,9 @@ def on_four_ranks(context, folder):
     with pytest.raises(RuntimeError, match="for inference"):
         model(tokens).logits.sum().backward()
     with (
-        mock.patch.object(sharded._layers[0], "_compute", side_effect=torch.OutOfMemoryError),
+        mock.patch.object(
+            sharded._layers[0].runner, "_compute", side_effect=torch.OutOfMemoryError
+        ),
         pytest.raises(torch.OutOfMemoryError),
     ):
         model(tokens)
@@ -56,6 +89,7 @@ def on_four_ranks(context, folder):
     sharded.recover()
     assert_same_logits(model, whole, tokens)
 
+    in_bf16_and_out_of_step(context, folder / family, whole)
     for parallel in (model, load(folder / family, "auto", tp_size=4, ep_size=4, tp_plan={})):
         with pytest.raises(SetupError, match="expert-parallel or tensor-parallel already"):
             hf.shard_experts(parallel)

@@ -1,48 +1,42 @@
-"""A sharded model's weights: loading only a rank's share, block FP8, state dicts and saving."""
+"""A sharded model's weights: loading only a rank's share, state dicts and saving."""
 
+import codecs
 import copy
+import json
 import re
+import shutil
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 from hf_models import (
+    assert_same_logits,
+    config_in,
     expert_counts,
     on_meta,
-    prompt,
     random_model,
     safetensors,
-    save_as_block_fp8,
     shard,
     shard_a_copy,
-    transformers,
 )
 
-from ep_backends.hf import ShardedExperts, _checkpoint
+from ep_backends.hf import ShardedExperts, _files
 from mnnvl_memory import SetupError
 from mnnvl_memory.local import run_ranks
-
-
-def assert_same_logits(context, model, whole):
-    tokens = prompt(context.rank, 3 + 2 * context.rank)
-    torch.testing.assert_close(model(tokens).logits, whole(tokens).logits, atol=1e-5, rtol=1e-5)
-
-
-def config_in(folder):
-    return transformers.AutoConfig.from_pretrained(folder)
 
 
 @pytest.fixture
 def values_read(monkeypatch):
     """How many values were read of each tensor, by all ranks."""
-    counts, read = {}, _checkpoint._Stored.__getitem__
+    counts, read = {}, _files.StoredTensor.__getitem__
 
     def counted(stored, index):
         tensor = read(stored, index)
-        counts[stored._key] = counts.get(stored._key, 0) + tensor.numel()
+        counts[stored.key] = counts.get(stored.key, 0) + tensor.numel()
         return tensor
 
-    monkeypatch.setattr(_checkpoint._Stored, "__getitem__", counted)
+    monkeypatch.setattr(_files.StoredTensor, "__getitem__", counted)
     return counts
 
 
@@ -96,9 +90,9 @@ def test_a_checkpoint_that_does_not_fit_is_refused_on_every_rank_and_another_can
         "empty": "has neither model.safetensors nor",
         "shallow": "has nothing that fits .* such as model.layers.1",
         "narrow": "mismatch",
-        "of 4": "needs 8 experts, but 4 match",
-        "of 16": "mismatch",
-        "stacked": "has 4 experts, but the model has 8",
+        "of 4": "lacks a tensor that matches .* for expert 4",
+        "of 16": r"experts\.8\..*, but the model has 8 experts",
+        "stacked": r"the shape \[4, .*, but the model has 8 experts",
     }
     models = [on_meta(whole.config) for _ in range(2)]
 
@@ -122,43 +116,145 @@ def test_a_checkpoint_that_does_not_fit_is_refused_on_every_rank_and_another_can
     run_ranks(rank_main, 2, device="cpu")
 
 
-def test_block_fp8_experts_stay_fp8_and_are_saved_as_they_came(tmp_path):
-    whole = save_as_block_fp8(random_model("qwen3_moe"), tmp_path, block=8)
-    models = [on_meta(config_in(tmp_path)) for _ in range(3)]
-    unaware = [on_meta(whole.config) for _ in range(3)]
+INDEX = "model.safetensors.index.json"
+EXPERT = "model.layers.0.block_sparse_moe.experts.{}.w1.weight".format
+
+
+def edit_index(folder, change):
+    index = json.loads((folder / INDEX).read_bytes())
+    change(index["weight_map"])
+    (folder / INDEX).write_text(json.dumps(index))
+
+
+def add_shard(folder, tensors, listed):
+    safetensors.save_file(tensors, folder / "the-last.safetensors")
+    edit_index(folder, lambda it: it.update(dict.fromkeys(listed, "the-last.safetensors")))
+
+
+def add_tensor(key, tensor):
+    return lambda folder: add_shard(folder, {key: tensor}, [key])
+
+
+def a_stale_copy_in_a_later_shard(folder):
+    stale = {EXPERT(0): torch.zeros(48, 32), "mtp.weight": torch.zeros(1)}
+    add_shard(folder, stale, ["mtp.weight"])
+
+
+def byte_order_marks(folder):
+    for name in (INDEX, "generation_config.json"):
+        (folder / name).write_bytes(codecs.BOM_UTF8 + (folder / name).read_bytes())
+
+
+def a_gap_in_the_numbers(folder):
+    edit_index(folder, lambda it: it.pop(EXPERT(2)))
+    add_tensor(EXPERT(8), torch.zeros(48, 32))(folder)
+
+
+def cut_short(pattern):
+    def change(folder):
+        file = min(folder.glob(pattern))
+        file.write_bytes(file.read_bytes()[:-9])
+
+    return change
+
+
+def an_older_single_file(folder):
+    safetensors.save_file({"lm_head.weight": torch.zeros(1)}, folder / "model.safetensors")
+
+
+def a_wrong_shard_in_the_index(folder):
+    add_shard(folder, {"other": torch.zeros(1)}, [EXPERT(3)])
+
+
+DAMAGES = [
+    (a_stale_copy_in_a_later_shard, None),
+    (byte_order_marks, None),
+    (add_tensor("model.layers.2.input_layernorm.weight", torch.ones(32)), None),  # A draft layer.
+    (a_gap_in_the_numbers, r"experts\.8\.w1\.weight, but the model has 8"),
+    (cut_short(INDEX), f"{INDEX} is not valid JSON"),
+    (cut_short("generation_config.json"), "generation_config.json is not valid JSON"),
+    (cut_short("model-*"), "model-00001-of-.* cannot be read"),
+    (lambda it: min(it.glob("model-*")).unlink(), "lacks model-00001-of-"),
+    (lambda it: (it / INDEX).write_text("{}"), "has no weight_map"),
+    (a_wrong_shard_in_the_index, r"the-last.safetensors cannot be read.*experts\.3"),
+    (an_older_single_file, "has both model.safetensors and the shards"),
+    (add_tensor("norm.weight", torch.zeros(32)), "both model.norm.weight and norm.weight hold"),
+    (add_tensor("model.layers.1.self_attn.q_proj.bias", torch.ones(32)), "no place for .*q_proj"),
+    (add_tensor("model.layers.1.self_attn.q_norm.weight", torch.ones(32)), "no place for .*q_norm"),
+    (add_tensor(EXPERT(7), torch.ones(48, 32, dtype=torch.int8)), "is I8 .* is not quantised"),
+    (add_tensor("model.layers.0.mlp.experts.down_proj", torch.ones(8, 32, 48)), "both .* hold"),
+]
+
+
+def test_a_damaged_checkpoint_loads_exactly_or_is_refused_by_name(tmp_path):
+    whole = random_model("mixtral")
+    whole.generation_config.max_new_tokens = 17
+    whole.save_pretrained(tmp_path / "sound", max_shard_size="100KB")
+    for number, (damage, _) in enumerate(DAMAGES):
+        damage(shutil.copytree(tmp_path / "sound", tmp_path / str(number)))
+    models = [[on_meta(whole.config) for _ in DAMAGES] for _ in range(2)]
 
     def rank_main(context):
-        options = {"checkpoint": tmp_path, "device": "cpu"}
-        with pytest.raises(SetupError, match=r"is FP8, but the model's .* is not"):
-            shard(context, unaware[context.rank], **options)
-        model = models[context.rank]
-        sharded = shard(context, model, **options)
-        assert model.model.layers[0].mlp.experts.down_proj.dtype == torch.float8_e4m3fn
+        for number, (_, cause) in enumerate(DAMAGES):
+            model = models[context.rank][number]
+            load = partial(shard, context, model, checkpoint=tmp_path / str(number), device="cpu")
+            if cause is None:
+                load()
+                assert_same_logits(context, model, whole)
+                assert model.generation_config.max_new_tokens == 17
+            else:
+                with pytest.raises(SetupError, match=cause):
+                    load()
+
+    run_ranks(rank_main, 2, device="cpu")
+
+
+def test_a_save_replaces_an_earlier_one_whole_or_not_at_all(tmp_path):
+    old, new = random_model("mixtral"), random_model("mixtral")
+    new.lm_head.weight.detach().neg_()
+    old.save_pretrained(tmp_path)
+    (tmp_path / "notes.txt").write_text("mine")
+
+    def assert_holds(whole, shards):
+        loaded = type(whole).from_pretrained(tmp_path)
+        torch.testing.assert_close(loaded.state_dict(), whole.state_dict(), atol=0, rtol=0)
+        assert (tmp_path / INDEX).exists() == any(tmp_path.glob("model-*")) == shards
+        assert (tmp_path / "notes.txt").exists()
+        assert not any(it.is_dir() for it in tmp_path.iterdir())
+
+    def rank_main(context):
+        of_old, of_new = (shard_a_copy(context, it)[1] for it in (old, new))
+        of_new.save_pretrained(tmp_path, max_shard_size="100KB")
+        assert_holds(new, shards=True)
+        outcomes = [mock.DEFAULT, OSError("No space left")]
+        writer = "transformers.modeling_utils.safe_save_file"
+        with (
+            mock.patch(writer, wraps=safetensors.save_file, side_effect=outcomes),
+            pytest.raises(SetupError, match="No space left"),
+        ):
+            of_old.save_pretrained(tmp_path, max_shard_size="100KB")
+        with pytest.raises(SetupError, match="leave out is_main_process"):
+            of_old.save_pretrained(tmp_path, is_main_process=False)
+        with pytest.raises(SetupError, match="File exists"):
+            of_old.save_pretrained(tmp_path / "notes.txt")
+        assert_holds(new, shards=True)
+        of_old.save_pretrained(tmp_path)
+        assert_holds(old, shards=False)
+
+    run_ranks(rank_main, 1, device="cpu")
+
+
+def test_one_file_that_transformers_saved_over_shards_loads(tmp_path):
+    whole = random_model("mixtral")
+    random_model("mixtral", num_hidden_layers=1).save_pretrained(tmp_path, max_shard_size="40KB")
+    whole.save_pretrained(tmp_path)
+    model = on_meta(whole.config)
+
+    def rank_main(context):
+        shard(context, model, checkpoint=tmp_path, device="cpu")
         assert_same_logits(context, model, whole)
-        sharded.save_pretrained(tmp_path / "again")
-        return expert_counts(model)
 
-    assert run_ranks(rank_main, 3, device="cpu") == [{3}, {3}, {2}]
-    before, after = (
-        safetensors.load_file(it / "model.safetensors") for it in (tmp_path, tmp_path / "again")
-    )
-    torch.testing.assert_close(after, before, atol=0, rtol=0)
-    assert config_in(tmp_path / "again").quantization_config["weight_block_size"] == [8, 8]
-
-
-@pytest.mark.parametrize(
-    ("settings", "cause"),
-    [
-        ({"quant_method": "fp8", "activation_scheme": "static"}, "dynamic activation scales"),
-        ({"quant_method": "fp8", "weight_block_size": None}, "a scale for each block"),
-        ({"quant_method": "mxfp4"}, "method is 'mxfp4': load it with from_pretrained"),
-    ],
-)
-def test_other_quantisations_are_refused(settings, cause, tmp_path):
-    model = on_meta(random_model("qwen3_moe").config)
-    model.config.quantization_config = settings
-    with pytest.raises(SetupError, match=cause):
-        run_ranks(lambda it: shard(it, model, checkpoint=tmp_path, device="cpu"), 1, device="cpu")
+    run_ranks(rank_main, 1, device="cpu")
 
 
 @pytest.mark.parametrize(("family", "count"), [("mixtral", 8), ("gpt_oss", 8), ("granitemoe", 2)])
@@ -205,6 +301,11 @@ def test_a_state_dict_loads_if_it_is_this_ranks_or_whole_and_else_writes_nothing
         with pytest.raises(ValueError, match="does not say which"):
             model.load_state_dict(dict(source.named_parameters()))
         assert_same_logits(context, model, whole)
+        label = torch.tensor([4 * context.rank, 4 * context.rank + 4, 8])  # As that error advises.
+        labels = {f"model.layers.{it}.mlp.experts.local_experts": label for it in range(2)}
+        model.load_state_dict(dict(source.named_parameters()) | labels)
+        assert_same_logits(context, model, other)
+        model.load_state_dict(whole.state_dict())
         model.load_state_dict(own)
         assert_same_logits(context, model, other)
         model.load_state_dict(whole.state_dict(), assign=True)

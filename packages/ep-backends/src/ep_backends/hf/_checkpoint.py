@@ -1,112 +1,42 @@
 """Fills a model on the meta device from a checkpoint, reading only one rank's experts.
 
-transformers' own loader renames, fuses, casts and ties the weights. It is shown a checkpoint from
-which the other ranks' experts are absent.
+Every stored tensor is first given its place in the model, from the files' headers alone. Quantised
+matrices are then read as they are. The rest goes to transformers' loader, which renames, fuses,
+casts and ties it, and is shown a checkpoint from which the other ranks' experts are absent.
 """
 
 from __future__ import annotations
 
-import json
-import os
+import re
 import threading
-from collections import Counter
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ._assembly import Assembly, Piece
+from ._files import StoredTensor, open_tensors, read_json
+from ._publishers import NOT_COMPUTED_WITH, Publisher, StoredMatrix
 from ._shares import Share, cut
 
-_WEIGHTS = "model.safetensors"
-_INDEX = f"{_WEIGHTS}.index.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
+_EXPERT_NUMBER = re.compile(r"experts\.(\d+)\.")
+_PLAIN_DTYPES = ("BF16", "F16", "F32", "F64")
 # The loader patches `torch.nn.init` while it runs, and ranks can be threads.
 _loading = threading.Lock()
 
 
-class _Stored:
-    """A tensor in a file, or `share`'s rows of it. To the loader it is a safetensors slice.
+class Origin(NamedTuple):
+    """What a save needs to write the quantised weights as they were published."""
 
-    A file that stayed mapped would count as this rank's memory, beside the weights made from it.
-    """
-
-    def __init__(self, path: str, key: str, unmapped: Any) -> None:
-        self._path, self._key, self._unmapped = path, key, unmapped
-        self.share: Share | None = None
-
-    def get_dtype(self) -> str:
-        return str(self._unmapped.get_dtype())
-
-    def get_shape(self) -> list[int]:
-        shape = list(self._unmapped.get_shape())
-        return shape if self.share is None else [len(self.share.kept), *shape[1:]]
-
-    def __getitem__(self, index: Any) -> Any:
-        from safetensors import safe_open
-
-        if self.share is None:
-            return self._unmapped[index]
-        with safe_open(self._path, "pt") as mapped:  # Only a mapping reads part of a tensor.
-            return self.share.of(mapped.get_slice(self._key))[index].clone()
-
-
-def _open(checkpoint: str, files: ExitStack) -> dict[str, _Stored]:
-    from safetensors import safe_open
-    from transformers.utils.hub import cached_file
-
-    def find(name: str) -> str | None:
-        return cached_file(checkpoint, name, _raise_exceptions_for_missing_entries=False)  # type: ignore[no-any-return]
-
-    if single := find(_WEIGHTS):
-        paths = [single]
-    elif index := find(_INDEX):
-        with open(index) as text:
-            names = sorted(set(json.load(text)["weight_map"].values()))
-        paths = [cached_file(checkpoint, name) for name in names]
-    else:
-        raise ValueError(f"{checkpoint} has neither {_WEIGHTS} nor {_INDEX}")
-    tensors: dict[str, _Stored] = {}
-    for path in paths:
-        file = files.enter_context(safe_open(path, "pt", backend="pread"))
-        tensors |= {key: _Stored(path, key, file.get_slice(key)) for key in file.offset_keys()}
-    return tensors
-
-
-def _own_part(
-    model: Any, tensors: dict[str, _Stored], shares: dict[str, Share], transforms: list[Any]
-) -> dict[str, _Stored]:
-    """`tensors` without other ranks' experts. `shares` has the name of each parameter to cut."""
-    from transformers import core_model_loading as loader
-
-    renamings = [it for it in transforms if isinstance(it, loader.WeightRenaming)]
-    converters = [it for it in transforms if isinstance(it, loader.WeightConverter)]
-    wanted, prefix = model.state_dict(), model.base_model_prefix
-    pieces: Counter[tuple[str, str]] = Counter()
-    own = {}
-    for key in sorted(tensors, key=loader.dot_natural_key):
-        stored = tensors[key]
-        name, pattern = loader.rename_source_key(key, renamings, converters, prefix, wanted)
-        name = key if name not in wanted and key in wanted else name
-        if stored.get_dtype().startswith("F8") and name in wanted and wanted[name].itemsize > 1:
-            raise ValueError(
-                f"{key} is FP8, but the model's {name} is not: build the model from the "
-                "checkpoint's config, with its quantization_config"
-            )
-        if (share := shares.get(name)) is None:
-            own[key] = stored
-        elif len(stored.get_shape()) < wanted[name].dim():  # One expert, numbered as they come.
-            if pieces[name, pattern] % share.num_experts in share.kept:
-                own[key] = stored
-            pieces[name, pattern] += 1
-        elif (count := stored.get_shape()[0]) != share.num_experts:
-            raise ValueError(f"{key} has {count} experts, but the model has {share.num_experts}")
-        elif share.kept:
-            own[key], stored.share = stored, share
-    for (name, pattern), count in pieces.items():
-        if count % (total := shares[name].num_experts):
-            raise ValueError(f"{name} needs {total} experts, but {count} match {pattern!r}")
-    return own
+    #: By the parameter's name.
+    assemblies: dict[str, Assembly]
+    #: Small tensors that no module holds, by their stored name. Other ranks have their experts'.
+    extras: dict[str, Tensor]
+    modelopt_config: dict[str, Any] | None
 
 
 def snapshot(model: nn.Module) -> Callable[[], None]:
@@ -123,74 +53,222 @@ def snapshot(model: nn.Module) -> Callable[[], None]:
     return restore
 
 
-def prepare(model: Any) -> None:
-    """Give `model` the quantised modules that its config names, which `from_config` does not."""
-    from transformers.quantizers import AutoHfQuantizer
+def quantization_of(model: Any) -> Mapping[str, Any] | None:
+    """The model's `quantization_config`."""
+    for config in (model.config, model.config.get_text_config(decoder=True)):
+        if settings := getattr(config, "quantization_config", None):
+            return settings if isinstance(settings, Mapping) else settings.to_dict()
+    return None
 
-    if not all(it.is_meta for it in model.parameters()):
-        raise ValueError("a model that is given a checkpoint must be built on the meta device")
-    configs = (model.config, model.config.get_text_config(decoder=True))
-    settings = next(
-        filter(None, (getattr(it, "quantization_config", None) for it in configs)), None
-    )
-    if settings is None:
-        return
-    quantizer = AutoHfQuantizer.from_config(settings, pre_quantized=True)
-    method = quantizer.quantization_config.quant_method
-    if method != "fp8" or quantizer.quantization_config.dequantize:
+
+class Checkpoint:
+    """Checks that the checkpoint `name` fits `model`, which gets the shapes of this rank's part.
+
+    `shares` are by the name of the experts' module. `files` holds the files open for `load`.
+    """
+
+    def __init__(self, name: str, model: Any, shares: dict[str, Share], files: ExitStack) -> None:
+        from transformers.conversion_mapping import get_model_conversion_mapping
+
+        if not all(it.is_meta for it in model.parameters()):
+            raise ValueError("a model that is given a checkpoint must be built on the meta device")
+        self._name, self._model, self._dtype = name, model, model.dtype
+        self._modelopt_config = read_json(name, MODELOPT_CONFIG)
+        settings = quantization_of(model)
+        if settings is None and self._modelopt_config is not None:
+            settings = {"quant_method": "modelopt", **self._modelopt_config.get("quantization", {})}
+        publisher = None if settings is None else Publisher.of(settings)
+        tensors = open_tensors(name, files)
+        matrices = {} if publisher is None else publisher.matrices_in(tensors)
+        self._is_quantized = publisher is not None
+        self._transforms = get_model_conversion_mapping(model)
+        self._plain: dict[str, StoredTensor | Tensor] = {}
+        self._extras: list[StoredTensor] = []
+        self._assemblies: dict[str, Assembly] = {}
+        #: With the scales among their names.
+        self.shares = dict(shares)
+
+        for parameter, pieces in self._pieces_by_parameter(tensors, matrices).items():
+            self._place(parameter, pieces)
+        for path, share in self.shares.items():
+            cut(model.get_submodule(path), share)
+
+    def load(self, device: torch.device) -> None:
+        from transformers import GenerationConfig, logging
+        from transformers.modeling_utils import LoadStateDictConfig
+
+        model = self._model
+        generation = read_json(self._name, "generation_config.json")
+        for module in model.modules():  # Or buffers that no checkpoint holds stay uninitialised.
+            vars(module).pop("_is_hf_initialized", None)
+        planned = model.state_dict()
+        with _loading:
+            config = LoadStateDictConfig(
+                pretrained_model_name_or_path=self._name,
+                device_map={"": device},
+                dtype=self._dtype,
+                dtype_plan=model._get_dtype_plan(self._dtype),
+                weight_mapping=self._transforms,
+            )
+            report, _ = model._load_pretrained_model(model, self._plain, None, config)
+            progress = logging.tqdm if self._assemblies else lambda it, desc: it
+            for name in progress(self._assemblies, desc="Loading quantised weights"):
+                path, assembly = name.rpartition(".")[0], self._assemblies[name]
+                kept = self.shares[path].kept if path in self.shares else None
+                assembly.load(model.get_submodule(path), kept, device)
+                report.missing_keys -= {f"{path}.{it}" for it in assembly.names}
+            report = model._finalize_model_loading(model, config, report)
+        unfit = [
+            name
+            for name, it in model.state_dict().items()
+            if it.shape != planned[name].shape
+            or (name in self._assemblies and it.dtype != planned[name].dtype)
+        ]
+        if absent := sorted(report.missing_keys) or unfit:  # transformers would make them up.
+            raise ValueError(
+                f"{self._name} has nothing that fits {len(absent)} of the model's weights, such as "
+                f"{absent[0]}"
+            )
+        if self._assemblies:
+            extras = {it.key: it[...] for it in self._extras}
+            model._checkpoint_origin = Origin(self._assemblies, extras, self._modelopt_config)
+        if generation is not None and model.can_generate():
+            model.generation_config = GenerationConfig.from_dict(generation)
+        model.eval()
+
+    def _pieces_by_parameter(
+        self, tensors: dict[str, StoredTensor], matrices: dict[str, StoredMatrix]
+    ) -> dict[str, list[Piece]]:
+        from transformers import core_model_loading as loader
+
+        model = self._model
+        renamings = [it for it in self._transforms if isinstance(it, loader.WeightRenaming)]
+        converters = [it for it in self._transforms if isinstance(it, loader.WeightConverter)]
+        by_pattern = {pattern: it for it in converters for pattern in it.source_patterns}
+        wanted, prefix = model.state_dict(), model.base_model_prefix
+        taken = {tensor.key for it in matrices.values() for tensor in it.tensors}
+        everything: dict[str, Any] = {k: it for k, it in tensors.items() if k not in taken}
+        for key in everything.keys() & matrices.keys():
+            raise ValueError(f"the checkpoint holds {key} both plain and quantised")
+        everything |= matrices
+        pieces, unplaced = defaultdict(list), {}
+        for key in sorted(everything, key=loader.dot_natural_key):
+            name, pattern = loader.rename_source_key(key, renamings, converters, prefix, wanted)
+            if name not in wanted and key in wanted:
+                name, pattern = key, None
+            if name not in wanted:
+                unplaced[key] = name
+                continue
+            stored, converter = everything[key], by_pattern.get(pattern)
+            is_one_expert = name.rpartition(".")[0] in self.shares and _expert_in(key) is not None
+            part = converter.source_patterns.index(pattern) if converter else 0
+            expert = _expert_in(key) if is_one_expert else None
+            pieces[name].append(Piece(key, stored, expert, converter, part))
+            if key not in matrices and wanted[name].is_floating_point():
+                self._require_plain(stored, name)
+        for key, name in unplaced.items():
+            self._set_aside(key, name, everything[key])
+        return pieces
+
+    def _require_plain(self, stored: StoredTensor, name: str) -> None:
+        if stored.dtype in _PLAIN_DTYPES:
+            return
+        if self._is_quantized:
+            raise ValueError(f"{stored}, and has no scale that suits the quantization_config")
         raise ValueError(
-            f"a checkpoint must be unquantised, or block FP8 that stays so, but this one's method "
-            f"is {getattr(method, 'value', method)!r}: load it with from_pretrained"
+            f"{stored}, but the model's {name} is not quantised: build the model from the "
+            "checkpoint's config, with its quantization_config"
         )
-    dtype = model.dtype
-    with _loading:
-        quantizer.preprocess_model(model, dtype=dtype)
-    for module in model.modules():
-        if hasattr(module, "weight_scale_inv") and getattr(module, "bias", None) is not None:
-            module.bias = nn.Parameter(module.bias.to(dtype))
-    model.hf_quantizer = quantizer
+
+    def _set_aside(self, key: str, name: str, stored: Any) -> None:
+        """For a tensor that no parameter takes. Whole parts may be left out: a draft layer, say."""
+        if not _is_inside_a_layer(self._model, name):
+            self._plain |= {key: stored} if isinstance(stored, StoredTensor) else {}
+        elif NOT_COMPUTED_WITH.search(key):
+            if self._is_ours(name.partition(".experts.")[0] + ".experts", _expert_in(key)):
+                self._extras.append(stored)
+        elif not _is_known_surplus(self._model, name):
+            raise ValueError(
+                f"the model has no place for {key}, and would compute without it: it is not this "
+                "checkpoint's model, or the tensor is part of a format that is not implemented"
+            )
+
+    def _is_ours(self, path: str, expert: int | None) -> bool:
+        return expert is None or path not in self.shares or expert in self.shares[path].kept
+
+    def _place(self, parameter: str, pieces: list[Piece]) -> None:
+        path, _, leaf = parameter.rpartition(".")
+        module, share = self._model.get_submodule(path), self.shares.get(path)
+        if share is not None and leaf not in share.names:
+            share = None
+        _require_each_once(parameter, pieces, share)
+        own = [it for it in pieces if self._is_ours(path, it.expert)]
+        is_quantized = [isinstance(it.stored, StoredMatrix) for it in pieces]
+        if all(is_quantized):
+            self._assemblies[parameter] = assembly = Assembly(module, leaf, pieces)
+            assembly.reshape(module)
+            if share is not None:
+                self.shares[path] = share._replace(names=(*share.names, *assembly.names[1:]))
+            divided = [it.stored for it in own if it.stored.layout.global_scale_divides]
+            self._extras += [it.global_scale for it in divided]
+        elif any(is_quantized):
+            one, other = (pieces[is_quantized.index(it)].key for it in (True, False))
+            raise ValueError(f"{one} is quantised and {other} is not, but both are in {parameter}")
+        elif share is None or (share.kept and pieces[0].expert is not None):
+            self._plain |= {it.key: it.stored for it in own}
+        elif share.kept:
+            self._plain |= {it.key: it.stored.only(share.kept) for it in own}
+        else:
+            self._plain[parameter] = torch.empty_like(module.get_parameter(leaf)[:0], device="cpu")
 
 
-def load(
-    model: Any, checkpoint: str | os.PathLike[str], shares: dict[str, Share], device: torch.device
-) -> None:
-    """Load the dense weights and `shares` of the experts, which are named by module."""
-    from transformers import GenerationConfig
-    from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.modeling_utils import LoadStateDictConfig
+def _expert_in(key: str) -> int | None:
+    found = _EXPERT_NUMBER.search(key)
+    return None if found is None else int(found[1])
 
-    checkpoint = os.fspath(checkpoint)
-    by_parameter = {f"{name}.{leaf}": it for name, it in shares.items() for leaf in it.names}
-    for name, share in shares.items():
-        cut(model.get_submodule(name), share)
-    for module in model.modules():  # Or buffers that no checkpoint holds would stay uninitialised.
-        vars(module).pop("_is_hf_initialized", None)
-    shapes = {name: it.shape for name, it in model.state_dict().items()}
-    quantizer = getattr(model, "hf_quantizer", None)
-    with _loading, ExitStack() as files:
-        config = LoadStateDictConfig(
-            pretrained_model_name_or_path=checkpoint,
-            device_map={"": device},
-            dtype=model.dtype,
-            dtype_plan=model._get_dtype_plan(model.dtype),
-            hf_quantizer=quantizer,
-            weight_mapping=get_model_conversion_mapping(model, hf_quantizer=quantizer),
-        )
-        own = _own_part(model, _open(checkpoint, files), by_parameter, config.weight_mapping)
-        for name, share in by_parameter.items():
-            if not share.kept:
-                own[name] = torch.empty_like(model.get_parameter(name), device="cpu")  # type: ignore[assignment]
-        report, _ = model._load_pretrained_model(model, own, None, config)
-        report = model._finalize_model_loading(model, config, report)
-    unfit = [name for name, it in model.state_dict().items() if it.shape != shapes[name]]
-    if absent := sorted(report.missing_keys) or unfit:  # transformers would make them up.
-        raise ValueError(
-            f"{checkpoint} has nothing that fits {len(absent)} of the model's weights, such as "
-            f"{absent[0]}"
-        )
-    if quantizer is not None:
-        quantizer.postprocess_model(model)
-    if model.can_generate():
-        with suppress(OSError):
-            model.generation_config = GenerationConfig.from_pretrained(checkpoint)
-    model.eval()
+
+def _require_each_once(parameter: str, pieces: list[Piece], share: Share | None) -> None:
+    """transformers would take experts as they come, and the last of two tensors for one place."""
+    first = pieces[0]
+    if share is None and first.converter is not None and isinstance(first.stored, StoredTensor):
+        return  # A converter may merge any number of dense tensors.
+    seen: dict[tuple[int | None, int], str] = {}
+    for piece in pieces:
+        other = seen.setdefault((piece.expert, piece.part), piece.key)
+        if other != piece.key or (piece.expert is None) != (first.expert is None):
+            other = first.key if other == piece.key else other
+            raise ValueError(f"both {other} and {piece.key} hold the model's {parameter}")
+        if share is None:
+            continue
+        if piece.expert is None and piece.stored.shape[:1] != [share.num_experts]:
+            raise ValueError(
+                f"{piece.key} has the shape {piece.stored.shape}, but the model has "
+                f"{share.num_experts} experts"
+            )
+        if piece.expert is not None and piece.expert >= share.num_experts:
+            raise ValueError(
+                f"there is a {piece.key}, but the model has {share.num_experts} experts"
+            )
+    patterns = first.converter.source_patterns if first.converter else [parameter]
+    experts = [None] if share is None or first.expert is None else range(share.num_experts)
+    for part, pattern in enumerate(patterns):
+        for expert in (it for it in experts if (it, part) not in seen):
+            which = "" if expert is None else f" for expert {expert}"
+            raise ValueError(f"{parameter} lacks a tensor that matches {pattern!r}{which}")
+
+
+def _is_inside_a_layer(model: nn.Module, name: str) -> bool:
+    """Whether `name` would belong to a module of `model`, or lie below one of its layers."""
+    module = model
+    for step in name.split(".")[:-1]:
+        if (child := module._modules.get(step)) is None:
+            return False
+        if isinstance(module, nn.ModuleList):
+            return True
+        module = child
+    return module is not model
+
+
+def _is_known_surplus(model: Any, name: str) -> bool:
+    patterns = [*(model._keys_to_ignore_on_load_unexpected or ()), r"inv_freq$|position_ids$"]
+    return any(re.search(it, name) for it in patterns)

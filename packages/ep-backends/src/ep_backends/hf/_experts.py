@@ -9,18 +9,17 @@ from torch import nn
 
 from moe_a2a.tensors import SUMMABLE_DTYPES
 
-from ._fp8 import is_block_fp8
+from ._quantized import encodings_of
 
 # transformers' `use_experts_implementation` sets these on the experts of an MoE layer.
 _MARKS = ("num_experts", "has_gate", "is_transposed", "down_proj")
+_TOP_K_NAMES = ("num_experts_per_tok", "top_k_experts", "moe_topk", "moe_k")
 
 
-class Geometry(NamedTuple):
-    """What decides a layer's backend."""
+class TokenKind(NamedTuple):
+    """The rows that a layer's experts take and give."""
 
-    num_experts: int
     hidden_size: int
-    #: Of the tokens.
     dtype: torch.dtype
 
 
@@ -52,19 +51,43 @@ def shardable_experts(model: nn.Module) -> dict[str, Any]:
     return found
 
 
-def token_dtype(experts: Any, otherwise: torch.dtype) -> torch.dtype:
-    """The dtype of the weights, unless they are quantised."""
-    dtype: torch.dtype = experts.down_proj.dtype
-    return dtype if dtype in SUMMABLE_DTYPES else otherwise
+def first_projection(experts: Any) -> str:
+    return "gate_up_proj" if experts.has_gate else "up_proj"
 
 
-def geometry_of(experts: Any, num_experts: int, model: nn.Module) -> Geometry:
-    weight = experts.down_proj
-    if weight.dtype not in SUMMABLE_DTYPES and not is_block_fp8(experts):
-        raise ValueError(
-            "expert weights must be BF16, FP16, FP32, or FP8 with a scale for each block and "
-            f"dynamic activation scales: these are {weight.dtype}"
+def matrix_shape(experts: Any, name: str) -> tuple[int, int]:
+    """One expert's outputs and inputs."""
+    rows, columns = getattr(experts, name).shape[1:]
+    if (encoding := encodings_of(experts).get(name)) is not None:
+        return rows, columns * encoding.values_per_byte
+    return (columns, rows) if experts.is_transposed else (rows, columns)
+
+
+def stated_top_k(experts: Any) -> int:
+    """What the config says, or 1. A layer grows when a call has more."""
+    values = (getattr(getattr(experts, "config", None), it, None) for it in _TOP_K_NAMES)
+    return next((it for it in values if isinstance(it, int) and it > 0), 1)
+
+
+def token_kind(experts: Any, dense_dtype: torch.dtype) -> TokenKind:
+    """Tokens have the dtype of the weights, unless those are quantised."""
+    dtype = dense_dtype
+    for name in (first_projection(experts), "down_proj"):
+        weight, encoding = (
+            getattr(experts, name, experts.down_proj),
+            encodings_of(experts).get(name),
         )
-    dense = (it.dtype for it in model.parameters() if it.dtype in SUMMABLE_DTYPES)
-    hidden_size = weight.shape[2 if experts.is_transposed else 1]
-    return Geometry(num_experts, hidden_size, token_dtype(experts, next(dense)))
+        if encoding is None and weight.dtype in SUMMABLE_DTYPES:
+            dtype = weight.dtype
+        elif encoding is None:
+            raise ValueError(
+                "a loaded model's expert weights must be BF16, FP16, FP32 or block FP8, but these "
+                f"are {weight.dtype}: build the model on the meta device, and pass `checkpoint` to "
+                "shard_experts"
+            )
+        elif weight.dtype != encoding.dtype:
+            raise ValueError(
+                f"the {encoding.format} weights in {name} were converted to {weight.dtype}: choose "
+                "the dtype when you build the model"
+            )
+    return TokenKind(matrix_shape(experts, "down_proj")[0], dtype)

@@ -1,140 +1,183 @@
-"""One MoE layer on one rank: its rounds, and who computes its experts."""
+"""One MoE layer of a model on one rank: who computes its experts, and with which weights."""
 
 from __future__ import annotations
 
-import copy
-import inspect
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Container
+import logging
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-from mnnvl_memory import CommBackend
-from moe_a2a.tensors import MAX_TOP_K
+from mnnvl_memory import CommBackend, InvalidSetupError
+from mnnvl_memory.comm import process_group_of
+from mnnvl_memory.faults import resolve_timeout
+from mnnvl_memory.settings import whole_number
+from mnnvl_memory.votes import gather, require_equal, vote
 
-from .._contract import MoEEpCommunication
 from .._create import create_communication
-from .._params import BootstrapConfig, MoEEpCommParams, MoEEpGroupedResult
-from ._experts import Geometry
-from ._fp8 import host_linear, is_block_fp8
+from .._layer.layer import MoELayer
+from .._params import BootstrapConfig, MoEEpCommParams
+from .._registry import AUTO, backend_named, communication_backend_name
+from ._experts import TokenKind, stated_top_k, token_kind
+from ._own_code import ExpertsForward, OwnCodeLayer
+from ._probe import NeedsOwnCode, layer_arguments
 
-#: The forward of transformers' experts, on local ids.
-ExpertsForward = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+logger = logging.getLogger(__name__)
+
+_ONE_LAUNCH = "one_launch"
+_WITH_KERNELS = (AUTO, _ONE_LAUNCH, "nvlink_one_sided", "nvlink_two_sided", "cake")
 
 
 class Batch(NamedTuple):
-    hidden_states: torch.Tensor
-    topk_ids: torch.Tensor
-    topk_weights: torch.Tensor
+    hidden_states: Tensor
+    topk_ids: Tensor
+    topk_weights: Tensor
 
 
 @dataclass
-class Backends:
-    """A model's backends, one for each geometry."""
+class LayerOptions:
+    """What the caller has chosen for all layers of a model. Checked here, as loading takes long."""
 
-    bootstrap: BootstrapConfig
     #: A name or a config.
-    choice: Any
+    backend: Any
     max_tokens_per_rank: int
-    _created: dict[Geometry, MoEEpCommunication] = field(default_factory=dict)
+    #: The backend's.
+    options: dict[str, Any]
+    #: Why layers run the model's own code, as far as that has been logged.
+    reasons: set[str] = field(default_factory=set)
 
-    def params(self, geometry: Geometry) -> MoEEpCommParams:
-        count, hidden_size, dtype = geometry
-        # Configs name their top-k in many ways, so size the backend for the largest.
-        top_k = min(count, MAX_TOP_K)
-        return MoEEpCommParams(count, top_k, self.max_tokens_per_rank, hidden_size, dtype)
-
-    def get(self, geometry: Geometry) -> MoEEpCommunication:
-        """Collective, the first time."""
-        if geometry not in self._created:
-            params = self.params(geometry)
-            self._created[geometry] = create_communication(self.bootstrap, params, self.choice)
-        return self._created[geometry]
-
-    def destroy(self, *, keep: Container[MoEEpCommunication] = ()) -> None:
-        for geometry, backend in list(self._created.items()):
-            if backend not in keep:
-                self._created.pop(geometry).destroy()
+    def __post_init__(self) -> None:
+        self.name = str(communication_backend_name(self.backend))
+        if self.name not in _WITH_KERNELS:
+            backend_named(self.backend)
+        capacity = self.max_tokens_per_rank
+        self.max_tokens_per_rank = whole_number("max_tokens_per_rank", capacity, 1, 2**31 - 1)
+        given = self.options.get("timeout_sec", getattr(self.backend, "timeout_sec", None))
+        self.timeout_sec = resolve_timeout(given)
 
 
-def local_forward(experts: Any) -> ExpertsForward:
-    """The model's own code for `experts`, which hold only this rank's share."""
-    # A twin on the same weights counts local experts; the model still sees the full count.
-    twin = copy.copy(experts)
-    twin.num_experts = len(experts.local_experts)
-    forward = type(twin).forward
-    if is_block_fp8(twin) and twin.down_proj.is_cpu:
-        twin.linear = partial(host_linear, twin)
-        forward = inspect.unwrap(forward)  # The plain loop, whatever implementation is chosen.
-    return partial(forward, twin)
+class ShardedLayer:
+    """Takes a batch of any size through `experts`, in rounds. `build` makes it ready."""
 
-
-class Layer(ABC):
-    """Takes a batch of any size through the experts, in rounds."""
-
-    @property
-    @abstractmethod
-    def backend(self) -> MoEEpCommunication: ...
-
-    @abstractmethod
-    def _round(self, batch: Batch, most_tokens: int, output: torch.Tensor) -> None: ...
+    def __init__(
+        self,
+        experts: Any,
+        num_experts: int,
+        choices: LayerOptions,
+        registered_forward: ExpertsForward | None = None,
+    ) -> None:
+        """With `registered_forward`, transformers has sharded the weights, and they are its own."""
+        self.experts, self._num_experts, self._choices = experts, num_experts, choices
+        self._registered_forward = registered_forward
+        self.top_k = min(stated_top_k(experts), num_experts)
+        #: Of the tokens, if the experts are quantised.
+        self.dense_dtype = torch.bfloat16
+        self.runner: MoELayer | OwnCodeLayer | None = None
+        self._built_for: object = None
 
     def is_stale(self) -> bool:
-        """Whether the model has other tensors than those that this layer reads."""
-        return False
+        """Whether `build` is due, because the module has other tensors than those that serve."""
+        return self._weights_now() != self._built_for
 
-    def refresh(self, comm: CommBackend) -> None:  # noqa: B027 (most layers are never stale)
-        """Read the model's present tensors from now on. Collective."""
+    def build(self, comm: CommBackend, top_k: int = 1) -> None:
+        """Compute with the module's present tensors from now on. Collective.
 
-    def recover(self, comm: CommBackend) -> None:
-        self.backend.recover(range(self.backend.ep_size), comm)  # type: ignore[attr-defined]
+        Replaced weights get a new layer. Copying them into the old one's memory would overwrite
+        tensors that the caller may still hold, such as an earlier state dict.
+        """
+        step, choices = "inspecting the experts", self._choices
+        tokens = vote(comm, step, lambda: token_kind(self.experts, self.dense_dtype))
+        require_equal(comm, "the experts' tokens", tokens._asdict())
+        top_k, device = max(self.top_k, top_k), self.experts.down_proj.device
+        bootstrap = BootstrapConfig(
+            comm.Get_size(), comm.Get_rank(), process_group=process_group_of(comm), device=device
+        )
+        params = MoEEpCommParams(self._num_experts, top_k, choices.max_tokens_per_rank, *tokens)
+        options, arguments = dict(choices.options), {}
+        if choices.name in (*_WITH_KERNELS, "torch_distributed"):
+            options["comm_backend"] = comm
 
-    def destroy(self) -> None:
-        self.backend.destroy()
+        def inspect() -> str | None:
+            try:
+                arguments.update(self._layer_arguments(tokens, device))
+            except NeedsOwnCode as reason:
+                return str(reason)
+            return None
 
-    def batch(self, rows: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor) -> Batch:
-        """In fixed dtypes, because a rank without tokens has to send the same ones."""
-        rows = rows.detach().to(self.backend.params.token_dtype).contiguous()
-        return Batch(rows, ids.int(), weights.detach().float())
+        runner: MoELayer | OwnCodeLayer | None = None
+        reason = next(filter(None, gather(comm, step, inspect)), None)
+        if reason is None:
+            try:
+                runner = MoELayer(
+                    bootstrap, params, backend=choices.backend, **arguments, **options
+                )
+            except InvalidSetupError as refusal:  # On all ranks.
+                if choices.name == _ONE_LAUNCH:
+                    raise
+                reason = refusal.reason
+        if runner is None:
+            if choices.name == _ONE_LAUNCH:
+                raise InvalidSetupError(
+                    f"the {_ONE_LAUNCH} backend cannot run these experts: {reason}"
+                )
+            exchange = create_communication(bootstrap, params, choices.backend, **options)
+            runner = OwnCodeLayer(exchange, self.experts, self._registered_forward)
+            self._warn(str(reason), bootstrap.rank)
+        self.destroy()  # Only now, so that the workspace stays.
+        self.runner, self.top_k, self.device, self._tokens = runner, top_k, device, tokens
+        self._built_for = self._weights_now()
+
+    def exchange(self, batch: Batch, most_tokens: int) -> Tensor:
+        """The layer's output for `batch`, when no rank has more than `most_tokens`. Collective."""
+        assert self.runner is not None
+        # In fixed dtypes, because a rank without tokens has to send the same ones.
+        rows = batch.hidden_states.detach().to(self._tokens.dtype).contiguous()
+        given = rows, batch.topk_ids.int(), batch.topk_weights.detach().float()
+        capacity = self._choices.max_tokens_per_rank
+        outputs = [
+            self.runner(
+                *(it[start : start + capacity] for it in given),
+                runtime_max_tokens_per_rank=min(capacity, most_tokens - start),
+            )
+            for start in range(0, most_tokens, capacity)
+        ]
+        return outputs[0] if len(outputs) == 1 else torch.cat([rows[:0], *outputs])
 
     def empty_batch(self, top_k: int) -> Batch:
-        widths = self.backend.params.hidden_size, top_k, top_k
-        return self.batch(*(torch.empty(0, it, device=self.backend.device) for it in widths))
+        widths = self._tokens.hidden_size, top_k, top_k
+        return Batch(*(torch.empty(0, it, device=self.device) for it in widths))
 
-    def exchange(self, batch: Batch, most_tokens: int) -> torch.Tensor:
-        """The layer's output for `batch`, when no rank has more than `most_tokens`. Collective."""
-        output = torch.empty_like(batch.hidden_states)
-        capacity = self.backend.params.max_tokens_per_rank
-        for start in range(0, most_tokens, capacity):
-            part = slice(start, start + capacity)
-            rows = min(capacity, most_tokens - start)
-            self._round(Batch(*(it[part] for it in batch)), rows, output[part])
-        return output
+    def destroy(self) -> None:
+        if self.runner is not None:
+            self.runner.destroy()
 
+    def _layer_arguments(self, tokens: TokenKind, device: torch.device) -> dict[str, Any]:
+        from torch.distributed.fsdp import FSDPModule
 
-class OwnCodeLayer(Layer):
-    """Runs the model's own expert code between a grouped dispatch and its combine."""
+        # The fallback serves old GPUs and machines without a compiler, but the layer has kernels.
+        if self._choices.name not in _WITH_KERNELS:
+            raise NeedsOwnCode(f"the backend is {self._choices.name}")
+        if device.type == "cuda" and torch.cuda.get_device_capability(device) < (9, 0):
+            raise NeedsOwnCode("the GPU is older than SM90")
+        if isinstance(self.experts, FSDPModule):
+            raise NeedsOwnCode("FSDP gathers their weights anew for each call")
+        if tokens.dtype != torch.bfloat16:
+            raise NeedsOwnCode(f"the model is {tokens.dtype}, and an MoELayer is bfloat16")
+        return layer_arguments(self.experts, may_rearrange=self._registered_forward is None)
 
-    def __init__(self, backend: MoEEpCommunication, forward: ExpertsForward) -> None:
-        self._backend, self._forward = backend, forward
+    def _weights_now(self) -> object:
+        """A layer keeps its tensors alive, so no new one can have the address of one of them."""
+        is_read_in_place = not isinstance(self.runner, OwnCodeLayer)
+        return [
+            (name, it.dtype, it.device, it.shape, is_read_in_place and (it.data_ptr(), it.stride()))
+            for name, it in self.experts._parameters.items()
+            if it is not None
+        ]
 
-    @property
-    def backend(self) -> MoEEpCommunication:
-        return self._backend
-
-    def _round(self, batch: Batch, most_tokens: int, output: torch.Tensor) -> None:
-        grouped = self.backend.dispatch_grouped(*batch, runtime_max_tokens_per_rank=most_tokens)
-        self.backend.combine_grouped(self._compute(grouped), output=output)
-
-    def _compute(self, grouped: MoEEpGroupedResult) -> torch.Tensor:
-        """As if each row were a token with one pick."""
-        ids = torch.repeat_interleave(grouped.expert_counts.long())[:, None]
-        self.backend.check()  # The line above has waited for the dispatch.
-        output = torch.empty_like(grouped.hidden_states)
-        if len(ids):
-            rows = grouped.hidden_states[: len(ids)]
-            output[: len(ids)] = self._forward(rows, ids, rows.new_ones(len(ids), 1))
-        return output
+    def _warn(self, reason: str, rank: int) -> None:
+        if reason not in self._choices.reasons:
+            self._choices.reasons.add(reason)
+            level = logging.WARNING if rank == 0 else logging.INFO
+            name = type(self.experts).__name__
+            logger.log(level, "%s run the model's own code, which is slower: %s", name, reason)

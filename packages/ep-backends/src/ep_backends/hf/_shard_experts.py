@@ -2,28 +2,38 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
-from os import PathLike
-from typing import Any
+from types import MethodType
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import nn
 
-from mnnvl_memory import TorchDistBackend
+from mnnvl_memory import CommBackend, TorchDistBackend
+from mnnvl_memory.comm import as_comm
 from mnnvl_memory.devices import DeviceLike, resolve_device
 from mnnvl_memory.votes import require_equal, vote
+from moe_a2a.tensors import SUMMABLE_DTYPES
 
-from .._params import BootstrapConfig
-from . import _checkpoint
-from ._experts import Geometry, geometry_of, shardable_experts
-from ._fp8 import run_dense_layers_on_host
-from ._layers import Backends
+from ._checkpoint import Checkpoint, quantization_of, snapshot
+from ._experts import TokenKind, shardable_experts, token_kind
+from ._layers import LayerOptions, ShardedLayer
+from ._quantized import adopt_block_fp8
 from ._sharded import ShardedExperts
-from ._shares import Share, keep, share_of
-from ._swiglu import best_layer
+from ._shares import Share, guard_quantized_weights, keep, share_of
+
+
+class _Survey(NamedTuple):
+    """What a rank finds out before it reads or drops a weight."""
+
+    choices: LayerOptions
+    shares: dict[str, Share]
+    tokens: list[TokenKind]
+    device: torch.device
+    checkpoint: Checkpoint | None
 
 
 def _device_of(modules: list[Any]) -> torch.device:
@@ -33,25 +43,45 @@ def _device_of(modules: list[Any]) -> torch.device:
     return resolve_device(devices.pop())
 
 
-def _take_over(model: nn.Module, modules: list[Any], sharded: ShardedExperts) -> None:
+def _adopt_loaded(model: nn.Module) -> None:
+    if any(it.is_meta for it in (*model.parameters(), *model.buffers())):
+        raise ValueError(
+            "the model is on the meta device: load its weights first, or pass `checkpoint`"
+        )
+    settings = quantization_of(model) if hasattr(model, "config") else None
+    if settings is not None and "nvfp4" in str(settings.get("format")):
+        raise ValueError(
+            "transformers loads NVFP4 experts without their global scales: build the model on the "
+            "meta device, and pass `checkpoint` to shard_experts"
+        )
+    for module in model.modules():
+        adopt_block_fp8(module)
+
+
+def _take_over(model: nn.Module, layers: list[ShardedLayer], sharded: ShardedExperts) -> None:
+    def forward(experts: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return sharded._forward(experts._layer_index, experts, *args, **kwargs)
+
     sharded._model = model
-    for index, experts in enumerate(modules):
-        experts._sharded_experts = sharded
-        experts.forward = partial(sharded._forward, index, experts)
+    for index, experts in enumerate(it.experts for it in layers):
+        experts._sharded_experts, experts._layer_index = sharded, index
+        # A bound method, since compressed-tensors unwraps each module's forward.
+        experts.forward = MethodType(forward, experts)
     generate: Callable[..., Any] | None = getattr(model, "generate", None)
     if generate is not None:
         model.generate = sharded.serving()(generate)  # type: ignore[assignment]
-    run_dense_layers_on_host(model)
+    guard_quantized_weights(model)
 
 
 def shard_experts(
     model: nn.Module,
-    process_group: dist.ProcessGroup | None = None,
+    process_group: dist.ProcessGroup | CommBackend | None = None,
     *,
     backend: Any = "auto",
     max_tokens_per_rank: int = 256,
     device: DeviceLike = None,
-    checkpoint: str | PathLike[str] | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
+    **options: Any,
 ) -> ShardedExperts:
     """Make a transformers MoE `model` expert-parallel over `process_group`, in place. Collective.
 
@@ -59,67 +89,62 @@ def shard_experts(
     size; one above `max_tokens_per_rank` goes in several rounds. Ranks call the model equally
     often, except inside `generate` and `ShardedExperts.serving`.
 
-    With `device`, the model moves there once it has dropped the other ranks' experts. `backend` is
-    a name or a config, as for `create_communication`. A config's `comm_backend` stands in for the
-    process group, which defaults to the world.
+    With `device`, the model moves there once it has dropped the other ranks' experts. `backend` and
+    its `options` are as for an `MoELayer`. A communicator, or a config's `comm_backend`, stands in
+    for the process group, which defaults to the world.
 
     A model on the meta device needs `checkpoint`, a folder or a name on the Hub. Each rank reads
-    the dense weights and its own experts from it.
+    the dense weights and its own experts from it, and quantised weights stay so.
 
-    Plain SwiGLU experts in BF16 or block FP8 run as an `MoELayer`, others by the model's own code.
+    Experts run as an `MoELayer` where one computes the same, and else by the model's own code.
 
     An error is raised on every rank, and the call can then be repeated.
     """
-    comm = getattr(backend, "comm_backend", None) or TorchDistBackend(process_group)
+    given = options.get("comm_backend") or getattr(backend, "comm_backend", None) or process_group
+    comm = TorchDistBackend() if given is None else as_comm(given)
 
-    def inspect_model() -> tuple[dict[str, Share], list[Geometry], torch.device]:
-        found = shardable_experts(model)
-        if checkpoint is not None:
-            _checkpoint.prepare(model)
-            found = shardable_experts(model)
-        elif any(it.is_meta for it in (*model.parameters(), *model.buffers())):
-            raise ValueError(
-                "the model is on the meta device: load its weights first, or pass `checkpoint`"
-            )
-        shares = {name: share_of(experts, comm) for name, experts in found.items()}
-        geometries = [geometry_of(found[it], shares[it].num_experts, model) for it in found]
-        stays = device is None and checkpoint is None
-        return (
-            shares,
-            geometries,
-            _device_of([*found.values()]) if stays else resolve_device(device),
+    def survey() -> _Survey:
+        choices, found = (
+            LayerOptions(backend, max_tokens_per_rank, options),
+            shardable_experts(model),
         )
+        shares = {k: share_of(it, comm.Get_rank(), comm.Get_size()) for k, it in found.items()}
+        source = None
+        if checkpoint is None:
+            _adopt_loaded(model)
+        else:
+            source = Checkpoint(os.fspath(checkpoint), model, shares, files)
+            shares = source.shares
+        dtype = next(it.dtype for it in model.parameters() if it.dtype in SUMMABLE_DTYPES)
+        tokens = [token_kind(it, dtype) for it in found.values()]
+        stays = device is None and checkpoint is None
+        place = _device_of([*found.values()]) if stays else resolve_device(device)
+        return _Survey(choices, shares, tokens, place, source)
 
     def keep_own_experts() -> None:
-        if checkpoint is not None:
-            _checkpoint.load(model, checkpoint, shares, place)
-        keep(model, shares, is_cut=checkpoint is not None)
+        if source is not None:
+            source.load(place)
+        keep(model, shares, is_cut=source is not None)
         if device is not None:
             model.to(place)
 
-    with ExitStack() as on_failure:
+    with ExitStack() as on_failure, ExitStack() as files:
         if checkpoint is not None:
-            on_failure.callback(_checkpoint.snapshot(model))
-        shares, geometries, place = vote(comm, "sharding the experts", inspect_model)
-        distinct = list(dict.fromkeys(geometries))
+            on_failure.callback(snapshot(model))
+        choices, shares, tokens, place, source = vote(comm, "sharding the experts", survey)
+        counts = [it.num_experts for it in shares.values()]
+        shapes = list(dict.fromkeys(zip(counts, tokens, strict=True)))
         require_equal(
-            comm, "the model", {"the MoE layer count": len(shares), "their shape": distinct}
+            comm, "the model", {"the MoE layer count": len(shares), "their shape": shapes}
         )
-        bootstrap = BootstrapConfig(
-            comm.Get_size(), comm.Get_rank(), process_group=process_group, device=place
-        )
-        backends = Backends(bootstrap, backend, max_tokens_per_rank)
-        on_failure.callback(backends.destroy)
-        for geometry in distinct:  # A backend that cannot be had leaves the model untouched.
-            backends.get(geometry)
         vote(comm, "placing this rank's experts", keep_own_experts)
-        modules = [model.get_submodule(name) for name in shares]
         layers = []
-        for geometry, experts in zip(geometries, modules, strict=True):
-            layers.append(best_layer(comm, backends, geometry, experts))
-            on_failure.callback(layers[-1].destroy)
-        backends.destroy(keep=[it.backend for it in layers])
+        for name, count, kind in zip(shares, counts, tokens, strict=True):
+            layers.append(layer := ShardedLayer(model.get_submodule(name), count, choices))
+            layer.dense_dtype = kind.dtype
+            on_failure.callback(layer.destroy)
+            layer.build(comm)
         on_failure.pop_all()
-    sharded = ShardedExperts(comm, layers)
-    _take_over(model, modules, sharded)
+    sharded = ShardedExperts(comm, layers, choices.timeout_sec)
+    _take_over(model, layers, sharded)
     return sharded

@@ -5,21 +5,18 @@ A state dict says which experts it holds, in a key `local_experts` beside their 
 
 from __future__ import annotations
 
-import copy
 from functools import partial
-from os import PathLike
+from types import MethodType
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import nn
 
-from mnnvl_memory import CommBackend
-from mnnvl_memory.votes import gather, vote
 from moe_a2a import ExpertPlacement
 
-from ._experts import experts_by_name
+from ._quantized import SUFFIXES, encodings_of
 
-_LABEL = "local_experts"
+LABEL = "local_experts"
 
 
 class Share(NamedTuple):
@@ -44,11 +41,11 @@ def _describe(label: list[int]) -> str:
     return f"experts {start}-{stop - 1} of {total}" if stop > start else f"none of {total} experts"
 
 
-def share_of(experts: Any, comm: CommBackend) -> Share:
+def share_of(experts: Any, rank: int, ranks: int) -> Share:
     """This rank's share. An attempt that failed half way may have cut `experts` down to it."""
     held: Share | None = getattr(experts, "_share", None)
     count = len(experts.down_proj) if held is None else held.num_experts
-    kept = ExpertPlacement(count, comm.Get_size()).experts_of(comm.Get_rank())
+    kept = ExpertPlacement(count, ranks).experts_of(rank)
     if held is None:
         weights = experts.named_parameters()
         return Share(
@@ -79,7 +76,7 @@ def keep(model: nn.Module, shares: dict[str, Share], *, is_cut: bool) -> None:
         if not is_cut:
             cut(experts, share)
         experts._share, experts.local_experts = share, share.kept
-        experts.forward = _refuse_to_run
+        experts.forward = MethodType(_refuse_to_run, experts)
         experts.register_state_dict_post_hook(_add_label)
         experts.register_load_state_dict_pre_hook(_take_own_share)
         path = name.split(".")
@@ -89,6 +86,29 @@ def keep(model: nn.Module, shares: dict[str, Share], *, is_cut: bool) -> None:
             parent.register_load_state_dict_pre_hook(partial(_check_early, share, path[depth:]))
             if hasattr(parent, "save_pretrained"):
                 parent.save_pretrained = partial(_refuse_to_save, share)
+
+
+def guard_quantized_weights(model: nn.Module) -> None:
+    """Make `load_state_dict` refuse, before it writes, a cast to or from a quantised dtype."""
+    for parent in model.modules():
+        if any(encodings_of(it) or hasattr(it, "_share") for it in parent.modules()):
+            parent.register_load_state_dict_pre_hook(_check_dtypes)
+
+
+def _check_dtypes(parent: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    for path, module in parent.named_modules(prefix=prefix[:-1]):
+        names = [name + it for name in encodings_of(module) for it in SUFFIXES]
+        for name in (*names, *getattr(getattr(module, "_share", None), "names", ())):
+            key = f"{path}.{name}".lstrip(".")
+            if key not in state or (held := getattr(module, name, None)) is None:
+                continue
+            dtypes = {state[key].dtype, held.dtype}
+            is_exact = (state[key].dtype, held.dtype) == (torch.float8_e8m0fnu, torch.float32)
+            if len(dtypes) > 1 and any(it.itemsize == 1 for it in dtypes) and not is_exact:
+                raise ValueError(
+                    f"{key} is {state[key].dtype}, but the model holds it as {held.dtype}: a state "
+                    "dict must be quantised as the model is"
+                )
 
 
 def _refuse_to_run(*_: object, **__: object) -> NoReturn:
@@ -105,11 +125,11 @@ def _refuse_to_save(share: Share, *_: object, **__: object) -> NoReturn:
 
 
 def _add_label(experts: Any, state: dict[str, Any], prefix: str, _: object) -> None:
-    state[prefix + _LABEL] = torch.tensor(experts._share.label, device="cpu")
+    state[prefix + LABEL] = torch.tensor(experts._share.label, device="cpu")
 
 
 def _check(share: Share, state: dict[str, Any], prefix: str) -> None:
-    if (label := state.get(prefix + _LABEL)) is not None:
+    if (label := state.get(prefix + LABEL)) is not None:
         if label.tolist() != share.label:
             raise ValueError(
                 f"the state dict has {_describe(label.tolist())} in {prefix[:-1]}, but this rank "
@@ -120,7 +140,7 @@ def _check(share: Share, state: dict[str, Any], prefix: str) -> None:
         if key in state and len(state[key]) != share.num_experts:
             raise ValueError(
                 f"{key} has {len(state[key])} of {share.num_experts} experts, and the state dict "
-                f"does not say which. If they are this rank's, add {prefix + _LABEL!r}: "
+                f"does not say which. If they are this rank's, add {prefix + LABEL!r}: "
                 f"torch.tensor({share.label})"
             )
 
@@ -134,52 +154,6 @@ def _check_early(
 def _take_own_share(experts: Any, state: dict[str, Any], prefix: str, *_: object) -> None:
     share: Share = experts._share
     _check(share, state, prefix)
-    if state.pop(prefix + _LABEL, None) is None:
+    if state.pop(prefix + LABEL, None) is None:
         for key in state.keys() & {prefix + name for name in share.names}:
             state[key] = share.of(state[key]).clone()  # With `assign`, a view would keep the whole.
-
-
-def _gather_on_first_rank(
-    comm: CommBackend, part: torch.Tensor, num_experts: int
-) -> torch.Tensor | None:
-    """An expert of each rank at a time, since a communicator gives everything to every rank."""
-    placement, is_first = ExpertPlacement(num_experts, comm.Get_size()), comm.Get_rank() == 0
-    shape = (num_experts if is_first else 0, *part.shape[1:])
-    step = "gathering the experts"
-    whole = vote(comm, step, lambda: torch.empty(shape, dtype=part.dtype, device="cpu"))
-
-    def bytes_of(slot: int) -> torch.Tensor:
-        # A view would be pickled with all of its storage.
-        return part[slot : slot + 1].to("cpu", copy=True).contiguous().view(torch.uint8)
-
-    for slot in range(len(placement.experts_of(0))):
-        for rank, piece in enumerate(gather(comm, step, partial(bytes_of, slot))):
-            if is_first and len(piece):
-                whole[placement.experts_of(rank)[slot]] = piece[0].view(part.dtype)
-    return whole if is_first else None
-
-
-def save_whole(
-    comm: CommBackend, model: Any, directory: str | PathLike[str], options: dict[str, Any]
-) -> None:
-    """Collective. Rank 0 writes."""
-    state, absent = model.state_dict(), 0
-    for name, experts in experts_by_name(model).items():
-        share: Share = experts._share
-        del state[f"{name}.{_LABEL}"]
-        for key in (f"{name}.{it}" for it in share.names):
-            absent += (share.num_experts - len(share.kept)) * state[key].shape[1:].numel()
-            state[key] = _gather_on_first_rank(comm, state[key], share.num_experts)
-
-    def write() -> None:
-        if comm.Get_rank() != 0:
-            return
-        # transformers ignores `state_dict=` for a quantised model, and writes only on rank 0 of
-        # the world, which need not be one of ours.
-        whole = copy.copy(model)
-        whole.state_dict = lambda *_, **__: state
-        whole.num_parameters = lambda: model.num_parameters() + absent
-        whole.should_save_on_this_rank = bool
-        type(model).save_pretrained(whole, directory, **options)
-
-    vote(comm, "saving the model", write)

@@ -7,48 +7,33 @@ import pytest
 import torch
 from hf_models import (
     FAMILIES,
-    on_meta,
+    NEWER_FAMILIES,
+    assert_same_experts,
+    experts_of,
     prompt,
     random_model,
     runs_as_moe_layer,
-    save_as_block_fp8,
     shard,
     shard_a_copy,
-    transformers,
 )
 
-from mnnvl_memory import SetupError
+from mnnvl_memory import PeerMismatchError, SetupError
 from mnnvl_memory.local import run_ranks
 from moe_a2a.experts import Experts
-
-
-def experts_of(model):
-    return [it for name, it in model.named_modules() if name.endswith(".experts")]
-
-
-def assert_same_experts(context, model, whole, tolerance=0.015):
-    """Against FP32 on given picks, which rounding could change in a whole model."""
-    generator = torch.Generator().manual_seed(context.rank)
-    for experts, reference in zip(experts_of(model), experts_of(whole), strict=True):
-        count = [11, 1, 4][context.rank]
-        rows = torch.randn(count, model.config.hidden_size, generator=generator).bfloat16()
-        weights, ids = torch.rand(count, reference.num_experts, generator=generator).topk(2)
-        wanted = copy.deepcopy(reference).float()(rows.float(), ids, weights)
-        found = experts(*(it.to(context.device) for it in (rows, ids, weights))).cpu()
-        assert (found - wanted).norm() < tolerance * wanted.norm()
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "is_plain"),
     [
-        *((it, {}, it != "gpt_oss") for it in FAMILIES),
+        *((it, {}, True) for it in FAMILIES | NEWER_FAMILIES),
         # The last rank gets no expert.
         ("mixtral", {"num_local_experts": 2, "num_experts_per_tok": 2}, True),
         ("mixtral", {"hidden_act": "swish"}, True),
+        ("mixtral", {"hidden_act": "gelu_pytorch_tanh"}, True),
         ("mixtral", {"hidden_act": "gelu"}, False),
     ],
 )
-def test_plain_swiglu_experts_in_bf16_run_as_a_layer(family, changes, is_plain):
+def test_bf16_experts_run_as_a_layer_if_it_has_their_activation(family, changes, is_plain):
     whole = random_model(family, **changes).bfloat16()
 
     def rank_main(context):
@@ -103,18 +88,68 @@ def test_experts_that_were_changed_on_any_rank_keep_their_own_code(change):
     run_ranks(rank_main, 2, device="cpu")
 
 
-@pytest.mark.parametrize(("block", "is_plain"), [(128, True), (64, False)])
-def test_block_fp8_runs_as_a_layer_if_its_blocks_are_128(block, is_plain, tmp_path):
-    sizes = {"hidden_size": 128, "moe_intermediate_size": 256, "num_hidden_layers": 1}
-    whole = save_as_block_fp8(random_model("qwen3_moe", **sizes).bfloat16(), tmp_path, block)
-    models = [on_meta(transformers.AutoConfig.from_pretrained(tmp_path)) for _ in range(2)]
+def test_own_code_gets_one_warning_with_the_reason_or_an_error_if_the_kernel_is_named(caplog):
+    whole = random_model("mixtral", hidden_act="relu").bfloat16()
 
     def rank_main(context):
-        model = models[context.rank]
-        sharded = shard(context, model, checkpoint=tmp_path, device="cpu")
-        assert runs_as_moe_layer(sharded) == [is_plain]
-        # The layer rounds the tokens and the activations to FP8 too.
-        assert_same_experts(context, model, whole, 0.08 if is_plain else 0.015)
+        model = copy.deepcopy(whole)
+        with pytest.raises(SetupError, match="cannot run these experts: their activation is not"):
+            shard(context, model, backend="one_launch")
+        shard(context, model)
+        assert_same_experts(context, model, whole)
+
+    run_ranks(rank_main, 2, device="cpu")
+    (warning,) = (it.getMessage() for it in caplog.records if it.levelname == "WARNING")
+    assert "MixtralExperts run the model's own code, which is slower: their activation" in warning
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_a_layer_has_the_models_top_k_and_grows_for_a_larger_one(dtype):
+    whole = random_model("mixtral").bfloat16().to(dtype)
+
+    def rank_main(context):
+        model, sharded = shard_a_copy(context, whole)
+        assert [it.params.top_k for it in sharded.backends] == [3]
+        with sharded.serving():
+            assert_same_experts(context, model, whole, top_k=[2, 5][context.rank])
+        assert [it.params.top_k for it in sharded.backends] == [5]
+
+    run_ranks(rank_main, 2, device="cpu")
+
+
+def rebind(experts):
+    experts.down_proj.data = -experts.down_proj.data
+
+
+def replace(experts):
+    experts.down_proj = torch.nn.Parameter(experts.down_proj * 2)
+
+
+def overwrite(experts):
+    experts.down_proj.data.mul_(-2)
+
+
+def transpose_at_the_same_address(experts):
+    experts.down_proj.data = experts.down_proj.data.mT
+
+
+def convert_and_back(experts):
+    experts.float().down_proj.data.neg_()
+    experts.bfloat16()
+
+
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss"])
+def test_a_layer_serves_the_new_weights_whatever_happens_to_a_parameter(family):
+    whole = random_model(family, intermediate_size=32, num_hidden_layers=1).bfloat16()
+    changes = rebind, replace, overwrite, transpose_at_the_same_address, convert_and_back
+
+    def rank_main(context):
+        (model, sharded), reference = shard_a_copy(context, whole), copy.deepcopy(whole)
+        for change in changes:
+            for it in (model, reference):
+                change(*experts_of(it))
+            assert_same_experts(context, model, reference)
+        assert runs_as_moe_layer(sharded) == [True]
 
     run_ranks(rank_main, 2, device="cpu")
 
@@ -137,7 +172,7 @@ def test_a_layer_follows_weights_that_are_overwritten_or_replaced_on_any_rank():
         assert_same_experts(context, model, other)
         if context.rank == 1:
             model.float()
-        with pytest.raises(SetupError, match=r"rank 1: .*must be bfloat16"):
+        with pytest.raises(PeerMismatchError, match=r"torch\.float32 on rank 1"):
             model(prompt(0, 2))
         model.bfloat16()
         sharded.recover()
@@ -157,7 +192,7 @@ def test_a_layer_that_ran_out_of_memory_on_one_rank_runs_again_after_a_recovery(
             return compute(*args)
 
     def rank_main(context):
-        model, sharded = shard_a_copy(context, whole, timeout_sec=1)
+        model, sharded = shard_a_copy(context, whole, timeout_sec=3)
         with pytest.raises(RuntimeError) as caught:
             model(prompt(context.rank, 3))
         sharded.recover(context.comm.Split(0, context.rank))

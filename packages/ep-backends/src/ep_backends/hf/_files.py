@@ -1,0 +1,113 @@
+"""A checkpoint's files: which tensors they hold, and reading one or some of its experts."""
+
+from __future__ import annotations
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+
+WEIGHTS = "model.safetensors"
+INDEX = f"{WEIGHTS}.index.json"
+
+
+class StoredTensor:
+    """A tensor in a file, or only its `rows`. To transformers' loader it is a safetensors slice.
+
+    A file that stayed mapped would count as this rank's memory, beside the weights made from it.
+    """
+
+    def __init__(self, path: str, key: str, unmapped: Any, rows: range | None = None) -> None:
+        self.key, self._path, self._unmapped, self._rows = key, path, unmapped, rows
+        #: As safetensors names it.
+        self.dtype = str(unmapped.get_dtype())
+        shape = list(unmapped.get_shape())
+        self.shape = shape if rows is None else [len(rows), *shape[1:]]
+
+    def __str__(self) -> str:
+        return f"{self.key} is {self.dtype} {self.shape}"
+
+    def only(self, rows: range) -> StoredTensor:
+        return StoredTensor(self._path, self.key, self._unmapped, rows)
+
+    def get_dtype(self) -> str:
+        return self.dtype
+
+    def get_shape(self) -> list[int]:
+        return self.shape
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        from safetensors import safe_open
+
+        tensor: torch.Tensor
+        if self._rows is None:
+            tensor = self._unmapped[index]
+        else:
+            with safe_open(self._path, "pt") as mapped:  # Only a mapping reads part of a tensor.
+                part = mapped.get_slice(self.key)[self._rows.start : self._rows.stop]
+                tensor = part[index].clone()
+        return tensor
+
+
+def find(checkpoint: str, name: str) -> str | None:
+    """The path of a file of `checkpoint`, which is a folder or a name on the Hub."""
+    from transformers.utils.hub import cached_file
+
+    return cached_file(checkpoint, name, _raise_exceptions_for_missing_entries=False)  # type: ignore[no-any-return]
+
+
+def read_json(checkpoint: str, name: str) -> dict[str, Any] | None:
+    """None if there is no such file."""
+    if (path := find(checkpoint, name)) is None:
+        return None
+    try:
+        content = json.loads(Path(path).read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object")
+    return content
+
+
+def _keys_by_file(checkpoint: str) -> dict[str, list[str] | None]:
+    """None stands for all that a file holds."""
+    index, has_single = read_json(checkpoint, INDEX), find(checkpoint, WEIGHTS) is not None
+    if index is None:
+        if not has_single:
+            raise ValueError(f"{checkpoint} has neither {WEIGHTS} nor {INDEX}")
+        return {WEIGHTS: None}
+    places = index.get("weight_map")
+    if not isinstance(places, dict) or not all(isinstance(it, str) for it in places.values()):
+        raise ValueError(f"{INDEX} of {checkpoint} has no weight_map from tensors to files")
+    by_file: dict[str, Any] = {}
+    for key, name in places.items():
+        by_file.setdefault(name, []).append(key)
+    if not has_single or WEIGHTS in by_file:
+        return by_file
+    # transformers removes old shards when it saves one file, but leaves their index. When it saves
+    # shards, it leaves the one file.
+    if any(find(checkpoint, name) for name in by_file):
+        raise ValueError(
+            f"{checkpoint} has both {WEIGHTS} and the shards of {INDEX}, from two different "
+            "saves: delete the older of these two files"
+        )
+    return {WEIGHTS: None}
+
+
+def open_tensors(checkpoint: str, files: ExitStack) -> dict[str, StoredTensor]:
+    """Each tensor, from the file that the index names for it. Only headers are read."""
+    from safetensors import SafetensorError, safe_open
+
+    tensors = {}
+    for name, keys in _keys_by_file(checkpoint).items():
+        if (path := find(checkpoint, name)) is None:
+            raise ValueError(f"{checkpoint} lacks {name}, which {INDEX} names")
+        try:
+            file = files.enter_context(safe_open(path, "pt", backend="pread"))
+            for key in file.offset_keys() if keys is None else keys:
+                tensors[key] = StoredTensor(path, key, file.get_slice(key))
+        except SafetensorError as error:
+            raise ValueError(f"{path} cannot be read: {error}") from error
+    return tensors

@@ -1,0 +1,118 @@
+"""Saves a sharded model whole. Rank 0 gathers the experts in host memory, and writes."""
+
+from __future__ import annotations
+
+import copy
+import json
+import re
+import tempfile
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mnnvl_memory import CommBackend
+from mnnvl_memory.votes import allgather, gather, vote
+from moe_a2a import ExpertPlacement
+
+from ._checkpoint import MODELOPT_CONFIG, Origin
+from ._experts import experts_by_name
+from ._shares import LABEL, Share
+
+_STEP = "gathering the experts"
+
+
+def _gather_on_first_rank(comm: CommBackend, part: Tensor, num_experts: int) -> Tensor | None:
+    """An expert of each rank at a time, since a communicator gives everything to every rank."""
+    placement, is_first = ExpertPlacement(num_experts, comm.Get_size()), comm.Get_rank() == 0
+    shape = (num_experts if is_first else 0, *part.shape[1:])
+    whole = vote(comm, _STEP, lambda: torch.empty(shape, dtype=part.dtype, device="cpu"))
+    if len(set(kinds := allgather(comm, _STEP, (part.dtype, part.shape[1:])))) > 1:
+        raise ValueError(f"the ranks' experts differ in dtype or shape: {kinds}")
+
+    def bytes_of(slot: int) -> Tensor:
+        # A view would be pickled with all of its storage.
+        return part[slot : slot + 1].to("cpu", copy=True).contiguous().view(torch.uint8)
+
+    for slot in range(len(placement.experts_of(0))):
+        for rank, piece in enumerate(gather(comm, _STEP, partial(bytes_of, slot))):
+            if is_first and len(piece):
+                whole[placement.experts_of(rank)[slot]] = piece[0].view(part.dtype)
+    return whole if is_first else None
+
+
+def _as_published(
+    model: Any, state: dict[str, Tensor], origin: Origin, renames_plain_weights: bool
+) -> dict[str, Tensor]:
+    from transformers.core_model_loading import revert_weight_conversion
+    from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+    stored = dict(origin.extras)
+    for name, assembly in origin.assemblies.items():
+        path = name.rpartition(".")[0]
+        tensors = [state.pop(f"{path}.{it}") for it in assembly.names]
+        stored |= assembly.as_stored(tensors, origin.extras)
+    state = remove_tied_weights_from_state_dict(state, model)
+    return (revert_weight_conversion(model, state) if renames_plain_weights else state) | stored
+
+
+def _replace_save(folder: Path, written: Path, variant: str | None) -> None:
+    """Move the files of `written` into `folder`, in place of an earlier save's.
+
+    What a loader looks for goes first and comes last. So wherever this stops, the folder holds the
+    old weights, the new ones, or none that load.
+    """
+    tag = f".{variant}" if variant else ""
+    entries = [f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"]
+    if not any((written / it).exists() for it in entries):
+        raise RuntimeError("transformers has written no weights: leave out is_main_process")
+    shard = re.compile(rf"model{re.escape(tag)}-\d+-of-\d+\.safetensors")
+    shards = [it.name for it in folder.iterdir() if shard.fullmatch(it.name)]
+    for name in (*reversed(entries), *shards, MODELOPT_CONFIG):
+        (folder / name).unlink(missing_ok=True)
+    for file in sorted(written.iterdir(), key=lambda it: it.name in entries):
+        file.replace(folder / file.name)
+
+
+def save_whole(
+    comm: CommBackend, model: Any, directory: str | PathLike[str], options: dict[str, Any]
+) -> None:
+    """Collective. `options` are those of transformers' `save_pretrained`."""
+    state, absent = vote(comm, _STEP, model.state_dict), 0
+    for name, experts in experts_by_name(model).items():
+        share: Share = experts._share
+        del state[f"{name}.{LABEL}"]
+        for key in (f"{name}.{it}" for it in share.names):
+            absent += (share.num_experts - len(share.kept)) * state[key].shape[1:].numel()
+            state[key] = _gather_on_first_rank(comm, state[key], share.num_experts)
+    origin: Origin | None = getattr(model, "_checkpoint_origin", None)
+    if origin is not None:
+        everyone = allgather(comm, _STEP, origin.extras)
+        origin = origin._replace(extras={k: it for own in everyone for k, it in own.items()})
+
+    def write() -> None:
+        if comm.Get_rank() != 0:
+            return
+        folder, tensors, chosen = Path(directory), state, dict(options)
+        if origin is not None:
+            tensors = _as_published(model, state, origin, chosen.get("save_original_format", True))
+            chosen["save_original_format"] = False
+        if chosen.get("push_to_hub"):
+            chosen.setdefault("repo_id", folder.name)
+        # transformers ignores `state_dict=` for a quantised model, and writes only on rank 0 of
+        # the world, which need not be one of ours.
+        whole = copy.copy(model)
+        whole.state_dict = lambda *_, **__: tensors
+        whole.num_parameters = lambda: model.num_parameters() + absent
+        whole.should_save_on_this_rank = bool
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as scratch:
+            type(model).save_pretrained(whole, scratch, **chosen)
+            if origin is not None and origin.modelopt_config is not None:
+                Path(scratch, MODELOPT_CONFIG).write_text(json.dumps(origin.modelopt_config))
+            _replace_save(folder, Path(scratch), chosen.get("variant"))
+
+    vote(comm, "saving the model", write)
