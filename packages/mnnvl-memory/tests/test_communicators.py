@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -89,7 +90,10 @@ def test_a_failure_gives_every_rank_the_same_error_and_undoes_the_successes():
         destroyed = []
         with pytest.raises(SetupError) as caught:
             create_on_all_ranks(comm, create, destroyed.append, step="making", remedy="Tidy up.")
-        assert str(caught.value) == "making failed on ranks 0, 2: OSError: full. Tidy up."
+        assert re.fullmatch(
+            r"making failed on ranks 0, 2: OSError: full \[rank 0 .*, rank 2 .*\]. Tidy up.",
+            str(caught.value),
+        )
         assert not isinstance(caught.value, ValueError)
         assert gather(comm, "counting", lambda: rank) == [0, 1, 2]
         return destroyed
@@ -110,7 +114,7 @@ def test_a_mismatch_names_the_setting_and_who_holds_what():
         settings = {"same": 1, "width": 8 * (1 + rank // 2)} | ({"extra": 1} if rank == 0 else {})
         with pytest.raises(RuntimeError) as caught:
             require_equal(comm, "the shape", settings)
-        return str(caught.value)
+        return str(caught.value).partition(" [")[0]
 
     assert set(on_threads(rank_main)) == {
         "ranks disagree on the shape: extra is 1 on rank 0 and unset on ranks 1, 2; "

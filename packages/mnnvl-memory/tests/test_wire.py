@@ -25,9 +25,10 @@ def open_wire(context, backend, timeout_sec):
 
 def rows_arrive_and_a_mismatch_leaves_it_usable(context, backend):
     rank, (wire, _) = context.rank, open_wire(context, backend, 60)
-    with pytest.raises(PeerMismatchError, match=r"dtype is torch.\w+ on rank 1\d and") as caught:
+    with pytest.raises(PeerMismatchError, match=r"dtype is torch.\w+ on rank \d and") as caught:
         wire.agree(0, 1, {"rows": 4, "dtype": torch.half if rank == 2 else torch.bfloat16})
-    assert "on rank 12" in str(caught.value)
+    assert "on rank 2" in str(caught.value)
+    assert "number 12 in the group" in str(caught.value)
     assert "rows" not in str(caught.value)
     sent = [rank * member for member in range(3)]  # Rank 0 sends and gets nothing.
     with torch.inference_mode():
@@ -83,7 +84,7 @@ def scenarios(context, backend):
         survivors = TorchDistBackend().Split(context.rank == 1, context.rank)
         if context.rank == 1:
             os._exit(0)
-        with pytest.raises(PeerTimeoutError, match="rank 11 "):
+        with pytest.raises(PeerTimeoutError, match=r"^rank 1 "):
             wire.agree(0, 1, {})
         survivors.barrier()
 

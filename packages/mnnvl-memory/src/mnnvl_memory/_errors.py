@@ -29,22 +29,34 @@ class PeerMismatchError(RuntimeError):
 class PeerTimeoutError(TimeoutError, RuntimeError):
     """A peer did not arrive in time. The workspace stays failed until it is recovered.
 
-    `peer` is -1 if the transport cannot tell which.
+    `peer` is its number in the workspace's group, which `recover` takes, and -1 if the transport
+    does not say. The message has `global_peer`, its number in the whole job, and ends with `note`.
     """
 
-    def __init__(self, peer: int, phase: str, round: int, timeout_sec: float) -> None:
-        who = f"rank {peer}" if peer >= 0 else "a rank"
+    def __init__(
+        self,
+        peer: int,
+        phase: str,
+        round: int,
+        timeout_sec: float,
+        global_peer: int | None = None,
+        note: str = "",
+    ) -> None:
+        self.global_peer = peer if global_peer is None else global_peer
+        who = "a rank" if peer < 0 else f"rank {self.global_peer}"
         super().__init__(
             f"{who} did not arrive within {timeout_sec:g} s in the {phase} phase of round "
-            f"{round}; it is lost, late, or itself waiting for a rank that is"
+            f"{round}; it is lost, late, or itself waiting for a rank that is{note}"
         )
         self.peer = peer
         self.phase = phase
         self.round = round
         self.timeout_sec = timeout_sec
+        self._note = note
 
-    def __reduce__(self) -> tuple[type, tuple[int, str, int, float], dict[str, object]]:
-        return type(self), (self.peer, self.phase, self.round, self.timeout_sec), self.__dict__
+    def __reduce__(self) -> tuple[type, tuple[object, ...], dict[str, object]]:
+        wait = self.peer, self.phase, self.round, self.timeout_sec
+        return type(self), (*wait, self.global_peer, self._note), self.__dict__
 
 
 class TransferError(RuntimeError):

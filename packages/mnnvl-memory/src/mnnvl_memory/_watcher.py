@@ -9,7 +9,9 @@ import threading
 import time
 import weakref
 from contextlib import suppress
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
+
+from ._status import StatusFile
 
 _POLL_SEC = 0.25
 _EXIT_STATUS = 70  # EX_SOFTWARE
@@ -18,6 +20,9 @@ _EXIT_STATUS = 70  # EX_SOFTWARE
 class Watched(Protocol):
     def report(self) -> None:
         """Report what has not been reported yet."""
+
+    def describe(self) -> dict[str, Any]:
+        """Its entry for `mnnvl-memory status`."""
 
     def disown(self) -> None:
         """Called in a forked child, which has neither this thread nor the pinned records."""
@@ -32,16 +37,19 @@ class _Watcher:
     def disown_all(self) -> None:
         for monitor in list(self._watched):
             monitor.disown()
+        self._status.close()
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self._lock = threading.Lock()
         self._watched: weakref.WeakSet[Watched] = weakref.WeakSet()
         self._running = False
+        self._status = StatusFile()
 
     def add(self, monitor: Watched) -> None:
         with self._lock:
             self._watched.add(monitor)
+            self._status.open()
             if not self._running:
                 threading.Thread(target=self._run, name="mnnvl-watcher", daemon=True).start()
                 self._running = True
@@ -51,6 +59,7 @@ class _Watcher:
             monitors = list(self._watched)
         for monitor in monitors:
             monitor.report()
+        self._status.publish([monitor.describe() for monitor in monitors])
 
     def _run(self) -> None:
         while True:
@@ -58,6 +67,7 @@ class _Watcher:
             self.sweep()
             with self._lock:
                 if not self._watched:
+                    self._status.publish([])
                     self._running = False
                     return
 

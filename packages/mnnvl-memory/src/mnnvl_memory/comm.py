@@ -7,6 +7,7 @@ do not implement `bcast` and `Split` faithfully.
 from __future__ import annotations
 
 import pickle
+import sys
 import threading
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
@@ -128,6 +129,12 @@ class MPIBackend:
     def __init__(self, *, comm: Any = None) -> None:
         self._comm = _process_mpi_comm() if comm is None else comm
 
+    @property
+    def world_rank(self) -> int:
+        """This process's rank in `COMM_WORLD`."""
+        mpi = sys.modules.get("mpi4py.MPI")  # Importing it would start MPI.
+        return self.Get_rank() if mpi is None else int(mpi.COMM_WORLD.Get_rank())
+
     def Get_rank(self) -> int:
         return int(self._comm.Get_rank())
 
@@ -172,6 +179,8 @@ class ThreadBackend:
     def __init__(self, room: _MeetingRoom, rank: int) -> None:
         self._room = room
         self._rank = rank
+        #: Its rank before any `Split`; None for a thread that was alone from the start.
+        self.world_rank = rank if room.barrier.parties > 1 else None
 
     @classmethod
     def create(cls, size: int) -> list[ThreadBackend]:
@@ -203,7 +212,9 @@ class ThreadBackend:
             self._room.subgroups[color] = _MeetingRoom(len(members))
             self._room.descendants.append(self._room.subgroups[color])
         self.barrier()
-        return ThreadBackend(self._room.subgroups[color], members.index(self._rank))
+        part = ThreadBackend(self._room.subgroups[color], members.index(self._rank))
+        part.world_rank = self.world_rank
+        return part
 
     def abort(self) -> None:
         """Make every present and future collective of the group raise `BrokenBarrierError`."""

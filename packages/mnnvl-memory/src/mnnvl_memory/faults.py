@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import contextvars
 import ctypes
 import enum
 import logging
 import threading
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 
 from . import _watcher, settings
 from ._errors import PeerMismatchError, PeerTimeoutError, TransferError
+from ._identity import Identity, identify, locate, ranks_text
+from ._stalls import NOTICE_SEC, Stall
 from .devices import lasting_word
 
 __all__ = [
@@ -23,6 +27,7 @@ __all__ = [
     "FaultMonitor",
     "Watchdog",
     "check_timeout",
+    "collect_monitors",
     "resolve_timeout",
 ]
 
@@ -55,6 +60,25 @@ class _FaultRecord(ctypes.Structure):
         ("late", ctypes.c_uint64),  # round << 16 | phase << 12 | peer + 1
         ("left_out", ctypes.c_uint64),  # Likewise.
     )
+
+
+_new_monitors: contextvars.ContextVar[list[FaultMonitor]] = contextvars.ContextVar("new_monitors")
+
+
+@contextmanager
+def collect_monitors() -> Iterator[list[FaultMonitor]]:
+    """Lists the monitors that this thread creates meanwhile."""
+    monitors: list[FaultMonitor] = []
+    token = _new_monitors.set(monitors)
+    try:
+        yield monitors
+    finally:
+        _new_monitors.reset(token)
+
+
+def _fields_of(word: int) -> tuple[int, int, int]:
+    """The inverse of `_word`."""
+    return (word & 0xFFF) - 1, word >> 12 & 0xF, word >> 16
 
 
 def _word(peer: int, phase: int, round: int) -> int:
@@ -90,7 +114,10 @@ class FaultMonitor:
 
     `phases` names the phase numbers that kernels report; `must_match` says what a mismatch is
     about. Each fault is logged once, as that of `rank`, whether or not anybody calls `check`, and
-    then ends the process if `MNNVL_ON_FAULT` says so.
+    then ends the process if `MNNVL_ON_FAULT` says so. Messages call the workspace `name`.
+
+    Ranks are given by their numbers in the workspace's group. Once `introduce` has said who they
+    are, as a `Workspace` or a `Wire` does, messages use their numbers in the whole job.
     """
 
     def __init__(
@@ -101,12 +128,20 @@ class FaultMonitor:
         *,
         must_match: str = "the shape of the round",
         rank: int | None = None,
+        name: str = "workspace",
     ) -> None:
         self.timeout_sec = resolve_timeout(timeout_sec)
         self._warn_sec = settings.WARN_SEC.read()
         self._phases = phases
         self._must_match = must_match
-        self._who = "this rank" if rank is None else f"rank {rank}"
+        self._notice_sec = min(self._warn_sec, NOTICE_SEC)
+        self._rank, self._kind, self._name = rank, name, name
+        self._own = identify(None, rank or 0)
+        self._members: Mapping[int, Identity] = {}
+        self._group = ""
+        self._stall: Stall | None = None
+        #: For a host wait that cannot call `note_wait`: when it began, its peer, phase and round.
+        self.awaited: tuple[float, int, int, int] | None = None
         self._exits = settings.ON_FAULT.read() == "exit"
         with torch.inference_mode(False):
             self._tripped = lasting_word(device)
@@ -121,12 +156,31 @@ class FaultMonitor:
             self._tripped.data_ptr(),
             self._record_bytes.data_ptr(),
             int(self.timeout_sec * 1e9),
-            int(self._warn_sec * 1e9),
+            int(self._notice_sec * 1e9),
         )
         self._reporting = threading.RLock()
         self._is_reported = self._is_on_trial = False
-        self._reported_late: set[int] = set()
+        self._reported_left_out: set[int] = set()
+        _new_monitors.get([]).append(self)
         _watcher.watch(self)
+
+    def introduce(self, rank: int, members: Mapping[int, Identity], name: str = "") -> None:
+        """Say who the group's ranks are, this one being `rank`, and what the user calls it."""
+        with self._reporting:
+            self._rank, self._own, self._members = rank, members[rank], members
+            self._group = f" of {ranks_text(it.rank for it in members.values())}"
+            if name:
+                self._name = f"{self._kind} {name!r}"
+
+    def global_rank(self, rank: int) -> int:
+        """The number that messages use for the group's `rank`."""
+        return self._members[rank].rank if rank in self._members else rank
+
+    def note_on(self, *peers: int) -> str:
+        """The end of a message about `peers`: the workspace, and where they and this rank run."""
+        known = {it: self._members[it] for it in (*peers, self._rank or 0) if it in self._members}
+        places = locate(known) or f"pid {self._own.pid} on {self._own.host}"
+        return f" [{self._name}{self._group}: {places}]"
 
     def check(self) -> None:
         """Raise the recorded fault, if there is one."""
@@ -144,7 +198,7 @@ class FaultMonitor:
         """What a kernel's wait does when it reads the clock, for a wait on the host."""
         if waited_sec > self.timeout_sec:
             self.fail(Fault.TIMEOUT, peer, phase, round)
-        if waited_sec > self._warn_sec:
+        if waited_sec > self._notice_sec:
             self._record.late = _word(peer, phase, round)
 
     def note_left_out(self, peer: int, phase: int, round: int) -> None:
@@ -185,37 +239,101 @@ class FaultMonitor:
             self._tripped.zero_()
             self._record_bytes.zero_()
             self._is_reported = False
-            self._reported_late.clear()
+            self._reported_left_out.clear()
+            self._stall = None
 
     def report(self) -> None:
         """Log a fault or a late rank, unless that has been done."""
         with self._reporting:
             record = self._record
-            if self._is_on_trial or not (record.kind or record.late or record.left_out):
+            if self._is_on_trial:
                 return
-            notices = {
-                f"has waited over {self._warn_sec:g} s for %s, and goes on waiting": record.late,
-                "has lost %s, and goes on without it": record.left_out,
-            }
-            for notice, word in notices.items():
-                if word and word not in self._reported_late:
-                    self._reported_late.add(word)
-                    where = self._where(word >> 12 & 0xF, word >> 16)
-                    peer = f"rank {(word & 0xFFF) - 1}" if word & 0xFFF else "a rank"
-                    logger.warning(f"%s {notice}", self._who, f"{peer} {where}")
+            self._follow_stall()
+            if (word := record.left_out) and word not in self._reported_left_out:
+                self._reported_left_out.add(word)
+                peer, phase, round = _fields_of(word)
+                logger.warning(
+                    "%s has lost %s %s, and goes on without it%s",
+                    *(
+                        self._who,
+                        self._named([peer]),
+                        self._where(phase, round),
+                        self.note_on(peer),
+                    ),
+                )
             # Whoever interrupts a call sees its exception.
-            if self._record.kind not in (0, Fault.INTERRUPTED) and not self._is_reported:
+            if record.kind not in (0, Fault.INTERRUPTED) and not self._is_reported:
                 self._is_reported = True
                 message = f"a round has failed on {self._who}: {self._error()}"
                 logger.error("%s", message)
                 if self._exits:
                     _watcher.end_process(message)
 
+    def describe(self) -> dict[str, Any]:
+        """The entry for `mnnvl-memory status`. A wait that timed out still leads to its peer."""
+        with self._reporting:
+            record, stall, wait = self._record, self._stall, None
+            has_failed = bool(record.kind) and not self._is_on_trial
+            if has_failed and record.kind == Fault.TIMEOUT:
+                wait = self._wait([record.peer], record.phase, record.round, self.timeout_sec)
+            elif stall is not None and not has_failed:
+                wait = self._wait([*stall.last_seen], stall.phase, stall.round, stall.lasted_sec)
+            return {
+                "name": self._name + self._group,
+                "rank": self._own._asdict(),
+                "wait": wait,
+                "fault": Fault(record.kind).name.lower() if has_failed else None,
+            }
+
     def disown(self) -> None:
         """In a forked child, fail for good. Pinned memory and other threads' locks do not fork."""
         self._record = _FaultRecord(Fault.FORKED)
         self._reporting = threading.RLock()
-        self._is_reported = True
+        self._is_reported, self.awaited = True, None
+
+    @property
+    def _who(self) -> str:
+        return "this rank" if self._rank is None else self._named([self._rank])
+
+    def _named(self, ranks: Iterable[int]) -> str:
+        known = [self.global_rank(it) for it in ranks if it >= 0]
+        return ranks_text(known) if known else "a rank"
+
+    def _follow_stall(self) -> None:
+        now, stall = time.monotonic(), self._stall
+        if word := self._record.late:
+            self._record.late = 0
+        elif (awaited := self.awaited) is not None and now - awaited[0] > self._notice_sec:
+            word = _word(*awaited[1:])
+        if not word:
+            if stall is not None and stall.is_over(now):
+                self._stall = None
+            return
+        peer, phase, round = _fields_of(word)
+        if stall is None or (stall.phase, stall.round) != (phase, round):
+            stall = self._stall = Stall(phase, round, now - self._notice_sec, self._notice_sec)
+        stall.see(peer, now)
+        if stall.lasted_sec >= self._warn_sec and stall.logged_peers.isdisjoint(stall.last_seen):
+            peers = sorted(stall.last_seen)
+            stall.logged_peers.update(peers)
+            logger.warning(
+                "%s has waited over %g s for %s %s, and goes on waiting%s",
+                *(self._who, self._warn_sec, self._named(peers), self._where(phase, round)),
+                self.note_on(*peers),
+            )
+
+    def _wait(self, peers: list[int], phase: int, round: int, seconds: float) -> dict[str, Any]:
+        # If the transport names nobody, it may be any of the others.
+        suspects = (
+            self._members.keys() - {self._rank} if -1 in peers else self._members.keys() & peers
+        )
+        return {
+            "for": self._named(peers),
+            "suspects": [self._members[it]._asdict() for it in sorted(suspects)],
+            "phase": self._phases[phase],
+            "round": round,
+            "seconds": int(seconds),
+        }
 
     def _keep_first(self, kind: Fault, peer: int, phase: int, round: int) -> None:
         if not self._record.kind:
@@ -231,15 +349,19 @@ class FaultMonitor:
         record = self._record
         if record.kind == Fault.FORKED:
             return RuntimeError(FORKED)
+        peer, note = self.global_rank(record.peer), self.note_on(record.peer)
         if record.kind == Fault.TIMEOUT:
             phase = self._phases[record.phase]
-            return PeerTimeoutError(record.peer, phase, record.round, self.timeout_sec)
+            return PeerTimeoutError(record.peer, phase, record.round, self.timeout_sec, peer, note)
         where = self._where(record.phase, record.round)
         if record.kind == Fault.MISMATCH:
             return PeerMismatchError(
-                f"rank {record.peer} disagrees with this rank {where}: {self._must_match} must "
-                "be equal on all ranks"
+                f"rank {peer} disagrees with this rank {where}: {self._must_match} must "
+                f"be equal on all ranks{note}"
             )
+        note = self.note_on()
         if record.kind == Fault.INTERRUPTED:
-            return RuntimeError(f"a call was interrupted {where}: all ranks must call recover")
-        return TransferError(f"the fabric reported a failed write {where}")
+            return RuntimeError(
+                f"a call was interrupted {where}: all ranks must call recover{note}"
+            )
+        return TransferError(f"the fabric reported a failed write {where}{note}")

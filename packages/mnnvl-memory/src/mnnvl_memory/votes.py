@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from ._errors import InvalidSetupError, PeerMismatchError, SetupError
+from ._identity import Identity, identify, locate
 from .comm import CommBackend
 from .settings import SETUP_TIMEOUT_SEC
 
@@ -41,17 +42,26 @@ _out_of_step: dict[int, tuple[CommBackend, str]] = {}
 class _Failure(NamedTuple):
     cause: str
     bad_argument: bool
+    identity: Identity
 
 
-def _ranks_by_value(values: Mapping[int, str]) -> dict[str, str]:
-    """For each distinct value, the ranks that hold it, as text."""
+def _ranks_by_value(
+    values: Mapping[int, str], members: Mapping[int, Identity] | None = None
+) -> dict[str, str]:
+    """For each distinct value, the ranks that hold it, as text: in the job's numbers if known."""
     holders: dict[str, list[str]] = {}
     for rank, value in values.items():
-        holders.setdefault(value, []).append(str(rank))
+        holders.setdefault(value, []).append(str(members[rank].rank if members else rank))
     return {
         value: f"rank{'s' * (len(ranks) > 1)} {', '.join(ranks)}"
         for value, ranks in holders.items()
     }
+
+
+def _note_on(culprits: Mapping[int, Identity], size: int) -> str:
+    """Where they run, if that tells them from the group's other ranks."""
+    is_telling = 0 < len(culprits) < size and not any(it.is_thread for it in culprits.values())
+    return f" [{locate(culprits)}]" if is_telling else ""
 
 
 def _lost(reason: str) -> SetupError:
@@ -127,14 +137,18 @@ def gather(comm: CommBackend, step: str, action: Callable[[], T], *, remedy: str
             raise
         local_error = error
         outcome = _Failure(
-            f"{type(error).__name__}: {error}", isinstance(error, ValueError | TypeError)
+            f"{type(error).__name__}: {error}",
+            isinstance(error, ValueError | TypeError),
+            identify(comm, comm.Get_rank()),
         )
     outcomes = _exchange(comm, step, partial(comm.allgather, outcome), timeout_sec)
     failures = {rank: it for rank, it in enumerate(outcomes) if isinstance(it, _Failure)}
     if not failures:
         return outcomes
-    causes = _ranks_by_value({rank: failure.cause for rank, failure in failures.items()})
+    culprits = {rank: failure.identity for rank, failure in failures.items()}
+    causes = _ranks_by_value({rank: failure.cause for rank, failure in failures.items()}, culprits)
     details = "; ".join(f"{ranks}: {cause}" for cause, ranks in causes.items())
+    details += _note_on(culprits, len(outcomes))
     kind = InvalidSetupError if all(it.bad_argument for it in failures.values()) else SetupError
     raise kind(f"{step} failed on {details}", remedy) from local_error
 
@@ -189,14 +203,19 @@ def require_equal(comm: CommBackend, what: str, settings: Mapping[str, object]) 
     """Raise `PeerMismatchError` on every rank unless all pass the same `settings`."""
     texts = {name: repr(value) for name, value in settings.items()}
     everyone = allgather(comm, f"agreeing on {what}", texts)
+    if all(it == texts for it in everyone):
+        return
+    members = dict(enumerate(allgather(comm, "naming the ranks", identify(comm, comm.Get_rank()))))
     differences = []
     for name in sorted(set().union(*everyone)):
-        values = _ranks_by_value({rank: it.get(name, "unset") for rank, it in enumerate(everyone)})
+        by_rank = {rank: it.get(name, "unset") for rank, it in enumerate(everyone)}
+        values = _ranks_by_value(by_rank, members)
         if len(values) > 1:
             held = " and ".join(f"{value} on {ranks}" for value, ranks in values.items())
             differences.append(f"{name} is {held}")
-    if differences:
-        raise PeerMismatchError(f"ranks disagree on {what}: {'; '.join(differences)}")
+    usual = max(everyone, key=everyone.count)
+    note = _note_on({it: members[it] for it in members if everyone[it] != usual}, len(members))
+    raise PeerMismatchError(f"ranks disagree on {what}: {'; '.join(differences)}{note}")
 
 
 def require_same_layout(comm: CommBackend, package: str, layout_version: int) -> None:

@@ -20,11 +20,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from . import _watcher
 from ._errors import PeerMismatchError, SetupError
+from ._identity import Identity, identify
 from .comm import CommBackend
 from .faults import Fault, FaultMonitor
-from .votes import bounded, vote
+from .votes import bounded, gather
 
 __all__ = ["Wire"]
 
@@ -33,24 +33,6 @@ _TAG = 0x4D4E  # Keeps gloo from pairing our messages with the application's.
 _SPIN_SEC, _NAP_SEC = 0.01, 0.001
 # Groups with a transfer that never finished, and the member that it waited for.
 _closed: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
-
-
-class _Lateness:
-    """Gloo's wait cannot be paused, so the watcher's thread logs a rank that is late."""
-
-    def __init__(self, monitor: FaultMonitor) -> None:
-        self._monitor = monitor
-        #: When the present wait began, and its rank, phase and round.
-        self.awaited: tuple[float, int, int, int] | None = None
-        _watcher.watch(self)
-
-    def report(self) -> None:
-        if (awaited := self.awaited) is not None:
-            waited_sec = time.monotonic() - awaited[0]
-            self._monitor.note_wait(min(waited_sec, self._monitor.timeout_sec), *awaited[1:])
-
-    def disown(self) -> None:
-        self.awaited = None
 
 
 class Wire:
@@ -70,11 +52,17 @@ class Wire:
     ) -> None:
         self._index, self._size = comm.Get_rank(), comm.Get_size()
         self._ranks = range(self._size) if ranks is None else ranks
-        self._monitor, self._lateness = monitor, _Lateness(monitor)
+        self._monitor = monitor
         self._phase = self._round = 0
         self._carrier_device, self._is_gloo = device, True
         self.group = group
-        vote(comm, "choosing a process group", lambda: self._choose(device))
+        rank = self._ranks[self._index]
+
+        def join() -> tuple[int, Identity]:
+            self._choose(device)
+            return rank, identify(comm, rank)
+
+        monitor.introduce(rank, dict(gather(comm, "choosing a process group", join)))
         if not self._is_gloo:
             bounded("connecting the process group", self._connect)
 
@@ -172,7 +160,7 @@ class Wire:
                 _closed.setdefault(group, _UNKNOWN)
                 raise
             finally:
-                self._lateness.awaited = None
+                self._monitor.awaited = None
 
     def _swap(
         self, group: dist.ProcessGroup, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
@@ -195,7 +183,7 @@ class Wire:
         # The others are served even after one is lost, or they would blame this rank.
         for member, work in pending:
             left_sec = max(started + self._monitor.timeout_sec - time.monotonic(), _NAP_SEC)
-            self._lateness.awaited = (started, self._ranks[member], self._phase, self._round)
+            self._monitor.awaited = (started, self._ranks[member], self._phase, self._round)
             try:
                 work.wait(timedelta(seconds=left_sec))
             except RuntimeError:
@@ -207,7 +195,7 @@ class Wire:
         """Wait for a collective of NCCL, which does not say whom it waits for."""
         started = time.monotonic()
         member = 1 - self._index if self._size == 2 else _UNKNOWN
-        self._lateness.awaited = (started, self._rank_of(member), self._phase, self._round)
+        self._monitor.awaited = (started, self._rank_of(member), self._phase, self._round)
         while not work.is_completed():
             if (waited_sec := time.monotonic() - started) > self._monitor.timeout_sec:
                 self._give_up(member)
@@ -232,11 +220,12 @@ class Wire:
     def _mismatch(
         self, own: Mapping[str, str], member: int, theirs: Mapping[str, str]
     ) -> PeerMismatchError:
-        rank, peer = self._ranks[self._index], self._ranks[member]
+        rank, peer = (self._monitor.global_rank(self._ranks[it]) for it in (self._index, member))
         differences = [
             f"{name} is {theirs.get(name, 'unset')} on rank {peer} and "
             f"{own.get(name, 'unset')} on rank {rank}"
             for name in {**own, **theirs}
             if own.get(name) != theirs.get(name)
         ]
-        return PeerMismatchError(f"rank {peer} disagrees with this rank: {'; '.join(differences)}")
+        details = "; ".join(differences) + self._monitor.note_on(self._ranks[member])
+        return PeerMismatchError(f"rank {peer} disagrees with this rank: {details}")

@@ -10,11 +10,12 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import torch.distributed as dist
 
+from ._identity import Identity, identify
 from ._memory import release
 from ._memory.peer_memory import PeerMemory, unmap_mnnvl_memory
 from .comm import CommBackend, as_comm
-from .faults import FORKED
-from .votes import forbid, vote
+from .faults import FORKED, collect_monitors
+from .votes import forbid, gather, vote
 
 __all__ = ["Rounds", "State", "Workspace"]
 
@@ -58,10 +59,13 @@ class Workspace(Generic[R]):
 
     `memory` is None for rounds that go through the communicator's own transport. A fault stays
     until `recover`, and a step that fails half way leaves the workspace unusable until it is
-    repeated.
+    repeated. The fault monitors that `load` creates are told who the ranks are, and the `name`
+    that the user gave the workspace.
     """
 
-    def __init__(self, comm: CommBackend, memory: PeerMemory | None, load: Callable[[], R]) -> None:
+    def __init__(
+        self, comm: CommBackend, memory: PeerMemory | None, load: Callable[[], R], *, name: str = ""
+    ) -> None:
         #: The communicator of the latest creation, restoration or recovery.
         self.comm = comm
         self.rank, self.world_size = comm.Get_rank(), comm.Get_size()
@@ -72,8 +76,10 @@ class Workspace(Generic[R]):
         self._runnable: R | None = None
         self._memory = memory
         self._place = (self.rank, self.world_size)
+        self._name = name
         try:
-            self._rounds: R | None = vote(comm, "loading the kernels", load)
+            with collect_monitors() as self._monitors:
+                self._rounds: R | None = vote(comm, "loading the kernels", load)
             self._start(self.connected_ranks)
         except BaseException:
             if memory is not None:
@@ -219,6 +225,7 @@ class Workspace(Generic[R]):
         held: list[object] = [self._memory, self._rounds]
         device = None if self._memory is None else self._memory.device
         self._memory = self._rounds = None
+        self._monitors.clear()
         self._enter(State.CLOSED)
         if device is not None:
             release.drop_when_idle(device, held)
@@ -238,8 +245,14 @@ class Workspace(Generic[R]):
         self._place = (comm.Get_rank(), comm.Get_size())
 
     def _start(self, active_ranks: Sequence[int]) -> None:
-        # The vote is also the barrier that keeps peers out until every rank is initialised.
-        vote(self.comm, "initialising the workspace", lambda: self.rounds.reset(active_ranks))
+        def initialise() -> tuple[int, Identity]:
+            self.rounds.reset(active_ranks)
+            return self.rank, identify(self.comm, self.rank)
+
+        # This is also the barrier that keeps peers out until every rank is initialised.
+        members = dict(gather(self.comm, "initialising the workspace", initialise))
+        for monitor in self._monitors:
+            monitor.introduce(self.rank, members, self._name)
         self._enter(State.READY)
 
 

@@ -83,7 +83,12 @@ def _monitor(request: ChannelRequest) -> FaultMonitor:
     must_match = "the workspace, operation, pattern, token count, hidden size, dtype and strategy"
     rank = request.comm.Get_rank()
     return FaultMonitor(
-        request.device, request.timeout_sec, PHASES, must_match=must_match, rank=rank
+        request.device,
+        request.timeout_sec,
+        PHASES,
+        must_match=must_match,
+        rank=rank,
+        name="all-reduce",
     )
 
 

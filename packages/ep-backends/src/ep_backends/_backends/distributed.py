@@ -67,7 +67,9 @@ class _GroupRounds(BackendRounds):
     def __init__(self, device: torch.device, timeout_sec: float | None, rank: int) -> None:
         super().__init__()
         self.device, self.count = device, 0
-        self.monitor = FaultMonitor(device, timeout_sec, _PHASES, rank=rank)
+        self.monitor = FaultMonitor(
+            device, timeout_sec, _PHASES, rank=rank, name="torch_distributed all-to-all"
+        )
 
     def reset(self, active_ranks: Sequence[int]) -> None:
         super().reset(active_ranks)

@@ -101,7 +101,12 @@ class NVLinkTwoSidedAlltoAll(Backend[_FifoRounds]):
 
         def create() -> Workspace[_FifoRounds]:
             memory = PeerMemory(PeerGroup(comm, device=self.device), size)
-            return Workspace(comm, memory, lambda: _FifoRounds(memory, config.timeout_sec))
+            return Workspace(
+                comm,
+                memory,
+                lambda: _FifoRounds(memory, config.timeout_sec),
+                name=config.workspace_name,
+            )
 
         # The FIFOs would fit any params, but engines vary a capacity to get separate workspaces.
         capacities = params.max_tokens_per_rank, row_bytes, params.combine_bytes_per_token

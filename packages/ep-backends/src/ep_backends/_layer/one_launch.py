@@ -75,7 +75,7 @@ class OneLaunchPath(LayerPath):
                 rows = memory.as_torch_strided_tensor(torch.uint8)
                 return LayerRounds(rows, layout, comm.Get_rank(), timeout_sec)
 
-            return Workspace(comm, memory, load)
+            return Workspace(comm, memory, load, name=config.workspace_name)
 
         def bind() -> LayerKernel:
             blocks = min(available_sms(device), config.num_sms or 1 << 31)

@@ -5,10 +5,12 @@ from __future__ import annotations
 import importlib.metadata
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from .. import _status
 from .._errors import BuildError
 from ..commands import (
     CommandLine,
@@ -22,12 +24,15 @@ from ..commands import (
 from ..kernels import ARCHITECTURES, KernelLibrary, cache_directory
 from ..kernels._nvcc import OLDEST_NVCC, find_nvcc
 from . import doctor as _doctor
+from .status import as_table, conclude, merge
 from .trial import TRIAL
 
 _KERNELS_GROUP = "mnnvl_memory.kernels"
 _DOCTOR_FORMAT_VERSION = 1
 
-app = CommandLine(help="Check a machine for NVLink communication, and build kernels ahead of time.")
+app = CommandLine(
+    help="Check a machine for NVLink communication, build kernels, and find a stuck rank."
+)
 
 
 @app.command()
@@ -49,6 +54,31 @@ def doctor(
         console().print(_doctor.as_table(report))
     if not report.usable:
         raise typer.Exit(1)
+
+
+@app.command()
+def status(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(help="Outputs of `status --json` to merge, instead of reading this host."),
+    ] = None,
+    pids: Annotated[
+        list[int] | None,
+        typer.Option("--pid", help="Read this process only; may be repeated."),
+    ] = None,
+    json: JsonOption = False,
+) -> None:
+    """Show whom each of your ranks on this host waits for, and name the rank that is stuck."""
+    if files and pids:
+        raise typer.BadParameter("give files or --pid, not both")
+    report = merge(files) if files else _status.read_host(pids or ())
+    stuck, conclusion = conclude(report)
+    if json:
+        print_json({**report, "stuck": stuck, "conclusion": conclusion}, version=_status.VERSION)
+        return
+    if report["workspaces"]:
+        console().print(as_table(report))
+    console().print(conclusion, markup=False, emoji=False, soft_wrap=True)
 
 
 def _check_architectures(architectures: list[str] | None) -> list[str] | None:

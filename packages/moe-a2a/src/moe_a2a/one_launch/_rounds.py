@@ -50,7 +50,12 @@ class LayerRounds:
     ) -> None:
         self.workspace, self.layout, self.rank = workspace, layout, rank
         self.monitor = FaultMonitor(
-            workspace.device, timeout_sec, _abi.PHASES, must_match=_MUST_MATCH, rank=rank
+            workspace.device,
+            timeout_sec,
+            _abi.PHASES,
+            must_match=_MUST_MATCH,
+            rank=rank,
+            name="one-launch layer",
         )
         self.kernels = LoadedKernels(
             _abi.ONE_LAUNCH, workspace.device, max_shared_bytes=_abi.SHARED_BYTES

@@ -92,7 +92,12 @@ class Exchange:
             "dtypes and row widths"
         )
         self._monitor = FaultMonitor(
-            self.device, timeout_sec, _abi.PHASES, must_match=must_match, rank=rank
+            self.device,
+            timeout_sec,
+            _abi.PHASES,
+            must_match=must_match,
+            rank=rank,
+            name="one-sided all-to-all",
         )
         with torch.inference_mode(False):
             self._memory = memory = RankMemory(workspace, layout, rank, self._monitor)

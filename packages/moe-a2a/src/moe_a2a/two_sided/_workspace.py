@@ -92,7 +92,12 @@ class FifoWorkspace:
             )
         phases = [phase.name.lower() for phase in Phase]
         self._monitor = FaultMonitor(
-            self.device, timeout_sec, phases, must_match=_MUST_MATCH, rank=rank
+            self.device,
+            timeout_sec,
+            phases,
+            must_match=_MUST_MATCH,
+            rank=rank,
+            name="two-sided all-to-all",
         )
         kind = CudaTransport if self.device.type == "cuda" else HostTransport
         with torch.inference_mode(False):

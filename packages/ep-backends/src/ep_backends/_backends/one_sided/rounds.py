@@ -45,7 +45,7 @@ def create_workspace(
         rows = memory.as_torch_strided_tensor(torch.uint8)
         return OneSidedRounds(Exchange(rows, layout, group.rank, timeout_sec=config.timeout_sec))
 
-    workspace = Workspace(comm, memory, load)
+    workspace = Workspace(comm, memory, load, name=config.workspace_name)
     if layout.cft_dispatch_tokens or layout.cft_combine_tokens:
         try:
             workspace.rounds.has_cft = start_cft(workspace.rounds.exchange, memory)

@@ -1,0 +1,126 @@
+"""What `mnnvl-memory status` shows: who waits for whom, and where those waits end."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from rich.table import Table
+from rich.text import Text
+
+from .._identity import Identity, ranks_text
+from .._status import VERSION
+
+_MOST_NAMED = 4
+_STATES = {
+    "stopped": "its process is stopped",
+    "silent": "its process runs no Python threads: it is frozen, or something holds the GIL",
+    "running": "it runs and waits for no peer, so it is busy or blocked outside these workspaces",
+}
+
+
+class _Rank(NamedTuple):
+    identity: Identity
+    process: str
+    suspects: list[Identity]
+    has_failed: bool
+
+
+def merge(files: Iterable[Path]) -> dict[str, Any]:
+    """What `status --json` printed on several hosts, as one report."""
+    hosts, workspaces = set(), []
+    for file in files:
+        try:
+            report = json.loads(file.expanduser().read_bytes())
+            if (version := report["version"]) != VERSION:
+                raise ValueError(f"it has version {version!r}, and this release reads {VERSION}")
+            as_table(report), conclude(report)  # Only reading it finds a value of the wrong type.
+        except (ValueError, LookupError, TypeError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+            raise ValueError(f"{file} is not from `mnnvl-memory status --json`: {cause}") from error
+        hosts.update(report["hosts"])
+        workspaces += report["workspaces"]
+    return {"hosts": sorted(hosts), "workspaces": workspaces}
+
+
+def _key(identity: Identity) -> Identity:
+    """A process is one rank, even if its groups have given it several numbers."""
+    return identity if identity.is_thread else identity._replace(rank=0)
+
+
+def _ranks_of(report: Mapping[str, Any]) -> dict[Identity, _Rank]:
+    ranks: dict[Identity, _Rank] = {}
+    for workspace in report["workspaces"]:
+        identity, process = Identity(**workspace["rank"]), workspace["process"]
+        rank = ranks.get(_key(identity), _Rank(identity, process, [], False))
+        if workspace["wait"] and process == "running":  # A frozen one's last words are stale.
+            rank.suspects.extend(Identity(**it) for it in workspace["wait"]["suspects"])
+        ranks[_key(identity)] = rank._replace(
+            has_failed=rank.has_failed or bool(workspace["fault"])
+        )
+    return ranks
+
+
+def _explain(culprit: Identity, rank: _Rank | None, hosts: list[str]) -> str:
+    who = f"rank {culprit.rank} (pid {culprit.pid} on {culprit.host})"
+    if rank is None and culprit.host not in hosts:
+        return f"the waits lead to {who}: add the output of `status --json` on that host"
+    if rank is None:
+        return f"{who} is gone: it has ended, or has destroyed its workspaces"
+    if rank.has_failed and rank.process == "running":
+        return f"{who} is stuck: a round has failed on it, and its log says why"
+    return f"{who} is stuck: {_STATES[rank.process]}"
+
+
+def conclude(report: Mapping[str, Any]) -> tuple[list[int], str]:
+    """The ranks at which the waits end, and one line that says so."""
+    ranks = _ranks_of(report)
+    waiting = {key: rank for key, rank in ranks.items() if rank.suspects}
+    awaited = {_key(it): it for rank in waiting.values() for it in rank.suspects}
+    frozen = {key: rank.identity for key, rank in ranks.items() if rank.process != "running"}
+    ends = {key: it for key, it in awaited.items() if key not in waiting} or frozen
+    if ends:
+        # The surest come first: a rank that runs may be blocked by one of them in another library.
+        order = sorted(ends, key=lambda key: (key in ranks and key not in frozen, ends[key].rank))
+        lines = [
+            _explain(ends[key], ranks.get(key), report["hosts"]) for key in order[:_MOST_NAMED]
+        ]
+        if rest := order[_MOST_NAMED:]:
+            lines.append(f"waits also end at {ranks_text(ends[key].rank for key in rest)}")
+        return sorted(it.rank for it in ends.values()), "; ".join(lines)
+    if awaited:
+        circle = sorted(it.rank for it in awaited.values())
+        cause = "they are in different collectives, or a round has failed on them"
+        return circle, f"{ranks_text(circle)} wait for each other: {cause}"
+    if failed := sorted(rank.identity.rank for rank in ranks.values() if rank.has_failed):
+        return failed, f"a round has failed on {ranks_text(failed)}: the log says why"
+    if any(it["wait"] for it in report["workspaces"]):
+        return [], "ranks wait on raw workspaces, which do not know their peers' processes"
+    if not ranks:
+        return [], f"no process of this user has a workspace on {', '.join(report['hosts'])}"
+    return [], "no rank has been waiting for more than a second"
+
+
+def _doing(workspace: Mapping[str, Any]) -> str:
+    parts = [] if workspace["process"] == "running" else [workspace["process"]]
+    if workspace["fault"]:
+        parts.append(f"failed ({workspace['fault']})")
+    if wait := workspace["wait"]:
+        verb = "waited" if parts else "has waited"
+        parts.append(
+            f"{verb} {wait['seconds']} s for {wait['for']} in the {wait['phase']} phase of round "
+            f"{wait['round']}"
+        )
+    return ", ".join(parts) or "not waiting"
+
+
+def as_table(report: Mapping[str, Any]) -> Table:
+    table = Table()
+    for heading in ("Rank", "Host", "Pid", "Workspace", "State"):
+        table.add_column(heading, overflow="fold")
+    rows = [(*Identity(**it["rank"])[:3], it["name"], _doing(it)) for it in report["workspaces"]]
+    for row in sorted(set(rows)):
+        table.add_row(*(Text(str(cell)) for cell in row))
+    return table

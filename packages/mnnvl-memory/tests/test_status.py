@@ -1,0 +1,168 @@
+"""Long waits in the log and in `mnnvl-memory status`, and how both name ranks."""
+
+import json
+import os
+import pickle
+import socket
+import stat
+import time
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from mnnvl_memory import PeerTimeoutError, _cli, _stalls, _status, _watcher, faults
+from mnnvl_memory._cli.status import conclude
+from mnnvl_memory._identity import Identity, ranks_text
+from mnnvl_memory.faults import Fault, FaultMonitor
+from mnnvl_memory.local import run_ranks
+from mnnvl_memory.votes import require_equal, vote
+from mnnvl_memory.workspace import Workspace
+
+CPU = torch.device("cpu")
+
+
+class Rounds:
+    active_ranks = ()
+
+    def __init__(self):
+        self.monitor = FaultMonitor(CPU, 60, ["sum"], name="adder")
+
+    def reset(self, active_ranks):
+        self.monitor.reset()
+
+
+def test_an_error_has_the_jobs_numbers_and_its_attribute_the_groups():
+    def rank_main(context):
+        workspace = Workspace(context.comm.Split(context.rank // 2, 0), None, Rounds, name="left")
+        with pytest.raises(PeerTimeoutError) as caught:
+            workspace.rounds.monitor.fail(Fault.TIMEOUT, 1 - workspace.rank, 0, 7)
+        return pickle.loads(pickle.dumps(caught.value))
+
+    error = run_ranks(rank_main, 4, device=CPU)[2]
+    assert (error.peer, error.global_peer, error.phase, error.round) == (1, 3, "sum", 7)
+    place = f"pid {os.getpid()} on {socket.gethostname()}"
+    assert str(error).startswith("rank 3 did not arrive within 60 s")
+    assert str(error).endswith(
+        f"[adder 'left' of ranks 2, 3: rank 3 is {place} and number 1 in the group, "
+        f"rank 2 is {place} and number 0 in the group]"
+    )
+
+
+def fail_set_up_in_pairs(context):
+    pair, messages = context.comm.Split(context.rank // 2, 0), []
+    for step in (
+        lambda: vote(pair, "dividing", lambda: 1 / (context.rank % 2 - 1)),
+        lambda: require_equal(pair, "sizes", {"size": context.rank}),
+    ):
+        with pytest.raises(RuntimeError) as caught:
+            step()
+        messages.append(str(caught.value))
+    return os.getpid(), messages
+
+
+def test_set_up_errors_name_the_jobs_ranks_and_their_processes():
+    results = run_ranks(fail_set_up_in_pairs, 4, mode="processes", device=CPU)
+    note = f"[rank 3 is pid {results[3][0]} on {socket.gethostname()} and number 1 in the group]"
+    assert results[2][1] == [
+        f"dividing failed on rank 3: ZeroDivisionError: division by zero {note}",
+        f"ranks disagree on sizes: size is 2 on rank 2 and 3 on rank 3 {note}",
+    ]
+
+
+def test_runs_of_ranks_are_written_as_ranges():
+    assert (ranks_text([3]), ranks_text([9, 0, 1, 2, 5, 6])) == ("rank 3", "ranks 0-2, 5, 6, 9")
+
+
+def test_a_wait_shows_while_it_lasts_and_is_logged_once_after_30_s(monkeypatch, caplog):
+    clock = type("Clock", (), {"now": 0.0, "monotonic": lambda self: self.now})()
+    monkeypatch.setattr(faults, "time", clock)
+    monkeypatch.setattr(_watcher, "watch", lambda monitor: None)
+    monkeypatch.delenv("MNNVL_WARN_SEC", raising=False)
+    monitor = FaultMonitor(CPU, 300, ["sum"], rank=0)
+
+    def wait(seconds, peers, round):
+        for tick in range(4 * seconds):
+            clock.now += 0.25
+            if peers:
+                monitor.note_wait(tick / 4, peers[tick % len(peers)], 0, round)
+            monitor.report()
+        return monitor.describe()["wait"]
+
+    assert wait(1, [1], 1) is None
+    assert wait(20, [1], 2)["for"] == wait(20, [1], 3)["for"] == "rank 1"
+    assert wait(1, [], 3) is None
+    assert not caplog.messages
+    assert wait(50, [1, 2], 4)["seconds"] == 49
+    (message,) = caplog.messages
+    assert message.startswith("rank 0 has waited over 30 s for ranks 1, 2 in the sum phase")
+    assert monitor.watchdog.warn_ns == _stalls.NOTICE_SEC * 1e9
+
+
+def test_the_file_is_private_and_says_when_its_writer_falls_silent(tmp_path, monkeypatch):
+    (tmp_path / str(os.getpid())).symlink_to("/proc/self")
+    monkeypatch.setattr(_status, "_PROC", tmp_path)
+    monitor = FaultMonitor(CPU, 1, ["sum"], name="[red]probe")
+
+    def states():
+        workspaces = _status.read_host()["workspaces"]
+        return [it["process"] for it in workspaces if it["name"] == "[red]probe"]
+
+    _watcher._watcher.sweep()
+    (file,) = _status._status_files(tmp_path / str(os.getpid()))
+    assert (stat.S_IMODE(file.stat().st_mode), states()) == (0o600, ["running"])
+    assert "[red]probe" in CliRunner().invoke(_cli.app, ["status"], env={"COLUMNS": "200"}).stdout
+    later = time.time() + 60
+    with monkeypatch.context() as patch:
+        patch.setattr(time, "time", lambda: later)
+        assert states() == ["silent"]
+    del monitor
+    _watcher._watcher.sweep()
+    assert states() == []
+
+
+def report(waits, *, hosts=("a", "b"), frozen=()):
+    """`waits` takes each rank that reports to those it waits for. Host a has ranks 0 and 1."""
+
+    def identity(rank):
+        return Identity(rank, "ab"[rank // 2], 100 + rank % 2)._asdict()
+
+    def workspace(rank, peers):
+        wait = {"for": "", "suspects": [*map(identity, peers)], "phase": "sum", "round": 1}
+        return {
+            "name": "adder",
+            "rank": identity(rank),
+            "wait": {**wait, "seconds": 5} if peers else None,
+            "fault": None,
+            "process": "stopped" if rank in frozen else "running",
+        }
+
+    workspaces = [workspace(*it) for it in waits.items()]
+    return {"version": 1, "hosts": [*hosts], "workspaces": workspaces}
+
+
+@pytest.mark.parametrize(
+    ("given", "stuck", "line"),
+    [
+        (report({0: [2], 1: [2], 2: [3], 3: []}), [3], "rank 3 (pid 101 on b) is stuck: it runs"),
+        (report({0: [2], 2: [3], 3: [0]}, frozen=[3]), [3], "rank 3 (pid 101 on b) is stuck: its"),
+        (report({0: [2], 2: [3]}), [3], "rank 3 (pid 101 on b) is gone"),
+        (report({0: [2], 1: [0]}, hosts="a"), [2], "the waits lead to rank 2 (pid 100 on b): add"),
+        (report({0: [1], 1: [2], 2: [1]}), [1, 2], "ranks 1, 2 wait for each other"),
+        (report({0: [], 1: []}), [], "no rank has been waiting"),
+    ],
+)
+def test_the_waits_are_followed_to_their_end(given, stuck, line):
+    ranks, conclusion = conclude(given)
+    assert (ranks, conclusion[: len(line)]) == (stuck, line)
+
+
+def test_files_of_several_hosts_merge_and_a_damaged_one_is_named(tmp_path):
+    files = [tmp_path / "a.json", tmp_path / "b.json"]
+    files[0].write_text(json.dumps(report({0: [2], 1: [2]}, hosts="a")), "utf-8-sig")
+    files[1].write_text(whole := json.dumps(report({2: [3], 3: []}, hosts="b")))
+    command = ["status", "--json", *map(str, files)]
+    assert json.loads(CliRunner().invoke(_cli.app, command).stdout)["stuck"] == [3]
+    for damaged in (whole[:-9], "[]", whole.replace('"version": 1', '"version": 2')):
+        files[1].write_text(damaged)
+        assert f"{files[1]} is not from" in str(CliRunner().invoke(_cli.app, command).exception)
