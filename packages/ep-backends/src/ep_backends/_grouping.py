@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,8 +16,8 @@ from moe_a2a.tensors import check_output, check_rows
 from ._checks import check_grouped_output, check_weights, quantization_for
 from ._params import MoEEpDispatchResult, MoEEpGroupedResult
 
-if TYPE_CHECKING:
-    from ._contract import MoEEpCommunication
+#: A `MoEEpCommunication`, which is built on this module.
+Communication = Any
 
 
 class GroupedRound(NamedTuple):
@@ -65,7 +65,7 @@ def grouped_result(
 
 
 def checked_late_weights(
-    backend: MoEEpCommunication, round: GroupedRound, expert_output: Tensor, weights: Tensor | None
+    backend: Communication, round: GroupedRound, expert_output: Tensor, weights: Tensor | None
 ) -> Tensor | None:
     """`weights` as contiguous FP32. It raises unless the arguments can close `round`."""
     check_grouped_output(backend.params, backend.device, expert_output, round.shape)
@@ -78,7 +78,7 @@ def checked_late_weights(
 
 
 def sum_picks_by_torch(
-    backend: MoEEpCommunication,
+    backend: Communication,
     round: GroupedRound,
     rows: Tensor,
     weights: Tensor | None,
