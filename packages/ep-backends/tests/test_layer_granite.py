@@ -3,46 +3,60 @@
 import os
 
 import pytest
-from layer_support import GRANITE_RECORDING, Batch, Model, run, to_blocks
+import torch
+from format_support import PackedModel
+from layer_support import GRANITE_RECORDING, Batch, run
 from safetensors import safe_open
 
 import ep_backends as ep
 from mnnvl_memory.local import run_ranks
 
 RANKS = 8
+# A format, its group size, and how far its output may lie from that of the BF16 weights.
+FORMATS = [
+    ("bf16", None, 0.005),
+    *((it, None, 0.06) for it in ("block_fp8", "channel_fp8", "tensor_fp8")),
+    ("mxfp4", None, 0.2),
+    ("int4", 32, 0.2),
+    ("int4", 128, 0.2),
+    ("nvfp4", None, 0.2),
+]
 
 pytestmark = pytest.mark.skipif(
     not os.environ.get("MNNVL_TEST_DOWNLOADS"), reason="downloads a model"
 )
 
 
-def real_weights(name, layer, fp8):
+@pytest.fixture(scope="module")
+def granite():
+    """The layer's weights, its tokens, and its output for them in FP64."""
     from huggingface_hub import hf_hub_download
 
-    with safe_open(hf_hub_download(name, "model.safetensors"), "pt") as file:
-        w13, w2 = (
-            file.get_tensor(f"model.layers.{layer}.block_sparse_moe.{it}_linear.weight")
-            for it in ("input", "output")
-        )
-    if not fp8:
-        return ep.MoEWeightPack(w13, w2)
-    (w13, w13_scale), (w2, w2_scale) = to_blocks(w13), to_blocks(w2)
-    return ep.MoEWeightPack(w13, w2, w13_scale, w2_scale)
-
-
-@pytest.mark.parametrize(
-    ("fp8", "backend"), [(False, "auto"), (True, "auto"), (True, "nvlink_one_sided")]
-)
-def test_a_real_layer_matches_fp64(device, fp8, backend):
     with safe_open(GRANITE_RECORDING, "pt") as file:
         name, layer = file.metadata()["model"], int(file.get_tensor("sample_layers")[-1])
         parts = "hidden_states", "topk_ids", "topk_weights"
         x, ids, weights = (file.get_tensor(f"sample_{it}")[-1] for it in parts)
-    model = Model(real_weights(name, layer, fp8), ids.shape[1], {"backend": backend})
+    with safe_open(hf_hub_download(name, "model.safetensors"), "pt") as file:
+        prefix = f"model.layers.{layer}.block_sparse_moe"
+        w13, w2 = (file.get_tensor(f"{prefix}.{it}_linear.weight") for it in ("input", "output"))
+    pack, batch = ep.MoEWeightPack(w13, w2), Batch(x, ids.int(), weights)
+    return pack, batch, PackedModel(pack, ids.shape[1]).reference(batch)
+
+
+@pytest.mark.parametrize("backend", ["auto", "nvlink_one_sided"])
+@pytest.mark.parametrize(("format", "group_size", "most_loss"), FORMATS)
+def test_a_real_layer_matches_fp64(granite, device, backend, format, group_size, most_loss):
+    if device == "cpu" and backend != "auto":
+        pytest.skip("CPU ranks have only one path")
+    pack, batch, unquantised = granite
+    pack = ep.quantize_experts(pack, format, group_size=group_size)
+    model = PackedModel(pack, batch.ids.shape[1], {"backend": backend})
 
     def on_rank(context):
-        batch = Batch(*(it.chunk(RANKS)[context.rank] for it in (x, ids.int(), weights)))
-        with model.create(context, len(batch.x)) as layer:
-            return run(context, layer, batch)
+        own = Batch(*(it.chunk(RANKS)[context.rank] for it in batch))
+        with model.create(context, len(own.x)) as layer:
+            return run(context, layer, own)[1]
 
-    model.verify(run_ranks(on_rank, RANKS, device=device))
+    output = torch.cat(run_ranks(on_rank, RANKS, device=device))
+    model.verify([(batch, output)])
+    assert (output - unquantised).norm() < most_loss * unquantised.norm()
