@@ -329,17 +329,6 @@ def test_a_bad_call_is_refused_and_leaves_the_workspace_usable(
         assert torch.equal(collective(X + 1, workspace), X + 1)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("collective", [reduce_scatter, all_gather])
-def test_backward_raises(collective, compiled):
-    torch.compiler.reset()
-    run = torch.compile(collective, backend="aot_eager", fullgraph=True) if compiled else collective
-    with create_allreduce_fusion_workspace("auto", 1, 0, 4, 64, BF16, device="cpu") as workspace:
-        result = run(X.clone().requires_grad_(), workspace)
-    with pytest.raises(RuntimeError, match="for inference"):
-        result.sum().backward()
-
-
 def block(workspace, x, residual, gamma):
     """A norm between the halves, with FP8 rows on the links, and a round that nothing uses."""
     tokens = math.prod(x.shape[:-1])

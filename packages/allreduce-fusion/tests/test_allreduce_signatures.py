@@ -194,12 +194,11 @@ def test_addresses_are_checked_in_every_call(workspace, offset, complaint):
             run(offset)
 
 
-def test_a_repeated_call_still_refuses_gradients_and_a_destroyed_workspace(workspace):
+def test_a_repeated_call_still_tracks_gradients_and_refuses_a_destroyed_workspace(workspace):
     x = randn(0, TOKENS, HIDDEN)
     assert not allreduce_fusion(x, workspace, 0).requires_grad
     for _ in range(2):
-        with pytest.raises(RuntimeError, match="for inference"):
-            allreduce_fusion(x.clone().requires_grad_(), workspace, 0).sum().backward()
+        assert allreduce_fusion(x.clone().requires_grad_(), workspace, 0).requires_grad
     workspace.destroy()
     with pytest.raises(RuntimeError, match="destroyed"):
         allreduce_fusion(x, workspace, 0)

@@ -109,6 +109,8 @@ class CollectiveWorkspace:
         self._handle = new_handle(self)
         #: Calls that have been checked and planned, by signature.
         self._calls: dict[Hashable, Any] = {}
+        #: How many calls have needed a gradient.
+        self._numbered_calls = 0
         self.device = request.device
         self.timeout_sec = request.timeout_sec
 
@@ -139,7 +141,7 @@ class CollectiveWorkspace:
         "torch_distributed" backend needs a new process group as that.
         """
         self._life.recover(comm=comm_backend)
-        self._follow_communicator()
+        self._start_afresh()
 
     def checkpoint_prepare(self) -> None:
         """Free the shared memory, keeping its addresses. Collective and repeatable."""
@@ -150,7 +152,7 @@ class CollectiveWorkspace:
         was_suspended = self._life.state is State.SUSPENDED
         self._life.resume(comm_backend)
         if was_suspended:
-            self._follow_communicator()
+            self._start_afresh()
 
     def destroy(self) -> None:
         """Free this rank's part once its queued work is done. Local and repeatable."""
@@ -162,7 +164,8 @@ class CollectiveWorkspace:
     def __exit__(self, *_: object) -> None:
         self.destroy()
 
-    def _follow_communicator(self) -> None:
+    def _start_afresh(self) -> None:
+        self._numbered_calls = 0
         try:
             self._life.rounds.follow(self._life.comm)
         except BaseException:

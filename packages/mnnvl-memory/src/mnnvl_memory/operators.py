@@ -107,33 +107,37 @@ def join_scale(tensor: torch.Tensor | None, number: float | None) -> torch.Tenso
 
 
 @torch.library.custom_op("mnnvl_memory::refuse_gradient", mutates_args=())
-def _refuse_gradient(gradient: torch.Tensor) -> torch.Tensor:
+def _refuse_gradient(gradient: torch.Tensor, reason: str) -> torch.Tensor:
     """An operator, so that it raises when a compiled backward pass runs, not when it is traced."""
     raise RuntimeError(
-        "mnnvl-stack is for inference: backward() cannot go through the result of a collective"
+        f"this call is for inference, and backward() cannot go through its result: {reason}"
     )
 
 
-_refuse_gradient.register_fake(lambda gradient: gradient.new_empty((), dtype=torch.float32))
+_refuse_gradient.register_fake(lambda gradient, _: gradient.new_empty((), dtype=torch.float32))
 
 
 class _NoGradient(torch.autograd.Function):
     """Ties `result` to the inputs, in place, so that a backward pass cannot miss them."""
 
     @staticmethod
-    def forward(ctx: Any, result: torch.Tensor, *inputs: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, result: torch.Tensor, reason: str, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.reason = reason
         ctx.kinds = [(it.shape, it.dtype, it.device) for it in (result, *inputs)]
         ctx.mark_dirty(result)
         return result
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        refusal = _refuse_gradient(gradient)
-        return tuple(refusal.to(place, dtype).expand(shape) for shape, dtype, place in ctx.kinds)
+        refusal = _refuse_gradient(gradient, ctx.reason)
+        refusals = [refusal.to(place, dtype).expand(shape) for shape, dtype, place in ctx.kinds]
+        return refusals[0], None, *refusals[1:]
 
 
-def inference_only(result: torch.Tensor, *inputs: torch.Tensor | None) -> torch.Tensor:
-    """`result`, through which `backward()` raises if it would have to reach one of `inputs`.
+def inference_only(
+    result: torch.Tensor, *inputs: torch.Tensor | None, reason: str = "it has no gradient"
+) -> torch.Tensor:
+    """`result`, through which `backward()` raises `reason` if it has to reach one of `inputs`.
 
     Call it after the collective has written `result`, and use what it returns.
     """
@@ -146,8 +150,8 @@ def inference_only(result: torch.Tensor, *inputs: torch.Tensor | None) -> torch.
     if not (tracked or result.requires_grad) or not result.is_floating_point():
         return result
     try:
-        return _NoGradient.apply(result, *tracked)  # type: ignore[no-any-return, no-untyped-call]
+        return _NoGradient.apply(result, reason, *tracked)  # type: ignore[no-any-return, no-untyped-call]
     except RuntimeError:
         # Autograd lets nobody change a parameter, or some views, in place. An alias is ours.
         alias = result.new_empty(0).set_(result.detach())  # type: ignore[call-overload]
-        return _NoGradient.apply(alias, *tracked)  # type: ignore[no-any-return, no-untyped-call]
+        return _NoGradient.apply(alias, reason, result, *tracked)  # type: ignore[no-any-return, no-untyped-call]

@@ -64,6 +64,9 @@ def allreduce_fusion(
     allocated if it is not given. Tensors that it has no use for are ignored. `output`,
     `residual_out` and `norm_out` may each be `input` or `residual_in`.
     Sums are FP32 whatever `fp32_acc` says. docs/all-reduce.md describes each pattern.
+
+    `kAllReduce` is differentiable. The loss is the sum of all ranks' losses, so the gradient of
+    `input` is the all-reduce of the result's. `backward()` through another pattern raises.
     """
     number = None
     if scale_factor is not None and not isinstance(scale_factor, Tensor):

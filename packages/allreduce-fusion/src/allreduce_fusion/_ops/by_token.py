@@ -44,6 +44,8 @@ def reduce_scatter(
     hold only those tokens. The pattern's last output is returned, and is allocated as a matrix if
     it is not given. The MoE patterns are refused. Scales are linear by default, as `all_gather`
     takes them.
+
+    With `kAllReduce`, the gradient of `input` is the `all_gather` of the result's.
     """
     number = None
     if scale_factor is not None and not isinstance(scale_factor, Tensor):
@@ -85,6 +87,8 @@ def all_gather(
     Rows may be quantised. Their scales travel with them from `scale_in`, which has a row for each
     token and is contiguous or column-major, to `scale_out`. That is such a matrix too, or storage
     for the swizzled layout that `layout_code` names.
+
+    For unquantised rows, the gradient of `input` is the `reduce_scatter` of the result's.
     """
     tensors: list[Any] = [input, output, scale_in, scale_out]
     options = [num_tokens, layout_code, bool(launch_with_pdl), bool(trigger_completion_at_end)]

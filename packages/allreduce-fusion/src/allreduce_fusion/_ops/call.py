@@ -43,6 +43,7 @@ from .quantized import check_gathered_scales, check_quantization, kernel_quantiz
 _OF_ROWS = ("input", *OUTPUTS, "residual_in", "rms_gamma", "scale_factor")
 _LAUNCH = ("launch_with_pdl", "trigger_completion_at_end")
 ALL_REDUCE = Parameters(
+    "allreduce_fusion",
     (
         *_OF_ROWS,
         "moe_reduction_scale_input",
@@ -66,11 +67,14 @@ ALL_REDUCE = Parameters(
     ),
 )
 REDUCE_SCATTER = Parameters(
+    "reduce_scatter",
     _OF_ROWS,
     ("pattern", *_LAUNCH, "rms_eps", "weight_bias", "layout_code", "block_quant_group_size"),
 )
 ALL_GATHER = Parameters(
-    ("input", "output", "scale_in", "scale_out"), ("num_tokens", "layout_code", *_LAUNCH)
+    "all_gather",
+    ("input", "output", "scale_in", "scale_out"),
+    ("num_tokens", "layout_code", *_LAUNCH),
 )
 
 # The argument behind each pointer of a kernel.
@@ -122,7 +126,7 @@ class Call(PlannedCall):
         last = last_output(given, batch)
         prefers_norm = given["norm_out"] is not None and self._prefers_norm(workspace, pattern)
         returned = "norm_out" if prefers_norm else last[0]
-        super().__init__(self._parameters, given, checks, plan, pointers, last, returned)
+        super().__init__(workspace, self._parameters, given, checks, plan, pointers, last, returned)
 
     def _plan_round(
         self, workspace: AllReduceFusionWorkspace, given: dict[str, Any], batch: tuple[int, ...]
@@ -269,7 +273,7 @@ class GatherCall(PlannedCall):
         self._width, sizes = width, (width * rows.itemsize, self._scale_bytes)
         plan = plan_all_gather(workspace._spec, self._tokens, *sizes, dtypes)
         last = ("output", shape, rows.dtype)
-        super().__init__(ALL_GATHER, given, checks, plan, _GATHER, last, "output")
+        super().__init__(workspace, ALL_GATHER, given, checks, plan, _GATHER, last, "output")
 
     def _run_unrecorded(self, channel: Channel, at: dict[str, Tensor], scale: float | None) -> None:
         scale_in, scale_out = at.get("share.scales"), at.get("gathered.scales")

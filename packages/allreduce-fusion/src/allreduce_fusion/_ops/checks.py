@@ -9,9 +9,8 @@ from typing import NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from mnnvl_memory.operators import inference_only
-
 from .._round.abi import VECTOR_BYTES
+from .gradients import without_gradient
 
 T = TypeVar("T")
 
@@ -153,7 +152,7 @@ class TensorChecks:
 
     def for_inference(self, result: Tensor) -> Tensor:
         """`result`. A backward pass that reaches it raises."""
-        return inference_only(result, *self._tracked) if self._tracked else result
+        return without_gradient(result, *self._tracked) if self._tracked else result
 
     def _start(
         self,

@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from mnnvl_memory.operators import inference_only
-
 from .._channels.base import Channel
 from .._channels.kernel import KernelChannel, Recording
 from .._round.abi import Plan
@@ -22,14 +20,16 @@ from .._round.epilogues import Epilogue
 from .._round.sources import Source
 from .._workspace import AllReduceFusionWorkspace, channel_of
 from .checks import TensorChecks
+from .gradients import has_gradient, with_gradient, without_gradient
 
 _CACHED_CALLS = 4096
 OUTPUTS = ("output", "residual_out", "norm_out", "quant_out", "scale_out")
 
 
 class Parameters(NamedTuple):
-    """The names of an operation's arguments, in the order in which `run_planned` takes them."""
+    """A function's name, and its arguments' in the order in which `run_planned` takes them."""
 
+    function: str
     tensors: tuple[str, ...]
     options: tuple[str, ...]
 
@@ -45,6 +45,7 @@ class PlannedCall(abc.ABC):
 
     def __init__(
         self,
+        workspace: AllReduceFusionWorkspace,
         parameters: Parameters,
         given: Mapping[str, Any],
         checks: TensorChecks,
@@ -68,6 +69,7 @@ class PlannedCall(abc.ABC):
         self._outputs = [used[name] for name in OUTPUTS if name in used]
         self._result = used[returned]
         self._is_scaled = given.get("scale_factor") is not None
+        self._gradient = (parameters.function, workspace._handle) if has_gradient(given) else None
         self._recording: Recording | None = None
 
     def run(
@@ -85,13 +87,15 @@ class PlannedCall(abc.ABC):
             at = {pointer: tensors[index] for pointer, index in self._pointers.items()}
             self._run_unrecorded(channel, at, scale)
         result: Tensor = tensors[self._result]
-        if not self._tracked:
+        if not self._tracked or not torch.is_grad_enabled():
             return result
+        if self._gradient is not None:
+            return with_gradient(*self._gradient, tensors[0], result)
         tracked = [tensors[index] for index in self._tracked]
         for index in self._outputs:
             if tensors[index] is not result:
-                inference_only(tensors[index], *tracked)
-        return inference_only(result, *tracked)
+                without_gradient(tensors[index], *tracked)
+        return without_gradient(result, *tracked)
 
     @abc.abstractmethod
     def _run_unrecorded(self, channel: Channel, at: dict[str, Tensor], scale: float | None) -> None:

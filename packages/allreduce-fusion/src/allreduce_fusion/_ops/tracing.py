@@ -12,10 +12,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mnnvl_memory.operators import TOKEN, inference_only, split_scale
+from mnnvl_memory.operators import TOKEN, split_scale
 
 from .._round.plan import share_size
 from .._workspace import AllReduceFusionWorkspace, CollectiveWorkspace
+from .gradients import has_gradient, with_gradient, without_gradient
 from .patterns import gathered_shape, last_output, returns_norm_out, without_unused
 from .planned import OUTPUTS
 
@@ -53,12 +54,19 @@ def trace_gather(workspace: AllReduceFusionWorkspace, call: dict[str, Any]) -> T
 def _write_outputs(operator: str, workspace: CollectiveWorkspace, call: dict[str, Any]) -> None:
     tensors = {key: it for key, it in call.items() if isinstance(it, Tensor)}
     tracked = [it for it in tensors.values() if it.requires_grad]
+    is_differentiable = tracked and torch.is_grad_enabled() and has_gradient(call)
     arguments = {**call, **{key: it.detach() for key, it in tensors.items() if it.requires_grad}}
     if "scale_factor" in call:
         arguments["scale_tensor"], arguments["scale_factor"] = split_scale(call["scale_factor"])
+    if is_differentiable:  # Autograd must see the output change, so a copy changes it.
+        arguments["output"] = torch.empty_like(call["output"])
     write = getattr(torch.ops.allreduce_fusion, operator)
     write(**arguments, handle=workspace._handle, token=TOKEN)
-    _refuse_gradients([call[it] for it in OUTPUTS if call.get(it) is not None], tracked)
+    if is_differentiable:
+        written = with_gradient(operator, workspace._handle, call["input"], arguments["output"])
+        call["output"].copy_(written)
+    else:
+        _refuse_gradients([call[it] for it in OUTPUTS if call.get(it) is not None], tracked)
 
 
 def trace_outputs(operator: str, workspace: CollectiveWorkspace, *operands: Any) -> list[Tensor]:
@@ -67,7 +75,7 @@ def trace_outputs(operator: str, workspace: CollectiveWorkspace, *operands: Any)
     plain = [it.detach() if isinstance(it, Tensor) else it for it in operands]
     outputs = getattr(torch.ops.allreduce_fusion, operator)(*plain, workspace._handle, TOKEN)
     outputs = [outputs] if isinstance(outputs, Tensor) else outputs
-    return [inference_only(output, *tracked) for output in outputs]
+    return [without_gradient(output, *tracked) for output in outputs]
 
 
 def trace_finalize(
@@ -84,4 +92,4 @@ def _refuse_gradients(written: Sequence[Tensor], tracked: Sequence[Tensor]) -> N
         # By a copy: torch 2.11 traces an autograd function as if it changed nothing in place.
         for output in written:
             if output.is_floating_point():
-                output.copy_(inference_only(output.clone(), *tracked))
+                output.copy_(without_gradient(output.clone(), *tracked))
