@@ -162,7 +162,7 @@ def _too_small(
 ) -> ValueError:
     return ValueError(
         f"the workspace is too small: {tokens} tokens of {vectors * VECTOR_BYTES} bytes need "
-        f"{need} bytes a buffer, and it has {spec.buffer_bytes}. Create it with a larger "
+        f"{need} bytes per buffer, and it has {spec.buffer_bytes}. Create it with a larger "
         f"max_token_num{remedy}."
     )
 
