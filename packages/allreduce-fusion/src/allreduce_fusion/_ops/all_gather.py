@@ -85,7 +85,7 @@ class _AllGatherWorkspace(CollectiveWorkspace):
 
     def _gather(self, shard: Tensor, epilogue: Epilogue) -> None:
         channel, tokens = self._life.rounds, math.prod(shard.shape[:-1])
-        plan = plan_column_gather(channel.spec, tokens, self.hidden_dim, type(epilogue))
+        plan = plan_column_gather(channel.spec, tokens, self.hidden_dim, type(epilogue).__name__)
         channel.run(plan, Rows(shard), epilogue, self._pdl, True)
 
 

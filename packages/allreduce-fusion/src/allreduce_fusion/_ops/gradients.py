@@ -7,7 +7,7 @@ number, so ranks whose backward passes differ in order get an error.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ _WHY_NOT = (
 )
 
 
-def has_gradient(call: dict[str, Any]) -> bool:
+def has_gradient(call: Mapping[str, Any]) -> bool:
     """`call` has the arguments of `allreduce_fusion`, `reduce_scatter` or `all_gather`, by name."""
     if "pattern" in call:
         return bool(call["pattern"] == AllReduceFusionPattern.kAllReduce)
@@ -47,7 +47,7 @@ def with_gradient(collective: str, handle: Tensor, rows: Tensor, result: Tensor)
     number = _number_call(handle, TOKEN)
     source = None if rows is result else rows
     try:
-        return _Collective.apply(result, source, collective, number, handle)  # type: ignore[no-any-return]
+        return _Collective.apply(result, source, collective, number, handle)  # type: ignore[no-any-return, no-untyped-call]
     except RuntimeError:
         reason = "autograd lets nobody change its output in place: leave that argument out"
         return inference_only(result, rows, reason=reason)

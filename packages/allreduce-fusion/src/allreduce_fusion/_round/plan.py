@@ -247,9 +247,9 @@ def plan_all_reduce(
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_column_gather(spec: ChannelSpec, rows: int, hidden: int, epilogue: type) -> Plan:
+def plan_column_gather(spec: ChannelSpec, rows: int, hidden: int, epilogue: str) -> Plan:
     plan = make_plan(spec, Transport.ALL_GATHER, rows, hidden, torch.bfloat16)
-    return signed(plan, epilogue.__name__)
+    return signed(plan, epilogue)
 
 
 def share_size(tokens: int, ranks: int, rank: int) -> int:
