@@ -50,6 +50,7 @@ def launches(workspace, monkeypatch):
 
     monkeypatch.setattr(kernel, "LoadedKernels", lambda *_, **__: SimpleNamespace(bind=bind))
     monkeypatch.setattr(streams, "current_stream_handle", lambda _: 0)
+    monkeypatch.setattr(kernel, "max_stash_bytes", lambda _: abi.MAX_STASH_BYTES)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
     life = workspace._life
     channel = kernel.KernelChannel(life._memory, workspace._spec, life.rounds.monitor)
