@@ -79,13 +79,13 @@ def test_a_wait_shows_while_it_lasts_and_is_logged_once_after_30_s(monkeypatch, 
     monkeypatch.setattr(faults, "time", clock)
     monkeypatch.setattr(_watcher, "watch", lambda monitor: None)
     monkeypatch.delenv("MNNVL_WARN_SEC", raising=False)
-    monitor = FaultMonitor(CPU, 300, ["sum"], rank=0)
+    monitor = FaultMonitor(CPU, 300, ["sum", "later"], rank=0)
 
     def wait(seconds, peers, round):
         for tick in range(4 * seconds):
             clock.now += 0.25
             if peers:
-                monitor.note_wait(tick / 4, peers[tick % len(peers)], 0, round)
+                monitor.note_wait(tick / 4, peers[tick % len(peers)], tick % 2, round)
             monitor.report()
         return monitor.describe()["wait"]
 
@@ -93,7 +93,8 @@ def test_a_wait_shows_while_it_lasts_and_is_logged_once_after_30_s(monkeypatch, 
     assert wait(20, [1], 2)["for"] == wait(20, [1], 3)["for"] == "rank 1"
     assert wait(1, [], 3) is None
     assert not caplog.messages
-    assert wait(50, [1, 2], 4)["seconds"] == 49
+    assert wait(3, [0], 4)["for"] == "a rank"
+    assert wait(50, [1, 0, 2], 5)["seconds"] == 49
     (message,) = caplog.messages
     assert message.startswith("rank 0 has waited over 30 s for ranks 1, 2 in the sum phase")
     assert monitor.watchdog.warn_ns == _stalls.NOTICE_SEC * 1e9

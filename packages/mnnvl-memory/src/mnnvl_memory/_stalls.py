@@ -18,8 +18,9 @@ _PEER_MEMORY_SEC = 2.0
 
 @dataclass
 class Stall:
-    """Times are `time.monotonic()`'s. A peer of -1 is one that the transport cannot name."""
+    """Times are `time.monotonic()`'s. A peer of -1 is one that the wait cannot name."""
 
+    #: The earliest that was seen, since it holds up the later ones.
     phase: int
     round: int
     began: float
@@ -28,10 +29,16 @@ class Stall:
     last_seen: dict[int, float] = field(default_factory=dict)
     logged_peers: set[int] = field(default_factory=set)
 
-    def see(self, peer: int, now: float) -> None:
+    def see(self, peer: int, phase: int, now: float) -> None:
+        self.phase = min(self.phase, phase)
         self.lasted_sec = max(self.lasted_sec, now - self.began)
         recent = {it: at for it, at in self.last_seen.items() if now - at < _PEER_MEMORY_SEC}
         self.last_seen = {**recent, peer: now}
+
+    @property
+    def peers(self) -> list[int]:
+        """Those that were seen lately, or -1 alone if none was named."""
+        return sorted(self.last_seen.keys() - {-1}) or [-1]
 
     def is_over(self, now: float) -> bool:
         return now - max(self.last_seen.values()) > QUIET_SEC

@@ -252,15 +252,11 @@ class FaultMonitor:
             if (word := record.left_out) and word not in self._reported_left_out:
                 self._reported_left_out.add(word)
                 peer, phase, round = _fields_of(word)
-                logger.warning(
-                    "%s has lost %s %s, and goes on without it%s",
-                    *(
-                        self._who,
-                        self._named([peer]),
-                        self._where(phase, round),
-                        self.note_on(peer),
-                    ),
+                lost, note = (
+                    f"{self._named([peer])} {self._where(phase, round)}",
+                    self.note_on(peer),
                 )
+                logger.warning("%s has lost %s, and goes on without it%s", self._who, lost, note)
             # Whoever interrupts a call sees its exception.
             if record.kind not in (0, Fault.INTERRUPTED) and not self._is_reported:
                 self._is_reported = True
@@ -277,7 +273,7 @@ class FaultMonitor:
             if has_failed and record.kind == Fault.TIMEOUT:
                 wait = self._wait([record.peer], record.phase, record.round, self.timeout_sec)
             elif stall is not None and not has_failed:
-                wait = self._wait([*stall.last_seen], stall.phase, stall.round, stall.lasted_sec)
+                wait = self._wait(stall.peers, stall.phase, stall.round, stall.lasted_sec)
             return {
                 "name": self._name + self._group,
                 "rank": self._own._asdict(),
@@ -310,15 +306,17 @@ class FaultMonitor:
                 self._stall = None
             return
         peer, phase, round = _fields_of(word)
-        if stall is None or (stall.phase, stall.round) != (phase, round):
+        # One kernel's warps may wait in several phases at once, and count rounds for each peer.
+        if stall is None or (stall.round != round and stall.is_over(now)):
             stall = self._stall = Stall(phase, round, now - self._notice_sec, self._notice_sec)
-        stall.see(peer, now)
-        if stall.lasted_sec >= self._warn_sec and stall.logged_peers.isdisjoint(stall.last_seen):
-            peers = sorted(stall.last_seen)
+        # Warps that wait for their own rank are held up by a peer that they do not know.
+        stall.see(-1 if peer == self._rank else peer, phase, now)
+        peers = stall.peers
+        if stall.lasted_sec >= self._warn_sec and stall.logged_peers.isdisjoint(peers):
             stall.logged_peers.update(peers)
             logger.warning(
                 "%s has waited over %g s for %s %s, and goes on waiting%s",
-                *(self._who, self._warn_sec, self._named(peers), self._where(phase, round)),
+                *(self._who, self._warn_sec, self._named(peers), self._where(stall.phase, round)),
                 self.note_on(*peers),
             )
 
