@@ -53,7 +53,7 @@ ORDERINGS = {
 #: Sources whose kernels are those of a listed source, for another dtype.
 TWINS = {"all_reduce_half", "all_reduce_float"}
 #: Sources with no kernel, or with kernels that wait for no peer and publish nothing.
-LOCAL = {"bindings", "trial", "received_rows", "activate", "route", "shared"}
+LOCAL = {"bindings", "trial", "received_rows", "activate", "gradients", "route", "shared"}
 SLOW = {"bfloat16_only", "by_token"}
 SOURCES = {
     "two_sided" if library.name.endswith("two_sided") else source.stem: dataclasses.replace(

@@ -98,11 +98,11 @@ class PackedModel(Model):
         total = torch.zeros(x.shape, dtype=torch.float64)
         for expert in set(ids.flatten().tolist()) & set(range(self.experts)):
             token, pick = (ids == expert).nonzero(as_tuple=True)
-            rows = self._expert(self.whole, expert, x[token])
+            rows = self.apply_expert(self.whole, expert, x[token])
             total.index_add_(0, token, rows * weights[token, pick, None])
         if self.shared is not None:
             factor = 1 if shared_weights is None else shared_weights.cpu().view(-1, 1)
-            total += self._expert(self.shared, 0, x) * factor
+            total += self.apply_expert(self.shared, 0, x) * factor
         return total
 
     def _takes_fp8(self, pack):
@@ -110,7 +110,7 @@ class PackedModel(Model):
         is_able = pack.format in ("mxfp4", "channel_fp8", "tensor_fp8")
         return pack.format == "block_fp8" or (is_able and is_asked)
 
-    def _expert(self, pack, expert, x):
+    def apply_expert(self, pack, expert, x):
         def linear(name, rows):
             rows = through_fp8(rows) if self._takes_fp8(pack) else rows.double()
             bias = getattr(pack, f"{name}_bias")

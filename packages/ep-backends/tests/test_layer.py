@@ -161,6 +161,7 @@ def test_layers_share_a_workspace_and_read_their_weights_in_place(device):
 
 
 def test_it_compiles_as_one_graph_for_any_token_count():
+    @torch.no_grad()
     def on_rank(context):
         with SMALL.create(context) as layer, SMALL.create(context, redundant_experts=1) as second:
             graphs = []
@@ -177,20 +178,6 @@ def test_it_compiles_as_one_graph_for_any_token_count():
                 batch = SMALL.batch(tokens, tokens)
                 assert torch.equal(compiled(it, *batch), block(it, *batch))
             assert len(graphs) == 1
-
-    run_ranks(on_rank, 1, device="cpu")
-
-
-@pytest.mark.parametrize("tracked", ["x", "weights", "w2"])
-def test_a_backward_pass_raises(tracked):
-    def on_rank(context):
-        batch, pack = SMALL.batch(3, 0), SMALL.pack(range(6))
-        getattr(pack if tracked == "w2" else batch, tracked).requires_grad_()
-        with SMALL.create(context, weights=pack) as layer:
-            output = layer(*batch)
-        SMALL.verify([(type(batch)(*(it.detach() for it in batch)), output.detach())])
-        with pytest.raises(RuntimeError, match="for inference"):
-            output.sum().backward()
 
     run_ranks(on_rank, 1, device="cpu")
 

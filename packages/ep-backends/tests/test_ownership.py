@@ -1,4 +1,4 @@
-"""What belongs to the caller: tensors, new instances, gradients, and the state after an error."""
+"""What belongs to the caller: tensors, new instances, and the state after an error."""
 
 import gc
 import weakref
@@ -223,37 +223,6 @@ def test_an_inference_tensor_can_be_the_output_outside_inference_mode(variant, d
     mode = "processes" if variant == "torch_distributed" else "threads"
     sums = run_ranks(_write_to_inference_tensors, 2, variant, device=device, mode=mode)
     assert sums == [[2, 4, 6]] * 2
-
-
-@every(SHARING + on("cpu", "torch_distributed"))
-@pytest.mark.parametrize(
-    "compiled", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"]
-)
-def test_backward_raises_wherever_a_gradient_would_have_to_cross(variant, device, compiled):
-    def plain(backend, x, ids, weights, expert):
-        got = backend.dispatch(x, ids, weights)
-        return x + backend.combine(got.hidden_states * expert)
-
-    def grouped(backend, x, ids, weights, expert):
-        got = backend.dispatch_grouped(x, ids, weights)
-        return x + backend.combine_grouped(got.hidden_states * expert)
-
-    def on_rank(context):
-        with create(context, variant, PARAMS) as backend:
-            x, ids = ones(context)
-            for layer, expected in (plain, 4), (grouped, 7):
-                if compiled:
-                    torch.compiler.reset()
-                    layer = torch.compile(layer, backend="aot_eager", fullgraph=True)
-                for learnt in range(3):
-                    leaves = [x.clone(), torch.ones_like(ids).float(), 3 * x[0]]
-                    leaves[learnt].requires_grad_()
-                    result = layer(backend, leaves[0], ids, *leaves[1:])
-                    assert result.unique().tolist() == [expected]
-                    with pytest.raises(RuntimeError, match="for inference"):
-                        result.sum().backward()
-
-    run_ranks(on_rank, 1, device=device)
 
 
 @every(DEFAULT + on("cpu", "two_sided") + on("cuda", "fence"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+from functools import partial
 from typing import Any, ClassVar, Self
 
 import torch
@@ -17,6 +18,7 @@ from moe_a2a.quantization import GlobalScale, check_global_scale
 
 from . import _grouping, _operators
 from ._checks import quantization_for
+from ._gradients.recorder import Recorder, needs_gradient, refusal_of
 from ._params import BootstrapConfig, MoEEpCommParams, MoEEpDispatchResult, MoEEpGroupedResult
 
 
@@ -50,6 +52,8 @@ class MoEEpCommunication(abc.ABC):
         self.local_experts = self.placement.experts_of(self.ep_rank)
         self.num_local_experts = len(self.local_experts)
         self._handle = new_handle(self)
+        refusal = "only the backends of ep-backends itself have gradients"
+        self._recorder = Recorder((), params.invalid_expert_id, refusal)
         self._traced_round: _operators.TracedRound | None = None
 
     @classmethod
@@ -122,9 +126,19 @@ class MoEEpCommunication(abc.ABC):
         x, scale, rows = hidden_states, hidden_states_scale, runtime_max_tokens_per_rank
         layout = GroupLayout(self.local_experts, alignment, sf_layout, rows_per_expert, max_rows)
         given = x, topk_ids, topk_weights, scale, eplb_local_stats, rows, layout
-        if is_dynamo_compiling():
-            return _operators.trace_dispatch_grouped(self, *given, quantize, global_scale, wait)
-        return self._dispatch_grouped(*given, quantize, global_scale, wait)
+        run = (
+            partial(_operators.trace_dispatch_grouped, self)
+            if is_dynamo_compiling()
+            else self._dispatch_grouped
+        )
+        if not (torch.is_grad_enabled() and needs_gradient(x, topk_weights, scale)):
+            grouped, self._recorder.tape = run(*given, quantize, global_scale, wait), None
+            return grouped
+        with torch.no_grad():
+            grouped = run(*given, quantize, global_scale, wait)
+        most_tokens = self.params.max_tokens_per_rank if rows is None else rows
+        refusal = refusal_of({"quantize=": quantize is not None, "wait=False": not wait})
+        return self._recorder.tie_grouped_dispatch(grouped, given[:4], most_tokens, layout, refusal)
 
     @nvtx.annotate
     def combine_grouped(
@@ -146,9 +160,20 @@ class MoEEpCommunication(abc.ABC):
             wait: If False, leave `expert_output` alone until `wait()`, after which the result is
                 valid.
         """
-        if is_dynamo_compiling():
-            return _operators.trace_combine_grouped(self, expert_output, output, topk_weights, wait)
-        return self._combine_grouped(expert_output, output, topk_weights, wait)
+        y, weights, tape = expert_output, topk_weights, self._recorder.tape
+        run = (
+            partial(_operators.trace_combine_grouped, self)
+            if is_dynamo_compiling()
+            else self._combine_grouped
+        )
+        if not (
+            torch.is_grad_enabled() and (tape is not None or needs_gradient(y, weights, output))
+        ):
+            return run(y, output, weights, wait)
+        with torch.no_grad():
+            total = run(y, output, weights, wait)
+        refusal = refusal_of({"output=": output is not None, "wait=False": not wait})
+        return self._recorder.tie_combine(tape, total, y, weights, refusal, is_grouped=True)
 
     def get_combine_input_buffer(self, dtype: torch.dtype) -> torch.Tensor | None:
         """Memory for the expert output that saves `combine` a copy, if the backend has any."""
@@ -195,7 +220,7 @@ class MoEEpCommunication(abc.ABC):
             layout, received, ids.clone(), has_weights
         )
         groups.fill()
-        return _grouping.grouped_result(groups, received, x, scale)
+        return _grouping.grouped_result(groups, received)
 
     def _combine_grouped(
         self, y: torch.Tensor, output: torch.Tensor | None, weights: torch.Tensor | None, wait: bool

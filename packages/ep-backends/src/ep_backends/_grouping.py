@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from mnnvl_memory.modes import own_arithmetic
-from mnnvl_memory.operators import inference_only
 from moe_a2a import grouping
 from moe_a2a.grouping import GroupLayout, Groups
 from moe_a2a.tensors import check_output, check_rows
@@ -55,13 +54,9 @@ def room_for_groups(
     return groups, GroupedRound(picks, shape, ids, received.tokens_per_rank, has_weights)
 
 
-def grouped_result(
-    groups: Groups, received: MoEEpDispatchResult, x: Tensor, scale: Tensor | None
-) -> MoEEpGroupedResult:
+def grouped_result(groups: Groups, received: MoEEpDispatchResult) -> MoEEpGroupedResult:
     rows, scales, offsets, counts, _ = groups.result
-    scales = None if scales is None else inference_only(scales, x, scale)
-    stats = received.eplb_gathered_stats
-    return MoEEpGroupedResult(inference_only(rows, x, scale), offsets, counts, scales, stats)
+    return MoEEpGroupedResult(rows, offsets, counts, scales, received.eplb_gathered_stats)
 
 
 def checked_late_weights(

@@ -9,8 +9,7 @@ while peers write to it, or read it after combine.
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -20,7 +19,6 @@ from mnnvl_memory.operators import (
     TOKEN,
     define,
     detached,
-    inference_only,
     join_scale,
     owner_of,
     split_scale,
@@ -42,21 +40,6 @@ class TracedRound(NamedTuple):
 
     tokens: int
     rows: int
-    #: The dispatched tensors that a backward pass would have to reach.
-    tracked: list[Tensor]
-
-
-def for_inference(result: MoEEpDispatchResult, inputs: Sequence[Tensor]) -> MoEEpDispatchResult:
-    """`result`, through which `backward()` raises if it would have to reach one of `inputs`."""
-    if not inputs:
-        return result
-    weights, scales = result.topk_weights, result.hidden_states_scale
-    return dataclasses.replace(
-        result,
-        hidden_states=inference_only(result.hidden_states, *inputs),
-        topk_weights=None if weights is None else inference_only(weights, *inputs),
-        hidden_states_scale=None if scales is None else inference_only(scales, *inputs),
-    )
 
 
 def trace_dispatch(
@@ -65,13 +48,13 @@ def trace_dispatch(
     topk_ids: Tensor,
     topk_weights: Tensor | None,
     scale: Tensor | None,
-    runtime_max_tokens_per_rank: int | None,
     stats: Tensor | None,
-    quantize: Any = None,
-    global_scale: GlobalScale = 1.0,
-    sf_layout: int = _LINEAR,
-    mask: Tensor | None = None,
-    wait: bool = True,
+    runtime_max_tokens_per_rank: int | None,
+    quantize: Any,
+    global_scale: GlobalScale,
+    wait: bool,
+    sf_layout: int,
+    mask: Tensor | None,
 ) -> MoEEpDispatchResult:
     if mask is not None or not wait:
         backend._traced_round = None
@@ -88,7 +71,7 @@ def trace_dispatch(
             sf_layout=sf_layout,
             wait=wait,
         )
-    round = _open_round(backend, runtime_max_tokens_per_rank, hidden_states, topk_weights, scale)
+    round = _open_round(backend, runtime_max_tokens_per_rank, hidden_states)
     if topk_weights is not None and backend._weights_arrive_as_fp32:
         topk_weights = topk_weights.float()
     values, ids, weights, scales, all_stats = dispatch(
@@ -105,7 +88,7 @@ def trace_dispatch(
         backend._handle,
         TOKEN,
     )
-    received = MoEEpDispatchResult(
+    return MoEEpDispatchResult(
         values,
         ids,
         None if topk_weights is None else weights,
@@ -113,7 +96,6 @@ def trace_dispatch(
         None if scale is None and quantize is None else scales,
         None if stats is None else all_stats,
     )
-    return for_inference(received, round.tracked)
 
 
 def trace_dispatch_grouped(
@@ -146,7 +128,7 @@ def trace_dispatch_grouped(
             eplb_local_stats=stats,
             wait=False,
         )
-    round = _open_round(backend, runtime_max_tokens_per_rank, hidden_states, topk_weights, scale)
+    round = _open_round(backend, runtime_max_tokens_per_rank, hidden_states)
     values, offsets, counts, scales, all_stats = dispatch_grouped(
         hidden_states.detach(),
         topk_ids,
@@ -167,10 +149,10 @@ def trace_dispatch_grouped(
     )
     has_scales = scale is not None or quantize is not None
     return MoEEpGroupedResult(
-        inference_only(values, hidden_states, scale),
+        values,
         offsets,
         counts,
-        inference_only(scales, hidden_states, scale) if has_scales else None,
+        scales if has_scales else None,
         None if stats is None else all_stats,
     )
 
@@ -205,7 +187,7 @@ def trace_combine(
             options.update(active_rank_mask=mask, wait=wait)
         eagerly: Callable[..., Tensor] = untraced(backend.combine)
         return eagerly(expert_output, output=output, **options)
-    output, tracked = _close_round(backend, expert_output, output, output_dtype)
+    output = _close_round(backend, expert_output, output, output_dtype)
     combine(
         expert_output.detach(),
         output.detach(),
@@ -216,7 +198,7 @@ def trace_combine(
         backend._handle,
         TOKEN,
     )
-    return inference_only(output, expert_output, *tracked)
+    return output
 
 
 def trace_combine_grouped(
@@ -226,9 +208,9 @@ def trace_combine_grouped(
         backend._traced_round = None
         eagerly: Callable[..., Tensor] = untraced(backend.combine_grouped)
         return eagerly(partials, output=output, topk_weights=weights, wait=wait)
-    output, tracked = _close_round(backend, partials, output, None)
+    output = _close_round(backend, partials, output, None)
     combine_grouped(partials.detach(), output.detach(), detached(weights), backend._handle, TOKEN)
-    return inference_only(output, partials, weights, *tracked)
+    return output
 
 
 def untraced(method: Method) -> Method:
@@ -236,24 +218,20 @@ def untraced(method: Method) -> Method:
     return torch.compiler.disable(method)  # type: ignore[no-any-return]
 
 
-def _open_round(
-    backend: Backend, given: int | None, hidden_states: Tensor, *others: Tensor | None
-) -> TracedRound:
+def _open_round(backend: Backend, given: int | None, hidden_states: Tensor) -> TracedRound:
     rows = backend.params.max_tokens_per_rank if given is None else given
-    inputs = (hidden_states, *others) if torch.is_grad_enabled() else ()
-    tracked = [it for it in inputs if it is not None and it.requires_grad]
-    round = backend._traced_round = TracedRound(hidden_states.shape[0], rows, tracked)
+    round = backend._traced_round = TracedRound(hidden_states.shape[0], rows)
     return round
 
 
 def _close_round(
     backend: Backend, partials: Tensor, output: Tensor | None, dtype: torch.dtype | None
-) -> tuple[Tensor, list[Tensor]]:
+) -> Tensor:
     round, backend._traced_round = backend._traced_round, None
     if output is None:
         columns = partials.shape[-1] // 2 if dtype == torch.uint8 else partials.shape[-1]
         output = partials.new_empty(round.tokens, columns, dtype=dtype or partials.dtype)
-    return output, round.tracked
+    return output
 
 
 def _quantize_options(

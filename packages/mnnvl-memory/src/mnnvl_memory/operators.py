@@ -7,6 +7,7 @@ are CPU tensors: they cost no launch, and layers with different workspaces share
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import weakref
 from collections.abc import Callable
@@ -60,13 +61,17 @@ def owner_of(handle: torch.Tensor) -> Any:
 def define(
     name: str, *, mutates: tuple[str, ...] = (), fake: Callable[..., Any] = lambda *_, **__: None
 ) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """A decorator that turns a typed function, with a `token` parameter, into operator `name`.
+    """A decorator that turns a typed function into operator `name`.
+
+    It mutates its `token` parameter. An operator for a backward pass has none, since a compiled one
+    could not mutate it, and must check the order of its rounds itself.
 
     `fake` must not look at the handle: compiled graphs are cached on disk by their arguments alone.
     """
 
     def register(function: Callable[P, T]) -> Callable[P, T]:
-        schema = torch.library.infer_schema(function, mutates_args=(*mutates, "token"))
+        token = {"token"} & inspect.signature(function).parameters.keys()
+        schema = torch.library.infer_schema(function, mutates_args=(*mutates, *token))
         tags = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
         # torch.library.custom_op would add its Python wrappers to every round.
         torch.library.define(name, schema, tags=tags)

@@ -76,7 +76,7 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         operands = ctx.collective, ctx.shape, ctx.number, ctx.handle
-        of_rows = torch.ops.allreduce_fusion.gradient(gradient.detach(), *operands)
+        of_rows = _backward_round(gradient.detach(), *operands)
         of_rows = inference_only(of_rows, gradient, reason="a collective has no second derivative")
         if ctx.is_in_place:
             return of_rows, None, None, None, None
@@ -92,6 +92,9 @@ def _number_call(handle: Tensor, token: Tensor) -> Tensor:
     return torch.full_like(handle, workspace._numbered_calls)
 
 
+@define(
+    "allreduce_fusion::gradient", fake=lambda gradient, _, shape, *__: gradient.new_empty(shape)
+)
 def _backward_round(
     gradient: Tensor, collective: str, shape: Sequence[int], number: Tensor, handle: Tensor
 ) -> Tensor:
@@ -114,10 +117,3 @@ def _backward_round(
         epilogue = Gathered(result, None, ScaleLayout.LINEAR, 0)
     channel.run(signed(plan, "gradient", int(number)), source, epilogue, False, True)
     return output
-
-
-# It takes no token, which a compiled backward pass could not mutate. The numbers check the order.
-_NAME = "allreduce_fusion::gradient"
-torch.library.define(_NAME, torch.library.infer_schema(_backward_round, mutates_args=()))
-torch.library.impl(_NAME, "default", _backward_round)
-torch.library.register_fake(_NAME, lambda gradient, _, shape, *__: gradient.new_empty(shape))

@@ -17,7 +17,6 @@ from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import CommBackend, nvtx
 from mnnvl_memory.comm import as_comm
-from mnnvl_memory.operators import inference_only
 from moe_a2a import Counters, SfLayout
 from moe_a2a.grouping import GroupLayout, Groups
 from moe_a2a.one_sided import check_same_mask, mask_bits, mask_tensor
@@ -27,6 +26,7 @@ from moe_a2a.tensors import check_output, int32_ids, overlap
 from .. import _grouping, _operators
 from .._checks import Request, check_combine, check_dispatch, not_offered, round_size
 from .._contract import MoEEpCommunication
+from .._gradients.recorder import Recorder, refusal_of
 from .._params import (
     BootstrapConfig,
     MoEEpCommParams,
@@ -66,6 +66,10 @@ class Backend(MoEEpCommunication, Generic[R]):
         self._identity = object()  # A round that held the instance would keep it alive.
         self._plans: dict[Hashable, RoundPlan] = {}
         self._owner = self._join(agreement)
+        is_rounded = bool(getattr(agreement.config, "use_low_precision_combine", False))
+        refusal = refusal_of({"use_low_precision_combine": is_rounded})
+        handles = self._handle, self._owner.handle
+        self._recorder = Recorder(handles, params.invalid_expert_id, refusal)
         try:
             kind = self._start(agreement)
         except BaseException:
@@ -100,12 +104,22 @@ class Backend(MoEEpCommunication, Generic[R]):
         """
         x, ids, weights, mask = hidden_states, topk_ids, topk_weights, active_rank_mask
         scale, rows, stats = hidden_states_scale, runtime_max_tokens_per_rank, eplb_local_stats
-        if is_dynamo_compiling():
-            options = (quantize, global_scale, sf_layout, mask, wait)
-            return _operators.trace_dispatch(self, x, ids, weights, scale, rows, stats, *options)
-        return self._open(
-            x, ids, weights, scale, stats, rows, None, quantize, global_scale, wait, sf_layout, mask
-        )
+        run = partial(_operators.trace_dispatch, self) if is_dynamo_compiling() else self._open
+        given = x, ids, weights, scale, stats, rows, quantize, global_scale, wait, sf_layout, mask
+        is_tracked = x.requires_grad or (weights is not None and weights.requires_grad)
+        if not (
+            (is_tracked or (scale is not None and scale.requires_grad)) and torch.is_grad_enabled()
+        ):
+            received, self._recorder.tape = run(*given), None
+            return received
+        with torch.no_grad():
+            received = run(*given)
+        uses = {
+            "quantize=": quantize is not None,
+            "active_rank_mask=": mask is not None,
+            "wait=False": not wait,
+        }
+        return self._recorder.tie_dispatch(received, given[:4], refusal_of(uses))
 
     @nvtx.annotate
     def combine(
@@ -134,27 +148,22 @@ class Backend(MoEEpCommunication, Generic[R]):
             wait: If False, leave `expert_output` alone until `wait()`, after which the result is
                 valid.
         """
-        y, global_scale = expert_output, output_scalar_scale
-        if is_dynamo_compiling():
-            options = (output_dtype, output_scales, global_scale, sf_layout)
-            return _operators.trace_combine(self, y, output, *options, active_rank_mask, wait)
-        rounds = self._owner.ready()
-        round = rounds.open_round("combine", self._identity)
-        request = round.plan.request
-        if active_rank_mask is not None:
-            self._mask_bits(active_rank_mask)
-            check_same_mask(request.rank_mask, active_rank_mask, enabled=True)
-        quantization = None
-        if output_scales is not None or output_dtype is not None:
-            wanted = output.dtype if output_dtype is None and output is not None else output_dtype
-            quantization = output_quantization(y, request.tokens, wanted, output_scales, sf_layout)
-            check_global_scale(global_scale, self.device)
-        key = (y.shape, y.dtype, y.device, quantization)
-        plan = round.plan.combines.get(key)
-        if plan is None:
-            check_combine(self.params, self.device, y, self.ep_size, request.rows)
-            plan = round.plan.combines[key] = self._plan_combine(round.plan, y, quantization)
-        return self._close(rounds, round, plan, y, output, None, output_scales, global_scale, wait)
+        y, mask, tape = expert_output, active_rank_mask, self._recorder.tape
+        run = partial(_operators.trace_combine, self) if is_dynamo_compiling() else self._combine
+        given = y, output, output_dtype, output_scales, output_scalar_scale, sf_layout, mask, wait
+        is_tracked = (
+            tape is not None or y.requires_grad or (output is not None and output.requires_grad)
+        )
+        if not (is_tracked and torch.is_grad_enabled()):
+            return run(*given)
+        with torch.no_grad():
+            total = run(*given)
+        uses = {
+            "output_scales=": output_scales is not None,
+            "output=": output is not None,
+            "wait=False": not wait,
+        }
+        return self._recorder.tie_combine(tape, total, y, None, refusal_of(uses), is_grouped=False)
 
     @nvtx.annotate
     def wait(self) -> None:
@@ -317,12 +326,12 @@ class Backend(MoEEpCommunication, Generic[R]):
         scale: torch.Tensor | None,
         stats: torch.Tensor | None,
         rows: int | None,
-        layout: GroupLayout | None,
         quantize: Any,
         global_scale: GlobalScale,
         wait: bool,
         sf_layout: int = _LINEAR,
         active_rank_mask: torch.Tensor | None = None,
+        layout: GroupLayout | None = None,
     ) -> MoEEpDispatchResult:
         """Dispatch. A `layout` is only checked, and kept in the round's plan."""
         rounds = self._owner.ready()
@@ -354,9 +363,6 @@ class Backend(MoEEpCommunication, Generic[R]):
             plan = self._plans[key] = self._plan_dispatch(request)
             plan.layout = layout
         round = OpenRound(self._identity, plan, "" if wait else "dispatch")
-        for tensor in x, weights, scale:
-            if tensor is not None and tensor.requires_grad and torch.is_grad_enabled():
-                round.tracked += (tensor,)
         quantization = plan.request.by_torch
         if quantization is not None:
             x, scale = quantization.apply(x.detach(), global_scale)
@@ -372,9 +378,38 @@ class Backend(MoEEpCommunication, Generic[R]):
             if not isinstance(error, Exception):  # Such as Ctrl-C, which strikes anywhere.
                 self._owner.fail(_INTERRUPTED)
             raise
-        if quantization is not None or round.tracked:
-            return self._finish_dispatch(round, received)
+        if quantization is not None:
+            return self._lay_out_scales(round, received, quantization)
         return received
+
+    def _combine(
+        self,
+        y: torch.Tensor,
+        output: torch.Tensor | None,
+        output_dtype: torch.dtype | None,
+        output_scales: torch.Tensor | None,
+        global_scale: GlobalScale,
+        sf_layout: int,
+        active_rank_mask: torch.Tensor | None,
+        wait: bool,
+    ) -> torch.Tensor:
+        rounds = self._owner.ready()
+        round = rounds.open_round("combine", self._identity)
+        request = round.plan.request
+        if active_rank_mask is not None:
+            self._mask_bits(active_rank_mask)
+            check_same_mask(request.rank_mask, active_rank_mask, enabled=True)
+        quantization = None
+        if output_scales is not None or output_dtype is not None:
+            wanted = output.dtype if output_dtype is None and output is not None else output_dtype
+            quantization = output_quantization(y, request.tokens, wanted, output_scales, sf_layout)
+            check_global_scale(global_scale, self.device)
+        key = (y.shape, y.dtype, y.device, quantization)
+        plan = round.plan.combines.get(key)
+        if plan is None:
+            check_combine(self.params, self.device, y, self.ep_size, request.rows)
+            plan = round.plan.combines[key] = self._plan_combine(round.plan, y, quantization)
+        return self._close(rounds, round, plan, y, output, None, output_scales, global_scale, wait)
 
     def _dispatch_grouped(
         self,
@@ -392,10 +427,10 @@ class Backend(MoEEpCommunication, Generic[R]):
         if not layout.is_plain:  # As a key, 2.0 would pass for 2.
             layout = layout.checked()
         received = self._open(
-            x, ids, weights, scale, stats, rows, layout, quantize, global_scale, wait
+            x, ids, weights, scale, stats, rows, quantize, global_scale, wait, layout=layout
         )
         groups = self._group(received, None, ids, weights is not None)
-        return _grouping.grouped_result(groups, received, x, scale)
+        return _grouping.grouped_result(groups, received)
 
     def _group(
         self,
@@ -436,19 +471,17 @@ class Backend(MoEEpCommunication, Generic[R]):
         plan = round.plan.combines.get(key)
         if plan is None:
             plan = round.plan.combines[key] = self._plan_combine(round.plan, rows, None, picks)
-        combined = self._close(rounds, round, plan, rows, output, picks, None, 1.0, wait)
-        return inference_only(combined, weights)
+        return self._close(rounds, round, plan, rows, output, picks, None, 1.0, wait)
 
-    def _finish_dispatch(
-        self, round: OpenRound, received: MoEEpDispatchResult
+    def _lay_out_scales(
+        self, round: OpenRound, received: MoEEpDispatchResult, quantization: Quantization
     ) -> MoEEpDispatchResult:
         try:
-            if (quantization := round.plan.request.by_torch) is not None:
-                invalid_id = self.params.invalid_expert_id
-                received, fill = by_torch.lay_out_scales(received, quantization, invalid_id)
-                if fill is not None:
-                    round.once_received(fill)
-            return _operators.for_inference(received, round.tracked)
+            invalid_id = self.params.invalid_expert_id
+            received, fill = by_torch.lay_out_scales(received, quantization, invalid_id)
+            if fill is not None:
+                round.once_received(fill)
+            return received
         except BaseException:
             self._owner.fail(_INTERRUPTED)
             raise
@@ -488,8 +521,6 @@ class Backend(MoEEpCommunication, Generic[R]):
             if has_returned or not isinstance(error, Exception):
                 self._owner.fail(_INTERRUPTED)
             raise
-        if round.tracked or partials.requires_grad or output.requires_grad:
-            return inference_only(output, partials, *round.tracked)
         return output
 
 

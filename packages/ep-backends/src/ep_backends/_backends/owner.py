@@ -17,6 +17,7 @@ from typing import Any, Generic, NoReturn, Self, TypeVar
 import torch
 
 from mnnvl_memory import CommBackend
+from mnnvl_memory.operators import new_handle
 from mnnvl_memory.votes import allgather, bounded, gather, vote
 from mnnvl_memory.workspace import Rounds, Workspace
 
@@ -31,7 +32,7 @@ def label_of(name: str) -> int:
 class _Shared(Generic[R]):
     def __init__(self, workspace: Workspace[R]) -> None:
         self.workspace = workspace
-        self.owners = 0
+        self.owners = self.numbered_calls = 0
         self.name = ""
         self._listed_in: MutableMapping[str, Any] = {}
 
@@ -69,6 +70,8 @@ class WorkspaceOwner(Generic[R]):
         self.label = label_of(name)
         #: Gives the rounds if one can run, and otherwise raises the reason.
         self.ready: Callable[[], R] = shared.workspace.ready
+        #: Stands for this owner in compiled code.
+        self.handle = new_handle(self)
 
     @classmethod
     def join(
@@ -112,6 +115,19 @@ class WorkspaceOwner(Generic[R]):
         """The workspace, in any state but destroyed."""
         return (self._shared or _refuse_use()).workspace
 
+    @property
+    def has_all_ranks(self) -> bool:
+        """Whether the next round leaves out none of the ranks that created the workspace."""
+        return len(self.workspace.rounds.active_ranks) == self.workspace.world_size
+
+    def number_call(self) -> int:
+        """A number by which all ranks know a call that needs a gradient; 0 if some are left out."""
+        shared = self._shared or _refuse_use()
+        if not self.has_all_ranks:
+            return 0
+        shared.numbered_calls += 1
+        return shared.numbered_calls
+
     def check(self) -> None:
         """Raise the first fault, without waiting for the stream. A destroyed owner has none."""
         if self._shared is not None:
@@ -125,6 +141,7 @@ class WorkspaceOwner(Generic[R]):
         """Start afresh with `active_ranks`. Collective over `comm`, which holds exactly those."""
         shared = vote(comm, "recovering", lambda: self._shared or _refuse_use())
         shared.workspace.recover(active_ranks, comm)
+        shared.numbered_calls = 0
         # A rank that replaces a lost one has made its workspace under another name.
         shared.rename(min(allgather(comm, "naming the workspace", shared.name)))
 

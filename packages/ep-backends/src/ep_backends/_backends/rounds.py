@@ -56,8 +56,6 @@ class OpenRound:
     #: The call that was made with `wait=False` and has not been waited for.
     unfinished: str = ""
     after_wait: tuple[Callable[[], object], ...] = ()
-    #: The dispatched tensors that a backward pass would have to reach.
-    tracked: tuple[torch.Tensor, ...] = ()
     #: Where the rows went, for a backend that does not keep that in its memory.
     routes: Any = None
     grouped: GroupedRound | None = None

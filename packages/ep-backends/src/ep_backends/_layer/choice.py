@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from mnnvl_memory import CommBackend, NoSharedMemoryError
+from mnnvl_memory.comm import process_group_of
 
 from .._backends.backend import Backend
-from .._params import BootstrapConfig
+from .._create import create_communication
+from .._params import BootstrapConfig, MoEEpCommParams
 from .._registry import AUTO, backend_named, communication_backend_name
 from . import one_launch
 from .local import LocalExperts
@@ -52,7 +56,24 @@ class PathChoice:
                     raise
                 self.obstacle = str(refusal)
         logger.debug("the layer does not take one launch: %s", self.obstacle)
+        return PortablePath(
+            comm, local, partial(self.create_exchange, comm, bootstrap, local.round)
+        )
+
+    def create_exchange(
+        self,
+        comm: CommBackend,
+        bootstrap: BootstrapConfig,
+        params: MoEEpCommParams,
+        purpose: str = "",
+    ) -> Backend[Any]:
+        """The exchange that the options ask for; "auto" if they name the kernel. Collective."""
         # Only layers share its workspace, since they must know of every change to its ranks.
-        name = f"MoELayer {self.option('workspace_name') or ''}".rstrip()
+        name = " ".join(filter(None, ("MoELayer", self.option("workspace_name"), purpose)))
         options = {**self._options, "comm_backend": comm, "workspace_name": name}
-        return PortablePath(comm, bootstrap, local, self._backend, options)
+        group = process_group_of(comm) or bootstrap.process_group
+        bootstrap = dataclasses.replace(bootstrap, process_group=group)
+        backend = AUTO if self.name == one_launch.NAME else self._backend
+        exchange = create_communication(bootstrap, params, backend, **options)
+        assert isinstance(exchange, Backend)
+        return exchange

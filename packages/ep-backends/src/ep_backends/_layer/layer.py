@@ -12,7 +12,7 @@ from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import CommBackend, nvtx
 from mnnvl_memory.comm import as_comm, resolve_comm
-from mnnvl_memory.operators import TOKEN, define, detached, inference_only, new_handle, owner_of
+from mnnvl_memory.operators import TOKEN, define, detached, new_handle, owner_of
 from moe_a2a.experts import Activation, MoEWeightPack
 from moe_a2a.tensors import check_device, check_output, check_rows, overlap
 
@@ -22,6 +22,7 @@ from .._params import BootstrapConfig, MoEEpCommParams
 from .._registry import AUTO
 from .choice import PathChoice
 from .given import GivenWeights
+from .gradients import BackwardPass
 from .local import LocalExperts, tensors_of
 from .meeting import Meeting, Member, meet
 from .membership import Membership, newcomer
@@ -89,16 +90,16 @@ class MoELayer:
         self.local_experts = self._local.own_experts
         self._has_spare_slots = self._local.routes is not None
         self._label = label_of(meeting.name)
-        # A backward pass must not pass the weights by in silence.
-        needs_gradient = any(it.requires_grad for it in tensors_of(weights, shared_expert).values())
-        with torch.inference_mode(False):
-            self._stands_for_weights = torch.empty(0, requires_grad=needs_gradient)
 
         choice.obstacle = next(filter(None, (it.obstacle for it in meeting.members)), "")
         self._path = choice.create(comm, bootstrap, self._local)
         self._owner = self._path.owner
         #: What carries the rows: see its `backend_name`. Leave its rounds to the layer.
         self.exchange = self._path.carrier
+        given = tensors_of(weights, shared_expert)
+        self._backward = BackwardPass(
+            self._local, given, self._owner, choice, bootstrap, self._label
+        )
         try:
             self._membership = Membership(self._local, self._owner, meeting)
         except BaseException:
@@ -126,6 +127,8 @@ class MoELayer:
             output: A contiguous tensor like `x`, which takes the result. It may be `x`.
         """
         rows = runtime_max_tokens_per_rank
+        if getattr(x, "dtype", None) is torch.float32 and torch.is_autocast_enabled(x.device.type):
+            x = x.bfloat16()
         if is_dynamo_compiling():
             given = x.detach(), topk_ids, topk_weights.detach(), detached(shared_weights), rows
             result = _moe_layer(*given, self._handle, TOKEN)
@@ -135,7 +138,11 @@ class MoELayer:
         else:
             result = self._forward(x, topk_ids, topk_weights, shared_weights, rows, output)
         result = result if output is None else output
-        return inference_only(result, x, topk_weights, shared_weights, self._stands_for_weights)
+        if not torch.is_grad_enabled():
+            return result
+        most_tokens = self.params.max_tokens_per_rank if rows is None else rows
+        inputs = x, topk_ids, topk_weights, shared_weights
+        return self._backward.tie(result, inputs, most_tokens, is_given=output is not None)
 
     @property
     def placement(self) -> SlotPlacement:
@@ -218,11 +225,13 @@ class MoELayer:
         if any(it.is_new for it in meeting.members):
             # A new rank gets its workspace by a creation, in which all must take part.
             self._choice.create(comm, self.bootstrap, self._local).destroy()
+        self._backward.drop_exchange()
         self._membership.resume(meeting, load_expert)
 
     def checkpoint_prepare(self) -> None:
         """Free the exchange's physical memory, but not the weights. Collective."""
         self._owner.checkpoint_prepare()
+        self._backward.drop_exchange()
 
     def checkpoint_restore(self, comm_backend: CommBackend) -> None:
         """Undo `checkpoint_prepare`. Graphs captured before it replay correctly. Collective."""
@@ -231,10 +240,12 @@ class MoELayer:
     def check(self) -> None:
         """Raise the error of a call that has failed. It does not wait for the stream."""
         self._membership.check()
+        self._backward.check()
 
     def destroy(self) -> None:
         """Let go of the workspace and the weights. Repeatable, and never waits for a lost rank."""
         self._membership.leave()
+        self._backward.destroy()
         self._path.destroy()
         for name in ("_local", "_given"):
             vars(self).pop(name, None)

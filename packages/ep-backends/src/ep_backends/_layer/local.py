@@ -23,6 +23,8 @@ from .slots import Slots
 # A round's buffers have room for every pick of every rank. A batch that would need more than this
 # goes in several rounds, each of which still gives the experts some 100,000 rows to share.
 _SCRATCH_BYTES = 4 << 30
+#: Before the names of the shared expert's tensors, where they stand among the others.
+SHARED_PREFIX = "shared_expert."
 #: Stands for the shared expert among the numbers of slots.
 SHARED_SLOT = -1
 
@@ -146,7 +148,7 @@ def tensors_of(weights: MoEWeightPack, shared_expert: MoEWeightPack | None) -> d
 
 
 def _together(routed: Mapping[str, Tensor], shared: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {**routed, **{f"shared_expert.{name}": it for name, it in shared.items()}}
+    return {**routed, **{SHARED_PREFIX + name: it for name, it in shared.items()}}
 
 
 @contextmanager

@@ -2,42 +2,33 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Mapping
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from mnnvl_memory import CommBackend
-from mnnvl_memory.comm import process_group_of
 from mnnvl_memory.votes import vote
 
 from .._backends.backend import Backend, workspace_owner
-from .._create import create_communication
-from .._params import BootstrapConfig
 from .local import LocalExperts
 from .path import LayerPath
 
 
 class PortablePath(LayerPath):
-    """`backend` is one of ours, and takes `options` as in `create_communication`. Collective."""
+    """Collective, as is `create_exchange`."""
 
     def __init__(
         self,
         comm: CommBackend,
-        bootstrap: BootstrapConfig,
         local: LocalExperts,
-        backend: Any,
-        options: Mapping[str, Any],
+        create_exchange: Callable[[], Backend[Any]],
     ) -> None:
         vote(comm, "loading the experts' kernels", local.experts.load_kernels)
         self._shared = local.shared
         if self._shared is not None:
             vote(comm, "loading the shared expert's kernels", self._shared.load_kernels)
-        group = process_group_of(comm) or bootstrap.process_group
-        bootstrap = dataclasses.replace(bootstrap, process_group=group)
-        exchange = create_communication(bootstrap, local.round, backend, **options)
-        assert isinstance(exchange, Backend)
+        exchange = create_exchange()
         super().__init__(workspace_owner(exchange), local.round)
         self._exchange, self._experts, self._routes = exchange, local.experts, local.routes
         self._row_format = local.round.dispatch_format

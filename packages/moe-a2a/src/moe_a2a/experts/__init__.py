@@ -4,6 +4,7 @@ from ._activation import Activation
 from ._convert import dequantize_experts, quantize_experts
 from ._experts import Experts
 from ._formats import WeightFormat
+from ._gradients import ExpertGradients, why_no_gradient
 from ._kernels import EXPERTS
 from ._pack import MoEWeightPack
 from ._routes import Routes
@@ -13,6 +14,7 @@ from ._spec import ExpertSpec
 __all__ = [
     "EXPERTS",
     "Activation",
+    "ExpertGradients",
     "ExpertSpec",
     "Experts",
     "MoEWeightPack",
@@ -21,4 +23,5 @@ __all__ = [
     "WeightFormat",
     "dequantize_experts",
     "quantize_experts",
+    "why_no_gradient",
 ]

@@ -14,6 +14,9 @@ from mnnvl_memory.settings import choice
 
 from . import _kernels
 
+#: Values, and the derivatives there.
+Sloped = tuple[Tensor, Tensor]
+
 
 class Activation(NamedTuple):
     """A function of the gate, times a function of the up value.
@@ -75,16 +78,28 @@ class Activation(NamedTuple):
         values = _look_up(of_up, up)
         return values if gate is None else values.mul_(_look_up(of_gate, gate))
 
+    def slopes_on_host(self, gate: Tensor, up: Tensor) -> tuple[Sloped, Sloped]:
+        """Both functions and their derivatives, in FP32, at BF16 values."""
+        of_gate, of_up = _tables(self)
+        gate_slopes, up_slopes = _slope_tables(self)
+        second = _look_up(of_up, up), _look_up(up_slopes, up)
+        if not self.is_gated:
+            return (up.new_ones(()), up.new_zeros(())), second
+        return (_look_up(of_gate, gate), _look_up(gate_slopes, gate)), second
+
 
 def _look_up(table: Tensor, values: Tensor) -> Tensor:
     return table.index_select(0, values.view(torch.uint16).int().flatten()).view(values.shape)
 
 
+def _every_bfloat16() -> Tensor:
+    return torch.arange(1 << 16, device="cpu").to(torch.uint16).view(torch.bfloat16).double()
+
+
 @functools.lru_cache(maxsize=16)
 def _tables(activation: Activation) -> tuple[Tensor, Tensor]:
     kind, clamp, alpha, beta = activation
-    bits = torch.arange(1 << 16, device="cpu").to(torch.uint16)
-    gate = up = bits.view(torch.bfloat16).double()
+    gate = up = _every_bfloat16()
     if kind == "swiglu":
         gate = gate.clamp(max=clamp)
         gate, up = gate * torch.sigmoid(alpha * gate), up.clamp(-clamp, clamp) + beta
@@ -94,4 +109,30 @@ def _tables(activation: Activation) -> tuple[Tensor, Tensor]:
         gate, up = alpha * torch.tanh(gate / alpha) * gate.sigmoid(), beta * torch.tanh(up / beta)
     else:
         up = up.clamp(min=0).square()
+    return gate.float(), up.float()
+
+
+@functools.lru_cache(maxsize=16)
+def _slope_tables(activation: Activation) -> tuple[Tensor, Tensor]:
+    kind, clamp, alpha, beta = activation
+    value = _every_bfloat16()
+
+    def gated(
+        first: Tensor, first_slope: Tensor | int, z: Tensor, z_slope: Tensor | float
+    ) -> Tensor:
+        """The derivative of `first · sigmoid(z)`."""
+        return z.sigmoid() * (first_slope + first * (-z).sigmoid() * z_slope)
+
+    if kind == "swiglu":
+        gate = gated(value, 1, alpha * value, alpha) * (value <= clamp)
+        up = value.abs() <= clamp
+    elif kind == "geglu":
+        slope, square = 2 * math.sqrt(2 / math.pi), 0.044715 * value.square()
+        gate = gated(value, 1, slope * value * (1 + square), slope * (1 + 3 * square))
+        up = torch.ones_like(value)
+    elif kind == "situ":
+        gate_part, up_part = torch.tanh(value / alpha), torch.tanh(value / beta)
+        gate, up = gated(alpha * gate_part, 1 - gate_part.square(), value, 1), 1 - up_part.square()
+    else:
+        gate, up = torch.zeros_like(value), 2 * value.clamp(min=0)
     return gate.float(), up.float()

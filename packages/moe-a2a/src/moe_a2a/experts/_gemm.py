@@ -27,7 +27,7 @@ def gemm_for(matrices: Matrices) -> Gemm:
     """The GEMM for `matrices`. It reads them anew in every call."""
     if not matrices.values.is_cuda:
         return partial(multiply_on_host, matrices)
-    if _suits_torch(matrices):
+    if isinstance(matrices.format, Bf16) and matrices.bias is None and suits_torch(matrices.values):
         return partial(_by_torch, matrices.values.mT)
     if not isinstance(matrices.format, Bf16 | BlockFp8) or matrices.bias is not None:
         raise ValueError(
@@ -38,12 +38,11 @@ def gemm_for(matrices: Matrices) -> Gemm:
     return TritonGemm(matrices.values, matrices.scale)
 
 
-def _suits_torch(matrices: Matrices) -> bool:
-    weights = matrices.values
+def suits_torch(weights: Tensor) -> bool:
+    """Whether torch's grouped GEMM takes these BF16 weights without waiting for the device."""
     groups, columns, depth = weights.shape
     return (
-        isinstance(matrices.format, Bf16)
-        and matrices.bias is None
+        weights.is_cuda
         and torch.cuda.get_device_capability(weights.device)[0] in _TORCH_GENERATIONS
         and groups <= _TORCH_MOST_GROUPS
         and not (columns % 8 or depth % 8 or weights.data_ptr() % 16)

@@ -57,6 +57,14 @@ class ActivateArgs(Structure):
     )
 
 
+class GradientArgs(Structure):
+    _fields_ = (
+        *((it, c_void_p) for it in ("gate_and_up", "inner", "weights", "products")),
+        *((it, c_int32) for it in ("rows", "width", "run")),
+        ("activation", Activation),
+    )
+
+
 class StageArgs(Structure):
     _fields_ = (
         ("x", c_void_p),
@@ -86,11 +94,11 @@ EXPERTS = KernelLibrary(
     "moe_a2a_experts",
     [
         Path(__file__).with_name("csrc") / f"{it}.cu"
-        for it in ("bindings", "activate", "route", "shared")
+        for it in ("bindings", "activate", "gradients", "route", "shared")
     ],
     mirrors={
         f"moe_a2a::{it.__name__}": it
-        for it in (Activation, Picks, ActivateArgs, StageArgs, AddArgs, RouteArgs)
+        for it in (Activation, Picks, ActivateArgs, GradientArgs, StageArgs, AddArgs, RouteArgs)
     },
     constants={
         "moe_a2a::kThreads": THREADS,

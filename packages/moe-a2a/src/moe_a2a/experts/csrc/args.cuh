@@ -26,6 +26,17 @@ struct ActivateArgs {
   Activation activation;
 };
 
+struct GradientArgs {
+  __nv_bfloat16* gate_and_up;  // As above. It becomes their gradients.
+  __nv_bfloat16* inner;        // [rows, width]: the gradient of the output. It becomes the output.
+  const float* weights;        // [rows]
+  float* products;             // [rows]: the gradients of the weights
+  int32_t rows;
+  int32_t width;
+  int32_t run;
+  Activation activation;
+};
+
 struct StageArgs {
   const __nv_bfloat16* x;  // [tokens, hidden]
   void* rows;              // The same in block FP8, or null if the shared expert takes BF16
