@@ -175,7 +175,7 @@ class TorchDistributedAlltoAll(Backend[_GroupRounds]):
             arrived = rounds.wire.all_to_all(records, sent_counts, received_counts)
             *columns, row_bytes = arrived.split([part.shape[1] for part in parts], dim=1)
             received_rows = row_bytes.flatten().clone().view(torch.int64)  # A copy is aligned.
-            received: dict[str, Any] = {}
+            received: dict[str, Any] = {"topk_weights": None}
             for (name, like), column in zip(present.items(), columns, strict=True):
                 raw = column.new_zeros(self.ep_size * step, column.shape[1])
                 received[name] = raw.view(like.dtype).data
@@ -187,9 +187,7 @@ class TorchDistributedAlltoAll(Backend[_GroupRounds]):
                 stats = stats.new_zeros(self.ep_size, len(stats))
                 stats[active] = gathered
         round.routes = _Routes(sent_tokens, sent_counts, received_rows, received_counts)
-        return MoEEpDispatchResult(
-            **{"topk_weights": None, **received}, tokens_per_rank=step, eplb_gathered_stats=stats
-        )
+        return MoEEpDispatchResult(**received, tokens_per_rank=step, eplb_gathered_stats=stats)
 
     def _return(
         self, round: OpenRound, step: None, partials: torch.Tensor, output: torch.Tensor, *_: Any

@@ -19,7 +19,6 @@ from mnnvl_memory.votes import vote
 from moe_a2a import ExpertPlacement
 
 from .. import MoEEpCommParams, MoEEpCommunication, MoELayer
-from .._layer.one_launch import OneLaunch
 from .backends import Backend, config_of, create_backend, create_layer, experts_for, protocols_of
 from .experts import GroupedMmExperts, relative_error
 from .workload import QUANT_FORMATS, Format, KnownRound, Tokens, no_pause
@@ -104,6 +103,7 @@ class Timer:
         self._layer = layer
         self._context = context
         self.backend = backend
+        self._is_one_launch = backend.backend_name == "one_launch"
         self._work = work
         self._dtype = backend.params.token_dtype
         self._is_slow = ranks_take_turns(context) or work.expert_size > 0
@@ -133,8 +133,8 @@ class Timer:
             microseconds = self._time(lambda: run(no_pause), count)
         else:  # Its kernels are loaded, and a capture allocates while no kernel waits.
             microseconds = self._time(call_layer, count)
-        backend.check()
-        protocols = "one launch" if isinstance(backend, OneLaunch) else protocols_of(backend)
+        (self._layer or backend).check()
+        protocols = "one launch" if self._is_one_launch else protocols_of(backend)
         if work.validate:
             self._validate(tokens, output)
         bytes_sent = sum(context.comm.allgather(self._crossing(travelling))) // context.world_size
@@ -148,7 +148,7 @@ class Timer:
         placement = ExpertPlacement(work.num_experts, self._context.world_size)
         sent = placement.destinations(tokens.ids).sum(dim=0).tolist()
         out = back = int(sum(sent) - sent[rank])
-        if isinstance(self.backend, OneLaunch):  # It returns a row for each pick.
+        if self._is_one_launch:  # It returns a row for each pick.
             back = int((placement.owners(tokens.ids) != rank).sum())
         return out * tokens.bytes_per_token + back * work.hidden_size * self._dtype.itemsize
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from mnnvl_memory.operators import define, inference_only, new_handle, owner_of
+from mnnvl_memory.operators import define, detached, inference_only, new_handle, owner_of
 from moe_a2a.experts import ExpertGradients, why_no_gradient
 
 from .._backends.backend import Backend, workspace_owner
@@ -214,7 +214,8 @@ class _Layer(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        x, ids, weights, shared, *tensors = (None if it is None else it.detach() for it in saved)
+        inputs: list[Any] = [detached(it) for it in saved]
+        x, ids, weights, shared, *tensors = inputs
         wanted = list(ctx.needs_input_grad[7:])
         of_x, of_weights, of_shared, *of_tensors = _gradients(
             gradient.detach(),
@@ -224,7 +225,7 @@ class _Layer(torch.autograd.Function):
             ctx.most_tokens,
             *ctx.cells,
         )
-        found = [of_x, None, of_weights.to(weights.dtype)]
+        found: list[Tensor | None] = [of_x, None, of_weights.to(weights.dtype)]
         found.append(None if shared is None else of_shared.to(shared.dtype).view(shared.shape))
         found += [
             it if is_wanted else None for it, is_wanted in zip(of_tensors, wanted, strict=True)

@@ -80,7 +80,7 @@ class Membership:
         rank, held = self._local.rank, tuple(self._local.slots.held)
         served = dict(zip(*(it[rank] for it in self.placement), strict=True))
         shares = tuple(served.get(it, 0.0) for it in held)
-        whole = () if self._is_half_written else (self._version,)
+        whole: tuple[WeightsVersion, ...] = () if self._is_half_written else (self._version,)
         if self._interrupted_update is not None:
             whole += (self._interrupted_update.version,)
         ranks = tuple(sorted({int(it) for it in active_ranks}))
