@@ -4,6 +4,7 @@
 // and up and the output itself, all three times the row's router weight. The sum of g times the
 // output, in a fixed order, is the gradient of that weight.
 #include <mnnvl/formats.cuh>
+#include <mnnvl/ptx.cuh>
 #include <mnnvl/registry.cuh>
 
 #include "args.cuh"
