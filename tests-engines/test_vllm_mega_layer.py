@@ -8,6 +8,7 @@ import math
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
 from engine_support import BF16, EXPERTS, HIDDEN, RANKS, TOP_K
 from test_vllm import start_vllm
@@ -82,6 +83,7 @@ class Layer:
         from vllm.config import set_current_vllm_config
         from vllm.model_executor.layers.fused_moe.layer import FusedMoEFactory
         from vllm.model_executor.layers.quantization.fp8 import Fp8Config
+        from vllm.model_executor.model_loader import reload
 
         self.config, self.clamp, self.checkpoint = config, clamp, random_checkpoint(seed)
         self.rank = config.parallel_config.data_parallel_rank
@@ -97,15 +99,34 @@ class Layer:
                 custom_routing_function=lambda **_: self.picks,
                 swiglu_limit=clamp,
             )
-            self.experts = experts = self.runner.routed_experts
-            for shard, parts in self.checkpoint.items():
-                for suffix, tensor in zip(("weight", "weight_scale_inv"), parts, strict=True):
-                    name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
-                    for expert, part in enumerate(tensor):
-                        experts.weight_loader(getattr(experts, name), part, name, shard, expert)
-            experts.quant_method.process_weights_after_loading(experts)
-        self.adapter = experts.quant_method.moe_kernel.fused_experts._adapter
+            self.experts = self.runner.routed_experts
+            reload.record_metadata_for_reloading(self.experts)
+            self._load()
+            self.experts.quant_method.process_weights_after_loading(self.experts)
         assert type(self.adapter._mega_layer) is MegaLayer
+
+    @property
+    def adapter(self):
+        return self.experts.quant_method.moe_kernel.fused_experts._adapter
+
+    def _load(self):
+        for shard, parts in self.checkpoint.items():
+            for suffix, tensor in zip(("weight", "weight_scale_inv"), parts, strict=True):
+                name = f"{'w2' if shard == 'w2' else 'w13'}_{suffix}"
+                for expert, part in enumerate(tensor):
+                    parameter = getattr(self.experts, name)
+                    parameter.weight_loader(parameter, part, name, shard, expert)
+
+    def reload(self, seed):
+        """Another checkpoint, as `reload_weights` loads it."""
+        from vllm.config import set_current_vllm_config
+        from vllm.model_executor.model_loader import reload
+
+        self.checkpoint = random_checkpoint(seed)
+        with set_current_vllm_config(self.config):
+            reload.initialize_layerwise_reload(self.experts, defer_processing=True)
+            self._load()
+            reload.finalize_layerwise_reload(self.experts, None)
 
     def step(self, counts):
         """A forward pass with `counts[r]` tokens on rank r."""
@@ -164,17 +185,42 @@ def drive_two_layers(context):
         plain.step(counts)
         clamped.step(counts)
 
+    captured = plain.adapter._mega_layer
+    plain.reload(2)
+    plain.step([7, 2])
+
     rebalance([plain, clamped], group)
     plain.step([20, 30])
     clamped.step([20, 30])
 
+    assert plain.adapter._mega_layer is captured, "graphs would launch a destroyed layer"
     plain.adapter.destroy()
     clamped.step([4, 4])
     clamped.adapter.destroy()
 
 
-def test_two_layers_share_a_workspace_and_follow_the_load_balancer():
+def test_two_layers_share_a_workspace_and_follow_a_reload_and_the_load_balancer():
     run_ranks(drive_two_layers, RANKS, mode="processes", device="cpu")
+
+
+@pytest.mark.parametrize("communicator", ["torch_nccl", "pynccl"])
+def test_vllm_refuses_to_move_experts_over_nccl_during_a_step(communicator):
+    """The layer's kernel takes every SM, so it could deadlock with NCCL's on another stream.
+
+    If vLLM ever allows this, the plugin must leave SMs free for NCCL.
+    """
+    from vllm.config import EPLBConfig, ParallelConfig
+    from vllm.platforms import current_platform
+
+    def configure_balancer(use_async):
+        balancer = EPLBConfig(use_async=use_async, communicator=communicator)
+        options = {"data_parallel_size": 2, "enable_expert_parallel": True, "enable_eplb": True}
+        with mock.patch.object(type(current_platform), "supports_eplb", return_value=True):
+            ParallelConfig(eplb_config=balancer, **options)
+
+    configure_balancer(use_async=False)
+    with pytest.raises(ValueError, match="incompatible with async EPLB"):
+        configure_balancer(use_async=True)
 
 
 def drive_other_formats(context):

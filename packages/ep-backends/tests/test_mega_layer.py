@@ -10,7 +10,7 @@ from layer_support import Model, Replayed, run
 import ep_backends as ep
 from ep_backends._engines import mega_plugin
 from ep_backends._engines.mega_layer import MegaLayer
-from mnnvl_memory import InvalidSetupError
+from mnnvl_memory import InvalidSetupError, PeerMismatchError
 from mnnvl_memory.local import run_ranks
 
 LOCAL, HIDDEN, INNER, TOP_K, CAPACITY = 8, 384, 256, 4, 40
@@ -154,6 +154,42 @@ def test_weights_that_are_permuted_in_place_reach_a_captured_call(device):
     before, after = zip(*run_ranks(on_rank, 2, device=device), strict=True)
     model.verify(before)
     moved.verify(after)
+
+
+def test_rebound_weights_raise_until_they_are_updated():
+    old, new = model_for(1), model_for(1, seed=1)
+
+    def on_rank(context):
+        batch = new.batch(5, 0)
+        for leg, part in (0, 0), (0, 1), (1, 0), (1, 1):
+            # As in vLLM: the scales are parameters, and the matrices are transposes of parameters.
+            parameters, wanted = (
+                [[torch.nn.Parameter(it, False) for it in (w.mT, scale)] for w, scale, *_ in legs]
+                for legs in (transformed(old, context), transformed(new, context))
+            )
+            with Caller(context, [(w.mT, scale, None, None) for w, scale in parameters]) as layer:
+                parameters[leg][part].data = wanted[leg][part].data
+                with pytest.raises(RuntimeError, match=r"rebound.*update_weights"):
+                    layer(*batch)
+                with pytest.raises(AttributeError):
+                    layer.mega._transformed = transformed(new, context)
+                layer.mega.update_weights([(w.mT, scale, None, None) for w, scale in wanted])
+                yield batch, layer(*batch)
+
+    new.verify(*run_ranks(lambda context: list(on_rank(context)), 1, device="cpu"))
+
+
+def test_ranks_in_different_layers_get_an_error(device):
+    model = model_for(2)
+
+    def on_rank(context):
+        weights = transformed(model, context)
+        with Caller(context, weights) as first, Caller(context, weights) as second:
+            with pytest.raises(PeerMismatchError):
+                run(context, (first, second)[context.rank], model.batch(3, 0))
+            context.comm.barrier()
+
+    run_ranks(on_rank, 2, device=device)
 
 
 @pytest.mark.parametrize(

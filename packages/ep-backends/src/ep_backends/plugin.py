@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from mnnvl_memory.engines import adopt_defaults, start_plugin
 
-from ._engines import _deep_ep_plugin, moe_ep
+from ._engines import _deep_ep_plugin, moe_ep, vllm_reload
 
 __all__ = ["install", "register"]
 
@@ -21,6 +21,7 @@ def install() -> None:
     adopt_defaults()
     _deep_ep_plugin.supply()
     moe_ep.OVERLAY.apply()
+    vllm_reload.PATCH.apply_on_import()
 
 
 def register() -> None:
@@ -28,3 +29,4 @@ def register() -> None:
     if start_plugin():
         _deep_ep_plugin.supply()
         moe_ep.OVERLAY.apply_on_import()
+        vllm_reload.PATCH.apply_on_import()

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory.comm import resolve_comm
 from mnnvl_memory.devices import resolve_device
@@ -50,7 +51,7 @@ class MegaLayer(torch.nn.Module):
     ) -> None:
         super().__init__()
         kernel, ranks, group = backend.megakernel, bootstrap.world_size, bootstrap.process_group
-        comm = resolve_comm(ranks, options.pop("comm_backend", None), group)
+        self._comm = comm = resolve_comm(ranks, options.pop("comm_backend", None), group)
 
         def read_arguments() -> tuple[torch.device, MoEEpCommParams, MoEWeightPack]:
             sizes = fleet_params.max_tokens_per_rank, fleet_params.token_hidden_size
@@ -70,7 +71,25 @@ class MegaLayer(torch.nn.Module):
             comm_backend=comm,
             **options,
         )
-        self._transformed = backend.transformed_weights
+        self._intermediate, self._weights = kernel.intermediate_size, backend.transformed_weights
+        # The layer watches the scales itself, but of the matrices it has only views.
+        matrices = [it for leg in self._weights for it in (leg[0], leg[0]._base) if it is not None]
+        self._addresses = [(it, it.data_ptr()) for it in matrices]
+
+    @property
+    def _transformed(self) -> Any:
+        """FlashInfer's name, which vLLM reads. It is read-only, since graphs hold the addresses."""
+        return self._weights
+
+    def update_weights(self, transformed_weights: Any) -> None:
+        """Copy new weights into the first ones' memory, so that graphs follow. Collective."""
+        pack = vote(
+            self._comm,
+            "updating the weights",
+            lambda: _as_pack(transformed_weights, self._intermediate),
+        )
+        self._layer.update_weights(pack)
+        self._addresses = [(it, it.data_ptr()) for it, _ in self._addresses]
 
     def create_workspace(self, max_tokens_per_rank: int) -> _Workspace:
         """For the calls in which no rank has more tokens. All ranks pass it to the same calls."""
@@ -108,11 +127,18 @@ class MegaLayer(torch.nn.Module):
     def destroy(self) -> None:
         """Let go of the workspace and the weights. It is local, so a finaliser may call it."""
         self._layer.destroy()
-        self._transformed = None
+        self._weights, self._addresses = None, []
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor, workspace: _Workspace | None) -> Tensor:
         if workspace is not None and workspace.is_destroyed:
             raise ValueError("this workspace has been destroyed")
+        if not is_dynamo_compiling():
+            for matrix, address in self._addresses:
+                if matrix.data_ptr() != address:
+                    raise RuntimeError(
+                        "a weight has been rebound to other memory: all ranks must call "
+                        "update_weights on this layer"
+                    )
         most_tokens = None if workspace is None else workspace.max_tokens_per_rank
         return self._layer(x, ids, weights, runtime_max_tokens_per_rank=most_tokens)
 
