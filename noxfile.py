@@ -347,10 +347,21 @@ def engines(session: nox.Session, engine: str) -> None:
 
 
 @nox.session(default=False)
-def server(session: nox.Session) -> None:
-    """Serve a real MoE model (2.7 GB) with vLLM on CPUs, over our all-to-all and over its own."""
+def vllm_on_gpus(session: nox.Session) -> None:
+    """Install vLLM (10 GB), and run a small MoE model in it on our kernels. It needs two GPUs."""
     install_engine(session, "vllm")
-    pytest(session, "server", "tests-engines/test_vllm_server.py")
+    pytest(session, "vllm-on-gpus", "-m", "gpu", "tests-engines/test_vllm_gpu.py")
+
+
+@nox.session(default=False)
+def vllm_on_one_gpu(session: nox.Session) -> None:
+    """The same on one GPU, with stand-ins for NCCL and for vLLM's compiled operators."""
+    stand_ins, engine = ROOT / "tests-engines/stand_ins", Path(session.create_tmp()).resolve()
+    packages = (f"./packages/{it}" for it in with_siblings("ep-backends") | {"allreduce-fusion"})
+    session.install("--no-compile", "-r", stand_ins / "requirements.txt", *packages)
+    session.run("python", stand_ins / "prepare.py", engine)
+    session.env["PYTHONPATH"] = os.pathsep.join(map(str, (stand_ins, engine)))
+    pytest(session, "vllm-on-one-gpu", "-m", "gpu", "tests-engines/test_vllm_gpu.py")
 
 
 def build_wheels(session: nox.Session, folder: Path) -> dict[str, Path]:
