@@ -107,5 +107,6 @@ def use_the_world_unasked(context):
         assert torch.equal(backend.combine(rows), ranks * x)
 
 
+@pytest.mark.slow
 def test_the_world_is_the_default_communicator():
     run_on_ranks(use_the_world_unasked, default_ranks=2, device="cpu", processes=True)

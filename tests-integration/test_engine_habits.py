@@ -113,6 +113,7 @@ def _in_every_mode(context):
             layer.destroy()
 
 
+@pytest.mark.slow
 def test_cpu_groups_and_partial_communicators_work_in_every_mode(device):
     run_ranks(_in_every_mode, RANKS, mode="processes", device=device)
 

@@ -13,6 +13,7 @@ from benchmarks import layer
 ROOT = Path(__file__).parents[1]
 
 
+@pytest.mark.slow
 def test_the_manuals_script_outlives_a_killed_process(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/layer.md").read_text(), re.DOTALL)
     script = tmp_path / "lose_a_rank.py"

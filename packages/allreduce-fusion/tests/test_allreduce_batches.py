@@ -80,6 +80,7 @@ def test_batches_give_the_bits_of_a_matrix(device, operation):
     run_ranks(rank, 2, device=device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("operation", [0, 3, 6, 7, 8, 10, DUAL_NORM, NORM_QUANT, MOE_FINALIZE])
 def test_a_compiled_call_takes_batches_of_any_size(device, operation):
     def rank(context):
@@ -116,6 +117,7 @@ def test_a_compiled_gather_is_as_wide_as_all_shards_and_keeps_an_unused_round():
     run_ranks(_gather_and_double, 2, device="cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("operation", "learnt"), [(DUAL_NORM, "next_weight"), (MOE_FINALIZE, "routed_rows")]
 )

@@ -362,12 +362,14 @@ def _compare_block(context):
     return len(graphs)
 
 
+@pytest.mark.slow
 def test_one_compiled_graph_takes_even_and_uneven_shares():
     torch.compiler.reset()
     # The first shape is static, and so are sizes of 0 and 1.
     assert run_ranks(_compare_block, 2, device="cpu") == [0, 3]
 
 
+@pytest.mark.slow
 def test_every_pattern_compiles(device):
     def rank(context):
         cases = [Case(it, 1, 6, 128, seed=2) for it in OPERATIONS]

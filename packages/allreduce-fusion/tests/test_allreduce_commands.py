@@ -171,6 +171,7 @@ def test_both_spellings_of_the_timeout_are_checked(command, option):
     assert "--timeout-sec" in errors
 
 
+@pytest.mark.slow
 def test_against_times_both_peers(command, monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(HERE / "mock_peer")
     options = ["--device=cpu", "--against", "--json", "--save", tmp_path / "result.json"]

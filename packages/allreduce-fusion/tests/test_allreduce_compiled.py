@@ -49,6 +49,7 @@ def _compare_model(context):
     workspace.check()
 
 
+@pytest.mark.slow
 def test_a_compiled_model_matches_eager_at_any_token_count_and_keeps_an_unused_round(device):
     run_ranks(_compare_model, 2, mode="processes", device=device)
 

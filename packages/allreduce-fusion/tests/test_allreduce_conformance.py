@@ -91,6 +91,7 @@ def test_odd_rank_counts_and_tiny_rows(device, ranks):
     check([*cases, Case(MOE_FINALIZE, ranks, 3, 1032)], device)
 
 
+@pytest.mark.slow
 def test_64_ranks_on_the_host():
     check([Case(1, 64, 2, 64)], "cpu")
 

@@ -124,6 +124,7 @@ def test_an_error_takes_one_line_and_names_the_rank(capsys):
     assert call(capsys, "--failing-rank", 2) == (1, "", line)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "status"),
     [("SIGINT", 130), ("error", 1), ("SIGINT --processes", 130), ("SIGKILL --processes", -9)],
@@ -189,6 +190,7 @@ def test_hardware_says_when_ranks_share_a_gpu(ranks, gpus, text):
     assert str(Hardware(ranks, "H100", gpus)) == text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "mpiexec"])
 def test_a_launchers_ranks_form_a_process_group_and_print_once_before_any_exits(launcher):
     result = launch(launcher, 2, "--json", "--processes", "--status=1")
@@ -198,6 +200,7 @@ def test_a_launchers_ranks_form_a_process_group_and_print_once_before_any_exits(
     assert result.stdout.count('"version"') == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["torchrun", "mpiexec"])
 def test_an_error_on_one_of_a_launchers_ranks_ends_the_job(launcher):
     result = launch(launcher, 2, "--failing-rank=1")

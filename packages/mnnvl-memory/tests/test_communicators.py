@@ -59,6 +59,7 @@ def test_torch_distributed_must_be_initialised():
         TorchDistBackend()
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("mpiexec"), reason="needs mpiexec")
 def test_mpi():
     pytest.importorskip("mpi4py")

@@ -46,6 +46,7 @@ def test_a_gpu_that_cannot_run_a_kernel_fails_the_command(monkeypatch):
     assert "do not load with this driver" in checks["kernel"]["detail"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher", [TORCHRUN, pytest.param(MPIEXEC, marks=needs_mpi)], ids=["torchrun", "mpiexec"]
 )

@@ -62,6 +62,7 @@ def children_left(folder):
     return [it for it in ids if Path("/proc", it).exists()]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("installed")
 @pytest.mark.parametrize(
     ("how", "reason"),
@@ -73,6 +74,7 @@ def test_a_failure_on_one_rank_stops_that_peer_and_not_the_next(tmp_path, how, r
     assert children_left(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_a_peer_that_hangs_is_ended(tmp_path, monkeypatch):
     def rank_main(context):
         steps = partial(misbehave, how="SIGSTOP", folder=tmp_path)
@@ -91,6 +93,7 @@ def test_a_peer_that_hangs_is_ended(tmp_path, monkeypatch):
     assert children_left(tmp_path) == []
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("installed")
 def test_a_child_that_cannot_start_is_a_reason_too():
     unstarted, working = compare(lambda context: iter(()))  # A lambda cannot be pickled.
