@@ -61,16 +61,19 @@ LOWEST_TESTS = [
     "packages/mnnvl-memory/tests/test_kernel_builder.py::test_eight_processes_on_an_empty_cache_compile_once",
 ]
 EVERY_LIBRARY = """
-import dataclasses, importlib.metadata
+import dataclasses, importlib.metadata, sys
 for entry in importlib.metadata.entry_points(group="mnnvl_memory.kernels"):
     for library in entry.load()():
+        architecture = sys.argv[1] if library.fits(sys.argv[1]) else library.architectures[0]
         {}
 """
-BUILD_FIRST_ARCHITECTURE = EVERY_LIBRARY.format("library.build(library.architectures[0])")
+BUILD_WITH_PTX = EVERY_LIBRARY.format("library.build(architecture, keep_ptx=True)")
 # A library's first source has its bindings, and is the one that uses tvm-ffi.
 BUILD_BINDINGS = EVERY_LIBRARY.format(
-    "dataclasses.replace(library, sources=library.sources[:1]).build(library.architectures[0])"
+    "dataclasses.replace(library, sources=library.sources[:1]).build(architecture)"
 )
+# It reads the PTX that a build has left, so it runs in the sessions that build.
+FENCE_TESTS = "tests-integration/test_memory_order.py"
 ENGINES = {"vllm": "vllm==0.35.0", "sglang": "sglang==1.0.1"}
 NEWEST_FLASHINFER = "flashinfer-python==0.7.8"
 # Compiled parts whose required releases pip did not find, even for SGLang alone.
@@ -165,11 +168,18 @@ def lint(session: nox.Session) -> None:
     run_tool(session, "clang-format", "--dry-run", "--Werror", *sources)
 
 
+def build_and_check_fences(session: nox.Session, architecture: str, *arguments: str) -> None:
+    """A library that is not for `architecture` is built for the first that it is for."""
+    session.run("python", "-c", BUILD_WITH_PTX, architecture)
+    session.env["MNNVL_TEST_ARCHITECTURE"] = architecture
+    pytest(session, f"fences-{architecture}", *arguments, FENCE_TESTS)
+
+
 @nox.session(requires=["libraries", "compilers"])
 def kernels(session: nox.Session) -> None:
-    """Compile every kernel for SM90, and those of CFT for SM100. No GPU is needed."""
+    """Compile every kernel for SM90, and CFT for SM100, and check their fences. Needs no GPU."""
     install(session, PROJECTS)
-    session.run("python", "-c", BUILD_FIRST_ARCHITECTURE)
+    build_and_check_fences(session, "sm_90a", "-m", "not slow")
 
 
 @nox.session(venv_backend="none", requires=["libraries"])
@@ -200,7 +210,7 @@ def tests(session: nox.Session, package: str) -> None:
 def integration(session: nox.Session) -> None:
     """Test the packages together."""
     install(session, PROJECTS)
-    pytest(session, "integration", "-m", "not slow", "tests-integration")
+    pytest(session, "integration", "-m", "not slow", f"--ignore={FENCE_TESTS}", "tests-integration")
 
 
 @nox.session(requires=["libraries", "compilers"], **LONG_TIER)
@@ -210,7 +220,7 @@ def slow(session: nox.Session, suite: str) -> None:
     is_package = suite in PROJECTS
     install(session, with_siblings(suite) if is_package else PROJECTS)
     folder = f"packages/{suite}/tests" if is_package else "tests-integration"
-    pytest(session, f"slow-{suite}", "-m", "slow", folder)
+    pytest(session, f"slow-{suite}", "-m", "slow", f"--ignore={FENCE_TESTS}", folder)
 
 
 @nox.session(requires=["libraries", "compilers"], **LONG_TIER)
@@ -218,7 +228,10 @@ def slow(session: nox.Session, suite: str) -> None:
 def other_kernels(session: nox.Session, architecture: str) -> None:
     """Compile every kernel for one of the later architectures."""
     install(session, PROJECTS)
-    session.run("mnnvl-memory", "build", "--strict", f"--arch={architecture}")
+    if architecture == "sm_100a":  # One Blackwell target stands for all.
+        build_and_check_fences(session, architecture)
+    else:
+        session.run("mnnvl-memory", "build", "--strict", f"--arch={architecture}")
 
 
 def install_with_oldest_siblings(session: nox.Session, package: str, *, required: bool) -> None:
@@ -263,7 +276,7 @@ def lowest(session: nox.Session) -> None:
         if pins.pop(name) not in compiler_wheels("13.0"):
             session.error(f"`kernels` does not compile with the lowest {name}")
     session.install("--no-compile", *pins.values())
-    session.run("python", "-c", BUILD_BINDINGS)
+    session.run("python", "-c", BUILD_BINDINGS, "sm_100a")
     # The shared libraries announce pytest plugins that the older ones in front of them lack.
     session.env["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     pytest(session, "lowest", "-p", "pytest_timeout", *LOWEST_TESTS)

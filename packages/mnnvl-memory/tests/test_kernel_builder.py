@@ -316,3 +316,14 @@ assert not started and "mpi4py.MPI" not in sys.modules, started
 
 def test_importing_touches_no_driver_and_starts_no_compiler():
     subprocess.run([sys.executable, "-c", IMPORTS_EVERYTHING], check=True)
+
+
+def test_a_build_can_leave_its_ptx_which_is_compiled_again_only_for_a_changed_source(
+    library, monkeypatch
+):
+    library.build("sm_90a", keep_ptx=True)
+    with monkeypatch.context() as patch:
+        patch.setattr(KernelLibrary, "_nvcc", None)
+        assert "nothing" in library.ptx("sm_90a")
+    library.sources[0].write_text("__global__ void renamed() {}")
+    assert "renamed" in library.ptx("sm_90a")

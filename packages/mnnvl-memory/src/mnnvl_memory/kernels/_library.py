@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -100,12 +100,15 @@ class KernelLibrary:
             compiler = _NO_COMPILER
         return _cache.cache_directory() / f"{self.name}-{architecture}-{key}-{compiler}.so"
 
-    def build(self, architecture: str) -> Path:
-        """Compile for `architecture` unless that is done already. Needs no GPU."""
+    def build(self, architecture: str, *, keep_ptx: bool = False) -> Path:
+        """Compile for `architecture` unless that is done already. Needs no GPU.
+
+        With `keep_ptx`, a compilation also leaves in the cache what `ptx` returns.
+        """
         path = self.path(architecture)
         if path.stem.endswith(_NO_COMPILER) and (brought := self.find(architecture)):
             return brought
-        _cache.ensure(path, functools.partial(self._compile_and_link, architecture))
+        _cache.ensure(path, functools.partial(self._compile_and_link, architecture, keep_ptx))
         return path
 
     def fits(self, architecture: str) -> bool:
@@ -114,20 +117,23 @@ class KernelLibrary:
 
     def ptx(self, architecture: str) -> str:
         """The PTX of all sources, to see which instructions a build holds."""
-        texts = []
-        with tempfile.TemporaryDirectory() as scratch:
-            output = Path(scratch, "module.ptx")  # Given a pipe, nvcc can wait to read it back.
-            for source in self.sources:
-                self._nvcc(
-                    architecture,
-                    *self._compile_arguments(architecture),
-                    "-ptx",
-                    source,
-                    "-o",
-                    output,
+        return "".join(self._ptx_of(source, architecture) for source in self.sources)
+
+    def _ptx_of(self, source: Path, architecture: str) -> str:
+        cached = self._ptx_path(source, architecture)
+        if not cached.exists():
+            cached.parent.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=cached.parent) as scratch:
+                output, arguments = (
+                    Path(scratch, cached.name),
+                    self._compile_arguments(architecture),
                 )
-                texts.append(output.read_text())
-        return "".join(texts)
+                self._nvcc(architecture, *arguments, "-ptx", source, "-o", output)
+                output.replace(cached)
+        return cached.read_text()
+
+    def _ptx_path(self, source: Path, architecture: str) -> Path:
+        return replace(self, sources=[source]).path(architecture).with_suffix(".ptx")
 
     def _intact_builds(self, architecture: str) -> Iterator[Path]:
         own = self.path(architecture)
@@ -150,7 +156,7 @@ class KernelLibrary:
         includes = (f"-I{folder}" for folder in folders)
         return [*self._flags(architecture), _ALLOW_OLDER_RUNTIME, *includes]
 
-    def _compile_and_link(self, architecture: str, scratch: Path) -> Path:
+    def _compile_and_link(self, architecture: str, keep_ptx: bool, scratch: Path) -> Path:
         from tvm_ffi import libinfo
 
         logger.info("compiling %s for %s", self.name, architecture)
@@ -161,10 +167,16 @@ class KernelLibrary:
         objects = [scratch / f"{index}.o" for index in range(len(self.sources))]
 
         def compile_one(source: Path, output: Path) -> None:
-            self._nvcc(architecture, *arguments, "-c", source, "-o", output)
+            intermediates = output.with_suffix("")
+            intermediates.mkdir()
+            keep = ["--keep", f"--keep-dir={intermediates}"] if keep_ptx else []
+            self._nvcc(architecture, *arguments, *keep, "-c", source, "-o", output)
 
         with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
             list(pool.map(compile_one, [checked, *self.sources[1:]], objects))
+        for source, compiled in zip(self.sources, objects, strict=True):
+            for ptx in compiled.with_suffix("").glob("*.ptx"):
+                ptx.replace(self._ptx_path(source, architecture))
         output = scratch / "module.so"
         ffi_libraries = Path(libinfo.find_libtvm_ffi()).parent
         # NVIDIA's wheels keep the static runtime in lib, where nvcc does not look.
