@@ -316,6 +316,7 @@ def test_show_reads_a_file_with_a_byte_order_mark_and_names_one_cut_short(comman
         ('"version": 1', '"version": 2', "it has version 2, and this release reads 1"),
         ('"results"', '"paths"', "it lacks 'results'"),
         ('"bytes_sent": 1040', '"bytes_sent": null', "NoneType"),
+        ('"protocols": "host"', '"protocols": null', "NoneType"),
         ("{", "", "Extra data"),
     ],
 )

@@ -68,7 +68,7 @@ class BenchReport(abc.ABC):
                 **cls._read_own_fields(document),
             )
             report._lines()  # Only formatting finds a value of the wrong type.
-        except (ValueError, LookupError, TypeError, ZeroDivisionError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{path} is no result of `{cls._package} bench`: {cause}") from error
         return report
