@@ -173,7 +173,10 @@ def draw(results: Row, folder: Path) -> None:
 
 
 def main(results_file: Path, plots: Path = Path("docs/images")) -> None:
-    results = json.loads(results_file.read_bytes())
+    try:
+        results = json.loads(results_file.read_bytes())
+    except ValueError as error:
+        raise typer.BadParameter(f"{results_file} is not whole JSON: {error}") from error
     if results["version"] != VERSION:
         raise typer.BadParameter(f"{results_file} has version {results['version']}, not {VERSION}")
     for name, result in results.items():

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import typer
 
 from benchmarks import report
 
@@ -20,3 +21,10 @@ def test_a_lane_is_labelled_with_the_sms_that_were_recorded(name, lane, label, t
     stored.write_text(json.dumps({"version": 1, "lanes": {name: [row]}}), encoding="utf-8-sig")
     report.main(stored, tmp_path)
     assert f"| {label} | Ratio | 1.50× / 2.00× |" in capsys.readouterr().out
+
+
+def test_a_file_that_is_cut_short_is_named(tmp_path):
+    stored = tmp_path / "results.json"
+    stored.write_text('{"version": 1, "lan')
+    with pytest.raises(typer.BadParameter, match=r"results\.json is not whole"):
+        report.main(stored, tmp_path)
