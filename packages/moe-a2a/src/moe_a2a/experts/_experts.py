@@ -46,7 +46,8 @@ class Experts:
         spec, groups = self.spec, len(self.load)
         if not groups:
             return
-        self._first, self._second = map(gemm_for, spec.matrices(self.tensors))
+        rows = torch.float8_e4m3fn if spec.row_format else torch.bfloat16
+        self._first, self._second = (gemm_for(it, rows) for it in spec.matrices(self.tensors))
         if self.device.type != "cuda":
             return
         self._kernels = LoadedKernels(EXPERTS, self.device)

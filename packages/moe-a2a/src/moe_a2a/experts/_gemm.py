@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._formats import Bf16, BlockFp8, Matrices
+from ._formats import Bf16, Matrices
 from ._host_gemm import multiply_on_host
 
 #: From rows, their block-FP8 scales or None, and the offsets.
@@ -23,19 +23,15 @@ _TORCH_GENERATIONS = (9, 10)
 _TORCH_MOST_GROUPS = 1023
 
 
-def gemm_for(matrices: Matrices) -> Gemm:
-    """The GEMM for `matrices`. It reads them anew in every call."""
+def gemm_for(matrices: Matrices, rows: torch.dtype) -> Gemm:
+    """The GEMM for rows of that dtype. It reads `matrices` anew in every call."""
     if not matrices.values.is_cuda:
         return partial(multiply_on_host, matrices)
     if isinstance(matrices.format, Bf16) and matrices.bias is None and suits_torch(matrices.values):
         return partial(_by_torch, matrices.values.mT)
-    if not isinstance(matrices.format, Bf16 | BlockFp8) or matrices.bias is not None:
-        raise ValueError(
-            "on a GPU, the portable path takes only bf16 and block_fp8 weights without a bias"
-        )
     from ._triton_gemm import TritonGemm  # Only torch's CUDA builds bring Triton.
 
-    return TritonGemm(matrices.values, matrices.scale)
+    return TritonGemm(matrices, rows)
 
 
 def suits_torch(weights: Tensor) -> bool:
@@ -50,7 +46,7 @@ def suits_torch(weights: Tensor) -> bool:
 
 
 def _by_torch(weights: Tensor, rows: Tensor, _: Tensor | None, offsets: Tensor) -> Tensor:
-    if not torch.is_autocast_enabled("cuda"):  # The context costs a call several microseconds.
+    if not torch.is_autocast_enabled("cuda"):  # A context costs a call several microseconds.
         return functional.grouped_mm(rows, weights, offs=offsets)
     with torch.autocast("cuda", enabled=False):
         return functional.grouped_mm(rows, weights, offs=offsets)

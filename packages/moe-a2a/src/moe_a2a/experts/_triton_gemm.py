@@ -1,4 +1,4 @@
-"""The grouped GEMM for what torch's does not take: block FP8, and BF16 of odd sizes.
+"""The grouped GEMM for what torch's does not take: quantised weights, a bias, and odd sizes.
 
 A fixed grid walks the tiles of the rows in use, which only the device knows. There is one tile
 shape, so a row has the same bits in any batch, and a shape of weights is compiled once.
@@ -17,11 +17,10 @@ from mnnvl_memory.devices import available_sms
 from mnnvl_memory.formats import BLOCK_FP8_SIZE
 from mnnvl_memory.sizes import ceil_div
 
-_TILE_ROWS = 64
-# A tile's columns and, in bytes, its depth: one block of FP8 weights, with one scale.
-_TILE = BLOCK_FP8_SIZE
+from ._formats import Matrices
+from ._triton_products import direct_product, widened_product
+
 _BLOCKS_PER_SM = 2
-LAUNCH_OPTIONS = {"num_warps": 4, "num_stages": 4}
 _one_launch_at_a_time = threading.Lock()  # Ranks may be threads, and a first launch compiles.
 
 
@@ -29,21 +28,23 @@ _one_launch_at_a_time = threading.Lock()  # Ranks may be threads, and a first la
 def multiply(  # type: ignore[no-untyped-def]
     rows,
     row_scales,
-    weights,
-    weight_scales,
     offsets,
     output,
+    weights,
+    scales,  # Those that vary along the depth.
+    factors,  # The others: one for each column if RUN is 0, else one for each projection.
+    bias,
     GROUPS: tl.constexpr,
-    GROUP_LANES: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_COLUMNS: tl.constexpr,
-    TILE_DEPTH: tl.constexpr,
+    FORMAT: tl.constexpr,
+    SCALE_GROUP: tl.constexpr,
+    RUN: tl.constexpr,
 ):
+    TILE_ROWS: tl.constexpr = 64
+    TILE_COLUMNS: tl.constexpr = 128  # One block of FP8 weights, with one scale.
     COLUMN_TILES: tl.constexpr = (COLUMNS + TILE_COLUMNS - 1) // TILE_COLUMNS
-    STEPS: tl.constexpr = (DEPTH + TILE_DEPTH - 1) // TILE_DEPTH
-    groups = tl.arange(0, GROUP_LANES)
+    groups = tl.arange(0, triton.next_power_of_2(GROUPS if GROUPS > 32 else 32))
     ends = tl.load(offsets + groups, mask=groups < GROUPS, other=0)
     starts = tl.load(offsets + groups - 1, mask=(groups > 0) & (groups < GROUPS), other=0)
     tiles = (ends - starts + TILE_ROWS - 1) // TILE_ROWS * COLUMN_TILES
@@ -60,26 +61,28 @@ def multiply(  # type: ignore[no-untyped-def]
         column_tile = within // row_tiles
         row = (start + within % row_tiles * TILE_ROWS + tl.arange(0, TILE_ROWS)).to(tl.int64)
         column = column_tile * TILE_COLUMNS + tl.arange(0, TILE_COLUMNS)
-        depth = tl.arange(0, TILE_DEPTH)
+        matrix_row = group.to(tl.int64) * COLUMNS + column
         has_row, has_column = row < end, column < COLUMNS
-        lefts = rows + row[:, None] * DEPTH + depth[None, :]
-        rights = weights + (group.to(tl.int64) * COLUMNS + column[None, :]) * DEPTH + depth[:, None]
 
-        total = tl.zeros((TILE_ROWS, TILE_COLUMNS), tl.float32)
-        for step in range(STEPS):
-            has_depth = depth < DEPTH - step * TILE_DEPTH
-            left = tl.load(lefts, mask=has_row[:, None] & has_depth[None, :], other=0.0)
-            right = tl.load(rights, mask=has_depth[:, None] & has_column[None, :], other=0.0)
-            if weight_scales is None:
-                total = tl.dot(left, right, total)
+        if rows.dtype == weights.dtype:
+            block_row = group * COLUMN_TILES + column_tile
+            total = direct_product(
+                rows, row_scales, row, has_row, weights, scales, block_row, matrix_row, has_column,
+                DEPTH,
+            )  # fmt: skip
+        else:
+            total = widened_product(
+                rows, row_scales, row, has_row, weights, scales, matrix_row, has_column,
+                DEPTH, FORMAT, SCALE_GROUP,
+            )  # fmt: skip
+        if factors is not None:
+            if RUN == 0:
+                place = matrix_row
             else:
-                scale = tl.load(row_scales + row * STEPS + step, mask=has_row, other=0.0)
-                scale *= tl.load(
-                    weight_scales + (group * COLUMN_TILES + column_tile) * STEPS + step
-                )
-                total += tl.dot(left, right) * scale[:, None]
-            lefts += TILE_DEPTH
-            rights += TILE_DEPTH
+                place = group * (1 if RUN == COLUMNS else 2) + column // RUN % 2
+            total *= tl.load(factors + place, mask=has_column, other=0.0)[None, :]
+        if bias is not None:
+            total += tl.load(bias + matrix_row, mask=has_column, other=0.0).to(tl.float32)[None, :]
         tl.store(
             output + row[:, None] * COLUMNS + column[None, :],
             total.to(output.dtype.element_ty),
@@ -87,33 +90,35 @@ def multiply(  # type: ignore[no-untyped-def]
         )
 
 
-def constants_for(weights: Tensor) -> dict[str, int]:
-    groups, columns, depth = weights.shape
-    return {
-        "GROUPS": groups,
-        "GROUP_LANES": max(triton.next_power_of_2(groups), 32),
-        "COLUMNS": columns,
-        "DEPTH": depth,
-        "TILE_ROWS": _TILE_ROWS,
-        "TILE_COLUMNS": _TILE,
-        "TILE_DEPTH": _TILE // weights.itemsize,
-    }
+def fixed_arguments(matrices: Matrices) -> tuple[object, ...]:
+    """Those of `multiply` from `weights` on."""
+    format, values, scales, factors, bias, run = matrices
+    groups, columns, elements = values.shape
+    if format.group == 1:
+        scales, factors = None, scales
+    sizes = groups, columns, elements * format.values_per_element
+    run = 0 if factors is None or format.name == "channel_fp8" else run
+    return values, scales, factors, bias, *sizes, format.name, format.group, run
+
+
+def stages_for(matrices: Matrices, rows: torch.dtype) -> int:
+    """As many steps are in flight as the smallest shared memory holds, which is SM120's."""
+    return 4 if rows == matrices.values.dtype else 3
 
 
 class TritonGemm:
     """No argument is a number that varies, so only the first call compiles."""
 
-    def __init__(self, weights: Tensor, scales: Tensor | None) -> None:
-        self._weights, self._scales = weights, scales
-        self._constants = constants_for(weights) | LAUNCH_OPTIONS
-        self._most_blocks = _BLOCKS_PER_SM * available_sms(weights.device)
+    def __init__(self, matrices: Matrices, rows: torch.dtype) -> None:
+        self._columns, self._fixed = matrices.values.shape[1], fixed_arguments(matrices)
+        self._stages = stages_for(matrices, rows)
+        self._most_blocks = _BLOCKS_PER_SM * available_sms(matrices.values.device)
 
     def __call__(self, rows: Tensor, row_scales: Tensor | None, offsets: Tensor) -> Tensor:
-        columns = self._weights.shape[1]
-        output = rows.new_empty(len(rows), columns, dtype=torch.bfloat16)
-        blocks = min(len(rows) * ceil_div(columns, _TILE), self._most_blocks)
+        output = rows.new_empty(len(rows), self._columns, dtype=torch.bfloat16)
+        blocks = min(len(rows) * ceil_div(self._columns, BLOCK_FP8_SIZE), self._most_blocks)
         with _one_launch_at_a_time, torch.cuda.device(rows.device):
             multiply[(blocks,)](
-                rows, row_scales, self._weights, self._scales, offsets, output, **self._constants
+                rows, row_scales, offsets, output, *self._fixed, num_stages=self._stages
             )
         return output
