@@ -19,7 +19,7 @@ from torch import Tensor
 
 import ep_backends as ep
 from mnnvl_memory.comm import ThreadBackend
-from mnnvl_memory.commands import CommandLine, JsonOption, token_counts
+from mnnvl_memory.commands import JsonOption, token_counts
 from mnnvl_memory.devices import available_sms
 
 from .harness import Row, publish
@@ -27,8 +27,6 @@ from .harness import Row, publish
 _TURNS, _STEPS = 5, 5
 # The error, relative to a gradient's norm, that two ways of rounding to BF16 explain.
 _TOLERANCE = 0.02
-
-app = CommandLine(help=__doc__ or "")
 
 
 def baseline_experts(hidden: int, expert_size: int, experts: int) -> Any:
@@ -94,7 +92,6 @@ def compare(module: Any, tokens: int, top_k: int) -> Row:
         }
 
 
-@app.command()
 def main(
     shape: Annotated[
         str, typer.Option(help="Hidden size, expert size, experts and top-k.")
@@ -109,4 +106,4 @@ def main(
 
 
 if __name__ == "__main__":
-    app()
+    typer.run(main)

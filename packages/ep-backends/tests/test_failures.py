@@ -44,6 +44,7 @@ def among(context, comm):
 
 
 @every(DEFAULT)
+@pytest.mark.alone
 def test_a_late_rank_within_the_timeout_is_named_by_the_counters(variant, device):
     def on_rank(context):
         with create(context, variant, PARAMS) as backend:

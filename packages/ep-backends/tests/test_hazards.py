@@ -169,6 +169,7 @@ def test_a_bulk_copy_does_not_overtake_its_stage(variant, device):
 
 
 @every(on("cuda", "auto"))
+@pytest.mark.alone
 def test_rounds_finish_while_other_work_holds_most_sms(variant, device):
     def on_rank(context):
         interference, other = Interference(context.device), torch.cuda.Stream()

@@ -64,6 +64,7 @@ def test_equal_instances_share_one_workspace_and_one_round(variant, device):
 
 
 @every(on("cuda", "auto"))
+@pytest.mark.alone
 def test_named_workspaces_overlap_on_two_streams(variant, device):
     def on_rank(context):
         backends = [

@@ -59,6 +59,7 @@ def _collect_what_earlier_tests_dropped():
     gc.collect()
 
 
+@pytest.mark.alone
 def test_100_cycles_leak_nothing(device):
     def rank_main(context):
         allocate(context).close()  # The driver opens files of its own at first use.
@@ -212,6 +213,7 @@ def replay_over_checkpoints(context):
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_a_checkpoint_returns_gpu_memory_and_an_earlier_graph_replays(record_property):
     for returned, seen in run_ranks(replay_over_checkpoints, 2, mode="processes", device="cuda:0"):
         record_property("bytes returned", returned)

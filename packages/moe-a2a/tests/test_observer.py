@@ -62,23 +62,27 @@ GRID_FLAG = range(_abi.MAX_BLOCKS, _abi.FLAG_SLOTS)
 
 @pytest.mark.gpu
 @pytest.mark.quick
+@pytest.mark.alone
 def test_rows_arrive_before_their_blocks_flags():
     assert count_stale_rounds(FENCE, 16, range(16), "dispatch") == ("fence_dispatch", 0)
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_rows_arrive_before_a_relayed_flag(monkeypatch):
     monkeypatch.setattr(_grid, "MOST_RANKS_WITHOUT_RELAY", 0)
     assert count_stale_rounds(FENCE, 16, GRID_FLAG, "dispatch") == ("fence_dispatch", 0)
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_bulk_copies_arrive_before_their_flags():
     options = FENCE._replace(sms=2, budgeted=True)
     assert count_stale_rounds(options, 40, range(2), "dispatch") == ("fence_dispatch_bulk", 0)
 
 
 @pytest.mark.gpu
+@pytest.mark.alone
 def test_statistics_arrive_before_their_flag():
     options = Options(16, thresholds=Thresholds(1, 0, 0))
     assert count_stale_rounds(options, 1, GRID_FLAG, "stats") == ("sentinel_dispatch", 0)
