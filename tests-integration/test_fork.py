@@ -2,6 +2,7 @@
 
 import gc
 import multiprocessing
+import os
 
 import pytest
 import torch
@@ -9,7 +10,16 @@ import torch
 import allreduce_fusion as ar
 import ep_backends as ep
 import moe_a2a
-from mnnvl_memory import PeerGroup, PeerMemory, ThreadBackend, unmap_mnnvl_memory
+from mnnvl_memory import (
+    PeerGroup,
+    PeerMemory,
+    SetupError,
+    ThreadBackend,
+    TorchDistBackend,
+    all_ranks_agree,
+    unmap_mnnvl_memory,
+)
+from mnnvl_memory.local import run_ranks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
@@ -103,3 +113,23 @@ def test_a_child_is_refused_and_leaves_its_parent_unharmed(create, name, device)
     assert process.exitcode == 0
     assert torch.equal(call(), before)
     destroy()
+
+
+def fork_beside_a_peer(context):
+    group = context.process_group
+    shape = (2, context.rank, 4, HIDDEN, BF16)
+    workspace = ar.create_allreduce_fusion_workspace("auto", *shape, group=group, device="cpu")
+    if context.rank == 0:
+        if not (child := os.fork()):
+            try:
+                all_ranks_agree(TorchDistBackend(group), False)
+            except SetupError as error:
+                os._exit("forked" not in str(error))
+            finally:
+                os._exit(1)
+        assert os.waitpid(child, 0)[1] == 0
+    assert workspace.check_support(True)
+
+
+def test_a_child_does_not_speak_on_its_parents_process_group():
+    run_ranks(fork_beside_a_peer, 2, mode="processes", device="cpu", timeout_sec=120)

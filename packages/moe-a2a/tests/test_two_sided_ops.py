@@ -589,6 +589,7 @@ def test_eight_ranks_on_plain_streams_with_a_workspace_eight_times_too_large():
             shape = (tokens, rank, ranks, ranks, ranks, ranks)
             lists = moe_prepare(ids, None, None, workspace, *shape)[2:6]
             moe_comm(x[rank], *lists[:2], output[rank], *lists[2:], workspace, rank, ranks)
+        time.sleep(0.1)  # The earlier ranks take their SMs before the later ones ask.
     torch.cuda.synchronize()
     for end in ends:
         end.check()

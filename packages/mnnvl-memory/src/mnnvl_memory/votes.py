@@ -10,10 +10,11 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.distributed as dist
 
 from ._errors import InvalidSetupError, PeerMismatchError, SetupError
 from ._identity import Identity, identify, locate
-from .comm import CommBackend
+from .comm import CommBackend, process_group_of
 from .settings import SETUP_TIMEOUT_SEC
 
 __all__ = [
@@ -36,7 +37,7 @@ _LOST_REMEDY = (
 )
 # Communicators on which an exchange was left unfinished, and why. A later exchange could be paired
 # with the peers' earlier one. Each is held, so that its id is never another's.
-_out_of_step: dict[int, tuple[CommBackend, str]] = {}
+_out_of_step: dict[int, tuple[object, str]] = {}
 
 
 class _Failure(NamedTuple):
@@ -99,7 +100,7 @@ def bounded(step: str, action: Callable[[], T]) -> T:
     return _run_within(SETUP_TIMEOUT_SEC.read(), step, action)
 
 
-def forbid(comm: CommBackend, reason: str) -> None:
+def forbid(comm: CommBackend | dist.ProcessGroup, reason: str) -> None:
     """Make every later step on `comm` raise `SetupError` at once, without communicating."""
     _out_of_step[id(comm)] = comm, reason
 
@@ -107,8 +108,9 @@ def forbid(comm: CommBackend, reason: str) -> None:
 def _exchange(
     comm: CommBackend, step: str, action: Callable[[], list[Any]], timeout_sec: float
 ) -> list[Any]:
-    if id(comm) in _out_of_step:
-        raise _lost(f"{step} cannot use this communicator, since {_out_of_step[id(comm)][1]}")
+    for key in (id(comm), id(process_group_of(comm))):
+        if key in _out_of_step:
+            raise _lost(f"{step} cannot use this communicator, since {_out_of_step[key][1]}")
     forbid(comm, f"{step} was left unfinished")
     try:
         outcomes = _run_within(timeout_sec, step, action)

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from ._identity import Identity, identify
 from ._memory import release
 from ._memory.peer_memory import PeerMemory, unmap_mnnvl_memory
-from .comm import CommBackend, as_comm
+from .comm import CommBackend, as_comm, process_group_of
 from .faults import FORKED, collect_monitors
 from .votes import forbid, gather, vote
 
@@ -126,6 +126,11 @@ class Workspace(Generic[R]):
         if self._state in (State.OUT_OF_STEP, State.HALF_RECOVERED, State.INHERITED):
             raise RuntimeError(self.unusable)
 
+    def require_own(self) -> None:
+        """Raise in a process that was forked from the one that created it."""
+        if self._state is State.INHERITED:
+            raise RuntimeError(self.unusable)
+
     def fail(self, cause: str) -> None:
         """Refuse all rounds until `recover`, since this rank may be out of step."""
         if self._state is State.READY:
@@ -157,7 +162,7 @@ class Workspace(Generic[R]):
         """Free the physical memory and keep the addresses. Collective and repeatable."""
         if self._state is State.SUSPENDED:
             return
-        self._require_own()
+        self.require_own()
         rounds, memory = self.rounds, self._memory
         vote(self.comm, "preparing a checkpoint", lambda: self.ready().require_idle("a checkpoint"))
         try:
@@ -194,7 +199,7 @@ class Workspace(Generic[R]):
         `comm` holds exactly those ranks; by default, they and it are the present ones. They get new
         memory at the old addresses, so graphs stay valid and no other rank can write to it.
         """
-        self._require_own()
+        self.require_own()
         comm = self.comm if comm is None else as_comm(comm)
         given = self.connected_ranks if ranks is None else ranks
 
@@ -230,10 +235,6 @@ class Workspace(Generic[R]):
         if device is not None:
             release.drop_when_idle(device, held)
 
-    def _require_own(self) -> None:
-        if self._state is State.INHERITED:
-            raise RuntimeError(self.unusable)
-
     def _enter(self, state: State, cause: str = "") -> None:
         self._state, self._cause = state, cause
         self._runnable = self._rounds if state is State.READY else None
@@ -265,6 +266,8 @@ def _disown_all() -> None:
         if workspace.state is not State.CLOSED:
             workspace._enter(State.INHERITED)
             forbid(workspace.comm, FORKED)
+            if (group := process_group_of(workspace.comm)) is not None:
+                forbid(group, FORKED)
 
 
 os.register_at_fork(after_in_child=_disown_all)
