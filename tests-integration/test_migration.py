@@ -52,7 +52,7 @@ USES = {
 
 @pytest.fixture(scope="module")
 def declared():
-    for folder in ROOT.glob("packages/*/src/*"):
+    for folder in (it.parent for it in ROOT.glob("packages/*/src/*/__init__.py")):
         path = importlib.import_module(folder.name).__path__
         for module in pkgutil.walk_packages(path, f"{folder.name}."):
             source = Path(module.module_finder.find_spec(module.name).origin).read_text()

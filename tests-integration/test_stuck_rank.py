@@ -8,6 +8,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 import torch
 import torch.distributed as dist
 from typer.testing import CliRunner
@@ -70,6 +71,7 @@ def wait_until(condition, job):
         time.sleep(0.1)
 
 
+@pytest.mark.slow
 def test_the_logs_and_status_lead_to_the_frozen_rank_before_the_timeout(
     device, tmp_path, monkeypatch
 ):

@@ -72,6 +72,7 @@ def test_an_inference_tensor_can_be_the_output_outside_inference_mode(device):
     run_ranks(rank, 2, device=device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
 @pytest.mark.parametrize("learnt", range(3), ids=["input", "residual", "gamma"])
 def test_backward_through_any_output_raises(device, compiled, learnt):

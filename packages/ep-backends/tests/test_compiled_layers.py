@@ -83,6 +83,7 @@ def _compare_model(context, variant, compiler):
     first.check()
 
 
+@pytest.mark.slow
 def test_compiled_layers_match_eager_at_any_token_count_and_keep_an_unused_round(device):
     # Inductor takes minutes to build its first C++ kernel. The next test needs none.
     compiler = "inductor" if device == "cuda" else "aot_eager"

@@ -153,7 +153,7 @@ def test_validation_finds_one_wrong_value(command):
         ("--tokens=0", "--tokens takes positive counts"),
         ("--tokens=1,024", "commas between counts, and none inside one"),
         ("--top-k=11", "top_k 11 exceeds num_experts 10"),
-        ("--format=block-fp8 --hidden-size=200", "a multiple of 128"),
+        ("--format=mxfp8 --hidden-size=200", "a multiple of 32"),
         ("--cft=on", "there is no CFT here"),
         ("--cft=on --backend=cake", "need --backend nvlink_one_sided"),
         ("--tune", "--tune needs GPUs"),

@@ -45,7 +45,12 @@ def hard_batches(model, rank, ranks):
 @pytest.mark.parametrize(
     ("kind", "ranks"),
     [
-        *((kind, ranks) for kind in ("bf16", "fp8", "fp8_portable") for ranks in (1, 2, 4, 8)),
+        *(("bf16", ranks) for ranks in (1, 2, 4, 8)),
+        *(
+            pytest.param(kind, ranks, marks=[pytest.mark.slow] * (ranks > 2))
+            for kind in ("fp8", "fp8_portable")
+            for ranks in (1, 2, 4, 8)
+        ),
         *(("odd", 2), ("clamped", 2), ("few", 4)),
     ],
 )

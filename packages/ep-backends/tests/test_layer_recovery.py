@@ -134,6 +134,7 @@ def test_a_plain_backend_warns_which_experts_are_gone(caplog):
     assert caplog.messages == ["experts [3, 4] are gone with ranks [1]: their picks add zero"]
 
 
+@pytest.mark.slow
 def test_a_rank_is_lost_at_each_exchange_of_a_rebalance():
     def on_rank(context, exchanges):
         world, left = among(context, [0, 1, 2]), among(context, [0, 2])

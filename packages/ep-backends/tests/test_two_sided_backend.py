@@ -239,6 +239,7 @@ def lose_rank_one(context):
     return True
 
 
+@pytest.mark.slow
 def test_processes_outlive_one_that_dies():
     results = run_ranks(lose_rank_one, 4, mode="processes", device="cpu", may_die=[1])
     assert results == [True, None, True, True]

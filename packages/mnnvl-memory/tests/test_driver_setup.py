@@ -82,7 +82,7 @@ def live_a_whole_life(fake):
     return fake.run(rank_main)
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 1])
 @pytest.mark.parametrize(
     "imex", [pytest.param(True, marks=needs_cft), False], ids=["fabric", "descriptors"]
 )

@@ -71,6 +71,7 @@ def build_and_call(context, library):
     return _library._load_module(library.build("sm_90a")).twice(context.rank)
 
 
+@pytest.mark.slow
 def test_eight_processes_on_an_empty_cache_compile_once(library, tmp_path, monkeypatch):
     real = _nvcc.find_nvcc(library.minimum_nvcc, "sm_90a").path
     script_nvcc(tmp_path, f'exec {real} "$@"')

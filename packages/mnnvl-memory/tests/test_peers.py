@@ -122,6 +122,7 @@ def test_a_child_dies_with_its_rank(tmp_path, monkeypatch):
         assert lock.read() == ""
 
 
+@pytest.mark.slow
 def test_a_peer_that_one_rank_lacks_is_not_started_and_chatter_stays_off_stdout(monkeypatch, capfd):
     monkeypatch.setattr(_peers, "allgather", lambda *_: [True, False])
     reason = "not installed on ranks [1]: run `pip install flashinfer-python`"

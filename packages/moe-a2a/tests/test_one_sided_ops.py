@@ -235,7 +235,10 @@ def test_a_mask_covers_256_ranks():
     ("device", "sentinel_tokens"),
     [("cpu", 0), *(pytest.param("cuda", it, marks=pytest.mark.gpu) for it in (0, 3))],
 )
-@pytest.mark.parametrize(("ranks", "top_k"), [(3, 2), (129, 32), (256, 8)])
+@pytest.mark.parametrize(
+    ("ranks", "top_k"),
+    [(3, 2), *(pytest.param(*it, marks=pytest.mark.slow) for it in [(129, 32), (256, 8)])],
+)
 def test_all_ranks_send_and_then_all_wait(device, sentinel_tokens, ranks, top_k):
     """One thread plays every rank. Rank 1 is masked, and rank r answers with r + 1 times a row."""
     device, experts = torch.device(device), 2 * ranks - 1

@@ -320,6 +320,7 @@ def round_trip_over_peer_memory(context):
     memory.close()
 
 
+@pytest.mark.slow
 def test_processes_exchange_over_peer_memory():
     run_ranks(round_trip_over_peer_memory, 3, mode="processes", device="cpu")
 
