@@ -1,15 +1,17 @@
 """Times `MoELayer`, from BF16 input to BF16 output. Every output is checked against FP32.
 
     python -m benchmarks.layer paths [--format block_fp8] [--tokens 128,512,2048] [--json]
+    python -m benchmarks.layer formats --ranks 1 --shape 6144,2048,32,8
+    python -m benchmarks.layer shared [--format int4] [--shared-format bf16]
     python -m benchmarks.layer parts
     python -m benchmarks.layer balance [--spare 8] [--hot 3] [--format block_fp8]
 
     benchmarks/baselines/build_deep_gemm.sh FOLDER
     export PYTHONPATH=FOLDER LD_PRELOAD=FOLDER/lane_sms.so
-    LANE_SMS=16 python -m benchmarks.layer deep-gemm
+    LANE_SMS=16 python -m benchmarks.layer deep-gemm [--format mxfp4+fp8]
     LANE_SMS=64 python -m benchmarks.layer deep-gemm --ranks 2
 
-The default shape is Qwen3-30B's.
+The default shape is Qwen3-30B's. Several ranks have a lane each, and one rank has the whole GPU.
 """
 
 from __future__ import annotations
@@ -28,22 +30,35 @@ from torch.nn import functional
 
 import ep_backends as ep
 from mnnvl_memory.commands import CommandLine, DeviceOption, JsonOption, token_counts
-from mnnvl_memory.devices import resolve_device
+from mnnvl_memory.devices import available_sms, resolve_device
 from mnnvl_memory.local import RankContext
 from mnnvl_memory.timing import capture_graph
+from moe_a2a.experts import Activation, ExpertSpec, SharedExpert
 
 from .harness import TIMEOUT_SEC, Row, on_lanes, publish
 from .workload import BF16, Shape, Workload
 
 #: Hidden size, expert size, experts per rank and top-k.
-MODELS = {"Qwen3-30B": (2048, 768, 16, 8), "DeepSeek-V3": (7168, 2048, 32, 8)}
+MODELS = {
+    "Qwen3-30B": (2048, 768, 16, 8),
+    "DeepSeek-V3": (7168, 2048, 32, 8),
+    "DeepSeek-V4-Flash": (4096, 2048, 32, 6),
+}
+#: The models that are timed beside DeepGEMM, for each format that it takes.
+MODELS_OF = {
+    "block_fp8": ["Qwen3-30B", "DeepSeek-V3"],
+    "mxfp4+fp8": ["Qwen3-30B", "DeepSeek-V4-Flash"],
+}
+FORMATS = "block_fp8,bf16,channel_fp8,int4,mxfp4,nvfp4,mxfp4+fp8"
 QWEN3 = "2048,768,128,8"
 TOKENS = "128,512,2048"
 # The error, relative to a token's norm, that rounding explains: to BF16, and to FP8 rows.
 BF16_TOLERANCE, FP8_TOLERANCE = 0.02, 0.1
 
 ShapeOption = Annotated[str, typer.Option(help="Hidden size, expert size, experts and top-k.")]
-FormatOption = Annotated[str, typer.Option(help="Of the weights, such as bf16 or block_fp8.")]
+FormatOption = Annotated[
+    str, typer.Option(help="Of the weights, such as int4. +fp8 asks for FP8 rows.")
+]
 app = CommandLine(help=__doc__ or "")
 
 
@@ -55,17 +70,18 @@ class Model:
             raise ValueError(f"{shape.experts} experts do not divide among {shape.ranks} ranks")
         self.shape, self.expert_size, self.format = shape, expert_size, format
         self.device, self.each = resolve_device(device), shape.experts // shape.ranks
-        generator = torch.Generator(self.device).manual_seed(0)
+        self._generator = torch.Generator(self.device).manual_seed(0)
+        self.packs = [self.random_pack(self.each, format) for _ in range(shape.ranks)]
+        self.shared: ep.MoEWeightPack | None = None
 
+    def random_pack(self, experts: int, format: str) -> ep.MoEWeightPack:
         def random(rows: int, depth: int) -> Tensor:
-            matrices = torch.empty(self.each, rows, depth, dtype=BF16, device=self.device)
-            return matrices.normal_(0, depth**-0.5, generator=generator)
+            matrices = torch.empty(experts, rows, depth, dtype=BF16, device=self.device)
+            return matrices.normal_(0, depth**-0.5, generator=self._generator)
 
-        sizes = (2 * expert_size, shape.hidden), (shape.hidden, expert_size)
-        self.packs = [
-            ep.quantize_experts(ep.MoEWeightPack(*(random(*it) for it in sizes)), format)
-            for _ in range(shape.ranks)
-        ]
+        hidden, inner = self.shape.hidden, self.expert_size
+        plain = ep.MoEWeightPack(random(2 * inner, hidden), random(hidden, inner))
+        return ep.quantize_experts(plain, format.removesuffix("+fp8"))
 
     @classmethod
     def parse(cls, sizes: str, ranks: int, format: str, device: Any) -> Model:
@@ -81,13 +97,19 @@ class Model:
 
     def measure(self, tokens: int, function: Callable[[Model, Workload], Row]) -> Row:
         def on_rank(context: RankContext) -> Row:
-            return {"tokens": tokens, **function(self, Workload(context, self.shape, tokens))}
+            row = {"tokens": tokens}
+            if self.shape.ranks == 1 and self.device.type == "cuda":
+                torch.cuda.set_stream(torch.cuda.Stream())  # It leaves the lane.
+                row["lane_sms"] = available_sms(self.device)
+            return {**row, **function(self, Workload(context, self.shape, tokens))}
 
         return on_lanes(on_rank, self.shape.ranks, self.device)
 
     def layer(self, work: Workload, backend: str = "auto", **options: Any) -> ep.MoELayer:
         shape, context = self.shape, work.context
-        params = ep.MoEEpCommParams(shape.experts, shape.top_k, work.tokens, shape.hidden)
+        rows = ep.QuantFormat.DeepSeekFp8 if self.format.endswith("+fp8") else None
+        sizes = shape.experts, shape.top_k, work.tokens, shape.hidden
+        params = ep.MoEEpCommParams(*sizes, dispatch_format=rows)
         options = {"comm_backend": context.comm, "timeout_sec": self._timeout_sec(), **options}
         return ep.MoELayer(work.bootstrap, params, self.packs[context.rank], backend, **options)
 
@@ -113,20 +135,26 @@ class Model:
         return microseconds
 
     def check(self, work: Workload, output: Tensor) -> None:
+        def through(pack: ep.MoEWeightPack, index: int, x: Tensor) -> Tensor:
+            one = ep.dequantize_experts(pack.select(slice(index, index + 1)), torch.float)
+            gate, up = (x.float() @ one.w13[0].T).chunk(2, dim=1)
+            return (functional.silu(gate) * up) @ one.w2[0].T
+
         x, ids, weights = work.batch
         expected = torch.zeros_like(x, dtype=torch.float32)
         for expert in ids.unique().tolist():
             rank, index = divmod(expert, self.each)
-            one = ep.dequantize_experts(
-                self.packs[rank].select(slice(index, index + 1)), torch.float
-            )
             token, pick = (ids == expert).nonzero(as_tuple=True)
-            gate, up = (x[token].float() @ one.w13[0].T).chunk(2, dim=1)
-            result = (functional.silu(gate) * up) @ one.w2[0].T
-            expected[token] += result * weights[token, pick, None]
+            expected[token] += (
+                through(self.packs[rank], index, x[token]) * weights[token, pick, None]
+            )
+        if self.shared is not None:
+            expected += through(self.shared, 0, x)
         error = float(((output.float() - expected).norm(dim=1) / expected.norm(dim=1)).max())
         work.context.synchronize()
-        if not error <= (BF16_TOLERANCE if self.format == "bf16" else FP8_TOLERANCE):
+        shared_format = self.shared and self.shared.format
+        has_fp8_rows = self.format.endswith("+fp8") or "block_fp8" in (self.format, shared_format)
+        if not error <= (FP8_TOLERANCE if has_fp8_rows else BF16_TOLERANCE):
             raise RuntimeError(f"a token is off by {error:.1%} of its norm")
 
     def _timeout_sec(self) -> float | None:
@@ -139,6 +167,33 @@ def time_paths(model: Model, work: Workload) -> Row:
         with model.layer(work, backend) as layer:
             row[name] = model.time_layer(work, layer)
     return {**row, "speed-up": row["portable µs"] / row["one launch µs"]}
+
+
+def time_one_launch(model: Model, work: Workload) -> Row:
+    with model.layer(work, "one_launch") as layer:
+        return {f"{model.format} µs": model.time_layer(work, layer)}
+
+
+def time_shared(model: Model, work: Workload) -> Row:
+    context, pack = work.context, model.shared
+    assert pack is not None
+    rows = "block_fp8" if model.format.endswith("+fp8") else None
+    routed = ExpertSpec.of(model.packs[0], model.shape.hidden, Activation(), row_format=rows)
+    spec = routed.for_shared(pack)
+    apart = SharedExpert(spec, spec.check(pack, 1), work.tokens)
+    apart.load_kernels()
+    with model.layer(work, "one_launch") as layer:
+
+        def one_after_the_other() -> Tensor:
+            output = layer(*work.batch)
+            apart.add_to(output, work.unquantized, None)
+            return output
+
+        context.synchronize()
+        row = {"apart µs": model.time(work, one_after_the_other)}
+    with model.layer(work, "one_launch", shared_expert=pack) as layer:
+        row["fused µs"] = model.time_layer(work, layer)
+    return {**row, "speed-up": row["apart µs"] / row["fused µs"]}
 
 
 def time_parts(model: Model, work: Workload) -> Row:
@@ -213,7 +268,10 @@ def sweep(
     model: Model, function: Callable[[Model, Workload], Row], tokens: str, json: bool
 ) -> None:
     rows = [model.measure(count, function) for count in token_counts(tokens, None)]
-    publish(str(model), rows, json)
+    means = {}
+    if "speed-up" in rows[0]:
+        means["geometric_mean"] = round(statistics.geometric_mean(it["speed-up"] for it in rows), 2)
+    publish(str(model), rows, json, **means)
 
 
 @app.command()
@@ -226,6 +284,38 @@ def paths(
 ) -> None:
     """The one-launch kernel beside the portable path."""
     sweep(Model.parse(shape, ranks, format, "cuda"), time_paths, tokens, json)
+
+
+@app.command()
+def formats(
+    formats: Annotated[str, typer.Option(help="Separated by commas.")] = FORMATS,
+    shape: ShapeOption = QWEN3,
+    tokens: str = TOKENS,
+    ranks: int = 8,
+    json: JsonOption = False,
+) -> None:
+    """The one-launch kernel in each weight format."""
+    rows: dict[int, Row] = {count: {} for count in token_counts(tokens, None)}
+    for format in formats.split(","):
+        model = Model.parse(shape, ranks, format, "cuda")
+        for count, row in rows.items():
+            row |= model.measure(count, time_one_launch)
+    publish(f"One launch in the shape {shape}", list(rows.values()), json)
+
+
+@app.command()
+def shared(
+    format: FormatOption = "bf16",
+    shared_format: Annotated[str, typer.Option(help="Of the shared expert's weights.")] = "bf16",
+    shape: ShapeOption = QWEN3,
+    tokens: str = TOKENS,
+    ranks: int = 8,
+    json: JsonOption = False,
+) -> None:
+    """A shared expert inside the one launch, beside that launch followed by the expert."""
+    model = Model.parse(shape, ranks, format, "cuda")
+    model.shared = model.random_pack(1, shared_format)
+    sweep(model, time_shared, tokens, json)
 
 
 @app.command()
@@ -258,25 +348,26 @@ def balance(
 
 @app.command()
 def deep_gemm(
-    model: Annotated[list[str], typer.Option(help=", ".join(MODELS))] = [*MODELS],  # noqa: B006
+    format: Annotated[str, typer.Option(help=" or ".join(MODELS_OF))] = "block_fp8",
+    model: Annotated[list[str] | None, typer.Option(help=", ".join(MODELS))] = None,
     tokens: str = "1,8,128,512,2048",
     ranks: int = 8,
     json: JsonOption = False,
 ) -> None:
-    """Block FP8 beside DeepGEMM's Mega MoE. It reads the SM count once, so a run has one lane."""
+    """One launch beside DeepGEMM's Mega MoE. It reads the SM count once, so a run has one lane."""
     from .baselines.deep_gemm_layer import MegaMoE
 
     rows, means = [], {}
-    for name in model:
+    for name in model or MODELS_OF[format]:
         hidden, expert_size, each, top_k = MODELS[name]
-        experts = Model(Shape(ranks, hidden, top_k, each * ranks), expert_size, "block_fp8")
+        experts = Model(Shape(ranks, hidden, top_k, each * ranks), expert_size, format)
         baseline = MegaMoE(experts.shape, experts.packs)
         for count in token_counts(tokens, None):
             baseline.make_room(count)
             rows.append({"model": name, **experts.measure(count, partial(time_beside, baseline))})
         ratios = (it["speed-up"] for it in rows if it["model"] == name)
         means[name] = round(statistics.geometric_mean(ratios), 2)
-    publish("Block FP8, beside DeepGEMM", rows, json, geometric_means=means)
+    publish(f"{format}, beside DeepGEMM", rows, json, geometric_means=means)
 
 
 if __name__ == "__main__":

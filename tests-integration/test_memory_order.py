@@ -5,6 +5,7 @@ No run on one GPU can tell `.gpu` from `.sys`. `mutate_fences.py` shows that the
 
 import dataclasses
 import functools
+import os
 import re
 from pathlib import Path
 
@@ -12,7 +13,8 @@ import pytest
 from ptx_flow import kernels_in
 
 from allreduce_fusion._round import abi
-from moe_a2a import one_launch, two_sided
+from moe_a2a import two_sided
+from moe_a2a.one_launch._variants import Product, Variant
 from moe_a2a.one_sided._kernels import CFT, GENERAL
 
 RELEASE, ACQUIRE = "fence.release.sys", "fence.acquire.sys"
@@ -30,6 +32,18 @@ PUTS = {
     "mbarrier.try_wait.parity.phase_type::primary.acquire.cta.shared::cta.b64",
     ASYNC_SHARED,
 }
+#: The one-launch kernel with each unpacker and multiplier, and with tiles of a shared expert.
+LAYERS = {
+    "layer": Variant(Product("BlockFp8", 8)),
+    "layer_bf16": Variant(Product("Bf16", 16)),
+    "layer_channel_fp8": Variant(Product("ChannelFp8", 16), "situ", Product("ChannelFp8", 8)),
+    "layer_tensor_fp8": Variant(Product("TensorFp8", 8), "geglu", Product("TensorFp8", 16)),
+    "layer_mxfp4": Variant(Product("Mxfp4", 16, has_bias=True)),
+    "layer_mxfp4_fp8": Variant(Product("Mxfp4", 8), shared=Product("BlockFp8", 8)),
+    "layer_int4": Variant(Product("Int4By32", 16), shared=Product("Bf16", 16)),
+    "layer_int4_128": Variant(Product("Int4By128", 16)),
+    "layer_nvfp4": Variant(Product("Nvfp4", 16), "relu2"),
+}
 ALL_REDUCE = {"pipelined.*TwoShot": {PUBLISH, ACQUIRE, ALIAS}, "": {ALIAS}}
 #: For each source, the ordering instructions of its kernels, by the first name that matches.
 ORDERINGS = {
@@ -45,7 +59,7 @@ ORDERINGS = {
     },
     "cft": {"cft_dispatch": {ACQUIRE, RELEASE, *PUTS, ASYNC}, "": {ACQUIRE, *PUTS, ARRIVE}},
     "two_sided": {"8exchange": {PUBLISH, "ld.acquire.sys.global.u64"}, "": set()},
-    "layer": {"": {ACQUIRE, RELEASE, ARRIVE, ASYNC_SHARED, *TILES}},
+    **{it: {"": {ACQUIRE, RELEASE, ARRIVE, ASYNC_SHARED, *TILES}} for it in LAYERS},
     "all_reduce_bfloat16": ALL_REDUCE,
     "bfloat16_only": ALL_REDUCE,
     "by_token": ALL_REDUCE,
@@ -54,7 +68,8 @@ ORDERINGS = {
 TWINS = {"all_reduce_half", "all_reduce_float"}
 #: Sources with no kernel, or with kernels that wait for no peer and publish nothing.
 LOCAL = {"bindings", "trial", "received_rows", "activate", "gradients", "route", "shared"}
-SLOW = {"bfloat16_only", "by_token"}
+SLOW = set(LAYERS) - {"layer", "layer_bf16"}  # `mnnvl-memory build` leaves the PTX of the rest.
+ARCHITECTURE = os.environ.get("MNNVL_TEST_ARCHITECTURE", "sm_90a")
 SOURCES = {
     "two_sided" if library.name.endswith("two_sided") else source.stem: dataclasses.replace(
         library, sources=[source]
@@ -64,24 +79,33 @@ SOURCES = {
         CFT,
         *two_sided.kernel_libraries(),
         abi.LIBRARY,
-        one_launch.ONE_LAUNCH,
     )
     for source in library.sources
+} | {
+    name: dataclasses.replace(it.library(), sources=it.library().sources[1:])
+    for name, it in LAYERS.items()
 }
+FLAGGED = ["sentinel", "fence_dispatch", "fence_combine", "cft", *LAYERS]
 FLAG_STORE, FLAG_POLL = r"^st\..*// flag", r"^ld\..*// flag"
 BLOCK_BARRIER = r"\bbar(rier)?\.(sync|arrive|red)"
 DATA_STORE = r"^st\.(?!param|local)(?!.*// flag)"
 
 
 @functools.cache
+def kernels_of(source):
+    library = SOURCES[source]
+    target = ARCHITECTURE if library.fits(ARCHITECTURE) else library.architectures[0]
+    return kernels_in(library.ptx(target))
+
+
 def compiled(source, name=""):
-    if name:
-        found = [it for it in compiled(source) if re.search(name, it.name)]
-    else:
-        library = SOURCES[source]
-        found = kernels_in(library.ptx("sm_100a" if library.fits("sm_100a") else "sm_90a"))
+    found = [it for it in kernels_of(source) if re.search(name, it.name)]
     assert found
     return found
+
+
+def tiered(*arguments):
+    return pytest.param(*arguments, marks=[pytest.mark.slow] * (arguments[0] in SLOW))
 
 
 def assert_all_are(instructions, opcode):
@@ -91,12 +115,11 @@ def assert_all_are(instructions, opcode):
 
 def test_every_source_is_checked_here_or_exempt():
     sources = Path(__file__).parents[1].glob("packages/*/src/**/*.cu")
-    assert {it.stem for it in sources} == {*ORDERINGS, *TWINS, *LOCAL} - {"two_sided"}
+    checked = {SOURCES[it].sources[0].stem for it in ORDERINGS}
+    assert {it.stem for it in sources} == checked | TWINS | LOCAL
 
 
-@pytest.mark.parametrize(
-    "source", [pytest.param(it, marks=[pytest.mark.slow] * (it in SLOW)) for it in ORDERINGS]
-)
+@pytest.mark.parametrize("source", [tiered(it) for it in ORDERINGS])
 def test_each_kernel_orders_memory_at_the_scopes_of_its_protocol(source):
     for kernel in compiled(source):
         wanted = next(it for name, it in ORDERINGS[source].items() if re.search(name, kernel.name))
@@ -108,7 +131,7 @@ def test_each_kernel_orders_memory_at_the_scopes_of_its_protocol(source):
         assert narrow <= {"ld.relaxed.gpu.global.u32"}, kernel.name
 
 
-@pytest.mark.parametrize("source", ["sentinel", "fence_dispatch", "fence_combine", "cft", "layer"])
+@pytest.mark.parametrize("source", [tiered(it) for it in FLAGGED])
 def test_a_release_stands_between_every_flag_and_what_it_publishes(source):
     publishers = [it for it in compiled(source) if it.count(RELEASE) or it.count(FLAG_STORE)]
     assert publishers
@@ -120,8 +143,7 @@ def test_a_release_stands_between_every_flag_and_what_it_publishes(source):
 
 @pytest.mark.parametrize(
     ("source", "name"),
-    [(it, "") for it in ("sentinel", "fence_dispatch", "fence_combine", "cft", "layer")]
-    + [("all_reduce_bfloat16", "pipelined.*TwoShot")],
+    [tiered(it, "") for it in FLAGGED] + [("all_reduce_bfloat16", "pipelined.*TwoShot")],
 )
 def test_an_acquire_follows_every_poll_before_another_warp_is_told(source, name):
     for kernel in compiled(source, name):
@@ -156,8 +178,9 @@ def test_cft_orders_its_puts_with_ordinary_accesses():
     assert_all_are(dispatch.first_after(record, r"^fence|^fabric|^bar"), ASYNC_SHARED)
 
 
-def test_the_one_launch_layer_passes_rows_between_warps_blocks_and_proxies():
-    (kernel,) = compiled("layer")
+@pytest.mark.parametrize("source", [tiered(it) for it in LAYERS])
+def test_one_launch_passes_rows_between_warps_blocks_and_proxies(source):
+    (kernel,) = compiled(source)
     signal, multiply = r"^mbarrier\.arrive\.", r"wgmma\.mma_async"
     # A flag follows the arrival of every block, and that a barrier of the block's own warps.
     assert_all_are(kernel.first_after(ARRIVE, rf"{RELEASE}|{FLAG_STORE}|vote\."), "vote.sync")

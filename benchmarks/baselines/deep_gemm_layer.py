@@ -32,18 +32,28 @@ def _stage(
     tl.store(rows + places, (values * (1 / scale)[:, None]).to(rows.dtype.element_ty))
     tl.store(scales + token * scale_row + blocks * scale_column, scale)
     if tl.program_id(1) == 0:
-        picks = token * TOP_K + tl.arange(0, TOP_K)
-        tl.store(their_ids + picks, tl.load(ids + picks))
-        tl.store(their_weights + picks, tl.load(weights + picks))
+        picks, exists = token * TOP_K + tl.arange(0, 32), tl.arange(0, 32) < TOP_K
+        tl.store(their_ids + picks, tl.load(ids + picks, exists), exists)
+        tl.store(their_weights + picks, tl.load(weights + picks, exists), exists)
+
+
+def _operand(values: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """It takes MXFP4's exponents four to a word, with the rows varying fastest."""
+    if values.dtype != torch.uint8:
+        return values, scales
+    return values.view(torch.int8), scales.view(torch.int32).mT.contiguous().mT
 
 
 class MegaMoE:
-    """All ranks' block-FP8 weights, and their buffers."""
+    """All ranks' block-FP8 or MXFP4 weights, and their buffers."""
 
     def __init__(self, shape: Shape, packs: Sequence[MoEWeightPack]) -> None:
-        self.shape, self.expert_size = shape, packs[0].w2.shape[-1]
+        self.shape, self.expert_size = shape, packs[0].w13.shape[1] // 2
+        self.mma_type = "fp8xfp4" if packs[0].format == "mxfp4" else "fp8xfp8"
         self.weights = [
-            deep_gemm.transform_weights_for_mega_moe((it.w13, it.w13_scale), (it.w2, it.w2_scale))
+            deep_gemm.transform_weights_for_mega_moe(
+                _operand(it.w13, it.w13_scale), _operand(it.w2, it.w2_scale)
+            )
             for it in packs
         ]
 
@@ -53,7 +63,7 @@ class MegaMoE:
         self.capacity = deep_gemm.align(tokens, deep_gemm._C.get_token_alignment_for_mega_moe())
         sizes = shape.ranks, shape.experts, self.capacity, shape.top_k, shape.hidden
         size, self.views_of = deep_gemm._C.get_symm_buffer_size_for_mega_moe(
-            *sizes, self.expert_size, "fp8xfp8", "swiglu", 0
+            *sizes, self.expert_size, self.mma_type, "swiglu", 0
         )
         self.buffers = [torch.zeros(size, dtype=torch.int8, device="cuda") for _ in self.weights]
 

@@ -16,6 +16,7 @@ from mnnvl_memory.local import run_ranks
 PATHS = [
     pytest.param("cpu", "auto", id="cpu"),
     pytest.param("cuda", "nvlink_one_sided", id="portable", marks=pytest.mark.gpu),
+    pytest.param("cuda", "one_launch", id="one_launch", marks=pytest.mark.gpu),
 ]
 GPT_OSS = {"activation_clamp": 1.5, "activation_alpha": 1.702, "activation_beta": 1.0}
 SITU = {"activation": "situ", "activation_alpha": 1.5, "activation_beta": 2.5}

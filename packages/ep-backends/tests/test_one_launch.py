@@ -2,6 +2,7 @@
 
 import logging
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,11 +10,11 @@ from layer_support import Batch, Model, Replayed, run
 from test_layer_recovery import among
 
 from ep_backends._layer import local
-from mnnvl_memory import InvalidSetupError, PeerTimeoutError
+from mnnvl_memory import InvalidSetupError, PeerTimeoutError, SetupError
 from mnnvl_memory.devices import bytes_at
 from mnnvl_memory.local import run_ranks
 from mnnvl_memory.timing import capture_graph
-from moe_a2a.one_launch import _rounds
+from moe_a2a.one_launch import Variant, _rounds
 
 pytestmark = pytest.mark.gpu
 
@@ -207,17 +208,17 @@ def test_an_engine_may_take_back_what_torch_gave_the_layer_at_creation():
 
 
 def test_auto_leaves_the_kernel_to_layers_that_have_the_gpu_to_themselves(monkeypatch):
-    fp8, bf16 = Model.random(8, 384, 256, 4, fp8=True), Model.random(8, 128, 64, 4)
+    fp8, odd = Model.random(8, 384, 256, 4, fp8=True), Model.random(8, 128, 96, 4)
 
     def on_rank(context):
         def chosen(model, **options):
             with model.create(context, **options) as layer:
                 return layer.exchange.backend_name
 
-        assert chosen(fp8) == "one_launch"
-        assert chosen(bf16) == chosen(fp8, num_sms=8) == "nvlink_one_sided"
+        assert chosen(fp8) == chosen(Model.random(8, 128, 64, 4)) == "one_launch"
+        assert chosen(odd) == chosen(fp8, num_sms=8) == "nvlink_one_sided"
         for reason, model, options in (
-            ("needs block-FP8", bf16, {}),
+            ("sizes that divide by 64", odd, {}),
             ("does not take sync_protocol", fp8, {"sync_protocol": "fence"}),
             ("at most 256 experts per rank", Model.random(257, 128, 128, 1, fp8=True), {}),
         ):
@@ -227,6 +228,24 @@ def test_auto_leaves_the_kernel_to_layers_that_have_the_gpu_to_themselves(monkey
         assert chosen(fp8) == "nvlink_one_sided"
 
     run_ranks(on_rank, 1, device="cuda")
+
+
+def test_auto_takes_the_portable_path_where_the_kernel_may_not_be_compiled(monkeypatch, caplog):
+    model = Model.random(2, 128, 64, 1)
+    library = Variant.library
+    monkeypatch.setattr(Variant, "library", lambda it: replace(library(it), name="never_built"))
+
+    def on_rank(context):
+        model.create(context, backend="nvlink_one_sided").destroy()  # Its kernels are built now.
+        monkeypatch.setenv("MNNVL_NO_COMPILE", "1")
+        with model.create(context) as layer:
+            assert layer.exchange.backend_name == "nvlink_one_sided"
+            model.verify([run(context, layer, model.batch(5, 0))])
+        with pytest.raises(SetupError, match="MNNVL_NO_COMPILE"):
+            model.create(context, backend="one_launch")
+
+    run_ranks(on_rank, 1, device="cuda")
+    assert "takes the slower, portable path: never_built is not built" in caplog.text
 
 
 def test_it_runs_in_a_compiled_graph():

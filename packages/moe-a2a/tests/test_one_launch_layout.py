@@ -1,47 +1,58 @@
-"""The one-launch kernel's workspace, which needs no GPU to check."""
+"""The one-launch kernel's workspace and variants, which need no GPU to check."""
 
 import ctypes
 import itertools
 
 import pytest
+from one_launch_support import KINDS, Kind, Model, libraries
 
-from moe_a2a.one_launch import LayerLayout, _abi
+from moe_a2a.one_launch import LayerLayout, Variant, _abi, kernel_libraries
+from moe_a2a.one_launch._layout import RowLines
+
+LINES = RowLines(2, 2)
 
 
 @pytest.mark.parametrize(
     "layout",
     [
-        LayerLayout(1, 1, 1, 1, 128, 128),
-        LayerLayout(3, 7, 2, 50, 384, 256),
-        LayerLayout(4, 2, 2, 129, 128, 384),
-        LayerLayout(72, 288, 8, 8192, 7168, 2048),
+        LayerLayout(1, 1, 1, 1, 128, LINES),
+        LayerLayout(3, 7, 2, 50, 384, RowLines(4, 3), RowLines(6, 10)),
+        LayerLayout(4, 2, 2, 129, 128, RowLines(2, 6), LINES),
+        LayerLayout(72, 288, 8, 8192, 7168, RowLines(58, 17)),
     ],
-    ids=str,
+    ids=["least", "uneven", "ranks without experts", "beyond 32 bits"],
 )
 def test_each_region_holds_the_worst_routing_and_begins_on_a_line(layout):
-    shape, offsets = layout.shape, layout.offsets
+    offsets, shared = layout.offsets, layout.shared or RowLines(0, 0)
     sizes = {name: offsets[after] - offsets[name] for name, after in itertools.pairwise(offsets)}
     tokens = layout.world_size * layout.max_tokens
-    picks = tokens * layout.top_k
+    picks, own_tokens = tokens * layout.top_k, layout.max_tokens * bool(layout.shared)
     # Every pick comes here, and each expert's last unit has one row.
     used = min(layout.most_local, picks)
     units = used + (picks - used) // _abi.TILE_ROWS
     needed = {
         "control": ctypes.sizeof(_abi.Control),
         "starts": layout.world_size * (layout.most_local + 1) * 4,
-        "progress": units * 4,
+        "progress": (units + len(range(0, own_tokens, _abi.TILE_ROWS))) * 4,
         "lists": picks * 4,
-        "rows": tokens * shape.row_lines * _abi.LINE_BYTES,
-        "inner": units * _abi.TILE_ROWS * shape.inner_lines * _abi.LINE_BYTES,
-        "results": layout.max_tokens * layout.top_k * layout.hidden * 2,
+        "rows": tokens * layout.routed.token * _abi.LINE_BYTES,
+        "inner": units * _abi.TILE_ROWS * layout.routed.inner * _abi.LINE_BYTES,
+        "results": (layout.max_tokens * layout.top_k + own_tokens) * layout.hidden * 2,
+        "shared_rows": own_tokens * shared.token * _abi.LINE_BYTES,
+        "shared_inner": own_tokens * shared.inner * _abi.LINE_BYTES,
     }
     assert sizes.keys() == needed.keys()
     assert [name for name in sizes if sizes[name] < needed[name]] == []
     assert [it for it in offsets.values() if it % _abi.LINE_BYTES] == []
-    assert shape.row_lines * _abi.LINE_BYTES >= layout.hidden * 132 // 128
-    assert shape.inner_lines * _abi.LINE_BYTES >= layout.intermediate * 132 // 128
-    assert shape.share * layout.world_size + shape.larger_ranks == layout.slots
-    assert not layout.excess
+    assert layout.shape.share * layout.world_size + layout.shape.larger_ranks == layout.slots
+    assert not layout.excess()
+
+
+def test_rows_have_room_for_whole_blocks_and_their_scales():
+    spec = Model(Kind("mxfp4"), 1, 128, 128, device="cpu").spec
+    assert RowLines.of(spec._replace(hidden=2880, intermediate=64)) == (46, 2)
+    in_fp8 = spec._replace(hidden=4224, intermediate=4096, row_format="block_fp8")
+    assert RowLines.of(in_fp8) == (33 + 2, 32 + 1)
 
 
 @pytest.mark.parametrize(
@@ -55,5 +66,12 @@ def test_each_region_holds_the_worst_routing_and_begins_on_a_line(layout):
     ],
 )
 def test_a_shape_just_past_a_limit_names_that_limit(within, beyond, limit):
-    assert LayerLayout(*within, 128, 128).excess == ""
-    assert LayerLayout(*beyond, 128, 128).excess == f"at most {limit}"
+    assert LayerLayout(*within, 128, LINES).excess() == ""
+    assert LayerLayout(*beyond, 128, LINES).excess() == f"at most {limit}"
+
+
+def test_each_kind_has_a_build_of_its_own_whatever_its_sizes():
+    builds = libraries()
+    assert len({str(it.defines) for it in builds}) == len(KINDS)
+    assert builds[:2] == kernel_libraries()
+    assert Variant.of(Model(KINDS[1], 2, 192, 64, 8, device="cpu").spec).library() == builds[1]

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from mnnvl_memory.kernels import KernelLibrary
 
-from . import two_sided
+from . import one_launch, two_sided
 from .experts import EXPERTS
-from .one_launch import ONE_LAUNCH
 from .one_sided._kernels import CFT, GENERAL
 
 __all__ = ["kernel_libraries"]
@@ -14,4 +13,4 @@ __all__ = ["kernel_libraries"]
 
 def kernel_libraries() -> list[KernelLibrary]:
     """What `mnnvl-memory build` compiles."""
-    return [GENERAL, CFT, EXPERTS, ONE_LAUNCH, *two_sided.kernel_libraries()]
+    return [GENERAL, CFT, EXPERTS, *one_launch.kernel_libraries(), *two_sided.kernel_libraries()]

@@ -39,9 +39,9 @@ class MoELayer:
         weights: This rank's experts, `ExpertPlacement(num_experts, world_size).experts_of(rank)`.
             Without `redundant_experts` the layer reads these very tensors in every call. To
             give it others, call `update_weights`.
-        backend: "one_launch" for a single kernel, which needs Hopper and block-FP8 weights; or an
-            exchange to put around two GEMMs, with its `options`, as for `create_communication`.
-            "auto" is the kernel wherever it can run.
+        backend: "one_launch" for a single kernel, which needs Hopper and sizes that divide by 64;
+            or an exchange to put around two GEMMs, with its `options`, as for
+            `create_communication`. "auto" is the kernel wherever it can run.
         activation: "swiglu" is `gate · sigmoid(alpha · gate) · (up + beta)`. "geglu" is
             `gelu(gate) · up`, in GELU's tanh form. "situ" is `alpha · tanh(gate / alpha) ·
             sigmoid(gate) · beta · tanh(up / beta)`. "relu2" is `max(up, 0)²`, with no gate.

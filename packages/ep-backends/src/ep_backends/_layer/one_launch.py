@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from mnnvl_memory import CommBackend, PeerGroup, PeerMemory, settings
+from mnnvl_memory import BuildError, CommBackend, PeerGroup, PeerMemory, settings
 from mnnvl_memory.devices import available_sms
 from mnnvl_memory.faults import resolve_timeout
 from mnnvl_memory.votes import require_same_layout, vote
 from mnnvl_memory.workspace import Workspace
 from moe_a2a import one_launch
+from moe_a2a.experts import ExpertSpec
 from moe_a2a.one_launch import LayerKernel, LayerLayout, LayerRounds
 
 from .._backends.one_sided.config import NVLinkOneSidedConfig
@@ -23,15 +25,32 @@ from .._registry import AUTO
 from .local import LocalExperts
 from .path import LayerPath
 
+logger = logging.getLogger(__name__)
+
 NAME = "one_launch"
 _OPTIONS = {"comm_backend", "timeout_sec", "enable_pdl"}
 # These say that other work shares the GPU, and the kernel needs all its SMs at once.
 _ONLY_BY_NAME = {"num_sms", "workspace_name"}
 
 
+def _shared_spec(local: LocalExperts) -> ExpertSpec | None:
+    return local.shared.spec if local.shared else None
+
+
 def _layout_for(local: LocalExperts) -> LayerLayout:
     counts = local.round.num_experts, local.round.top_k, local.round.max_tokens_per_rank
-    return LayerLayout(local.ranks, *counts, local.spec.hidden, local.spec.intermediate)
+    return LayerLayout.of(local.ranks, *counts, local.spec, _shared_spec(local))
+
+
+def _unbuilt(local: LocalExperts) -> str:
+    """Builds the layer's variant if need be. A machine that cannot still has the portable path."""
+    try:
+        variant = one_launch.Variant.of(local.spec, _shared_spec(local))
+        variant.library().load(local.device)
+    except BuildError as error:
+        logger.warning("the layer takes the slower, portable path: %s", error)
+        return "its kernel cannot be built here"
+    return ""
 
 
 def obstacle(backend: str | None, options: Mapping[str, Any], local: LocalExperts) -> str:
@@ -39,11 +58,11 @@ def obstacle(backend: str | None, options: Mapping[str, Any], local: LocalExpert
     if backend not in (AUTO, NAME):
         return f"the backend is {backend}"
     taken = _OPTIONS | _ONLY_BY_NAME if backend == NAME else _OPTIONS
-    reason = one_launch.obstacle(_layout_for(local), local.experts)
+    reason = one_launch.obstacle(_layout_for(local), local.experts, local.shared)
     if others := sorted(name for name in options.keys() - taken if options[name] is not None):
         reason = f"it does not take {', '.join(others)}"
     if backend == AUTO:
-        return reason or ("MNNVL_NUM_SMS is set" if settings.NUM_SMS.read() else "")
+        return reason or ("MNNVL_NUM_SMS is set" if settings.NUM_SMS.read() else _unbuilt(local))
     if reason:
         raise ValueError(f"the {NAME} backend cannot run this layer: {reason}")
     NVLinkOneSidedConfig(**options)  # It checks their values.
@@ -63,9 +82,6 @@ class OneLaunchPath(LayerPath):
         timeout_sec = vote(comm, "reading the timeout", lambda: resolve_timeout(config.timeout_sec))
         require_same_layout(comm, "moe-a2a", one_launch.LAYOUT_VERSION)
         layout = _layout_for(local)
-        self._shared = local.shared
-        if self._shared is not None:
-            vote(comm, "loading the shared expert's kernels", self._shared.load_kernels)
 
         def create() -> Workspace[LayerRounds]:
             memory = PeerMemory(PeerGroup(comm, device=device), layout.size)
@@ -80,7 +96,7 @@ class OneLaunchPath(LayerPath):
         def bind() -> LayerKernel:
             blocks = min(available_sms(device), config.num_sms or 1 << 31)
             rounds, pdl = self.owner.workspace.rounds, config.enable_pdl is not False
-            return LayerKernel(rounds, local.experts, local.routes, blocks, pdl)
+            return LayerKernel(rounds, local.experts, local.routes, blocks, pdl, local.shared)
 
         kind = layout, config.workspace_name, timeout_sec
         super().__init__(WorkspaceOwner.join(comm, device, kind, create), local.round)
@@ -96,7 +112,6 @@ class OneLaunchPath(LayerPath):
 
     def destroy(self) -> None:
         vars(self).pop("_kernel", None)
-        self._shared = None
         self.owner.destroy()
 
     def _run_round(
@@ -109,6 +124,4 @@ class OneLaunchPath(LayerPath):
         most_tokens: int,
         label: int,
     ) -> None:
-        self._kernel(x, ids, weights, output, label)
-        if self._shared is not None:
-            self._shared.add_to(output, x, shared_weights)
+        self._kernel(x, ids, weights, output, label, shared_weights)

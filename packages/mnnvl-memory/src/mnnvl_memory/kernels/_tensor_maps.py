@@ -17,10 +17,14 @@ class TensorMap(ctypes.Structure):
 
     @classmethod
     def of_bytes(cls, tensor: torch.Tensor, box: Sequence[int]) -> TensorMap:
-        """For boxes of one-byte values whose rows take 128 bytes, swizzled in shared memory.
+        """For boxes of one-byte values. Rows of 128 bytes are swizzled in shared memory.
 
         `box` is in the tensor's order of dimensions. A kernel's coordinates are in the reverse.
         """
+        modes = cu.CUtensorMapSwizzle
+        swizzle = (
+            modes.CU_TENSOR_MAP_SWIZZLE_128B if box[-1] == 128 else modes.CU_TENSOR_MAP_SWIZZLE_NONE
+        )
         with context_of(tensor.device):
             encoded = call(
                 "cuTensorMapEncodeTiled",
@@ -32,7 +36,7 @@ class TensorMap(ctypes.Structure):
                 [cu.cuuint32_t(it) for it in reversed(box)],
                 [cu.cuuint32_t(1)] * tensor.dim(),
                 cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-                cu.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+                swizzle,
                 cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
                 cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )

@@ -1,7 +1,15 @@
-"""A whole MoE layer in one kernel, for Hopper and block-FP8 weights."""
+"""A whole MoE layer in one kernel, for Hopper."""
 
-from ._abi import ONE_LAUNCH
 from ._layout import LAYOUT_VERSION, LayerLayout
 from ._rounds import LayerKernel, LayerRounds, obstacle
+from ._variants import Variant, kernel_libraries
 
-__all__ = ["LAYOUT_VERSION", "ONE_LAUNCH", "LayerKernel", "LayerLayout", "LayerRounds", "obstacle"]
+__all__ = [
+    "LAYOUT_VERSION",
+    "LayerKernel",
+    "LayerLayout",
+    "LayerRounds",
+    "Variant",
+    "kernel_libraries",
+    "obstacle",
+]

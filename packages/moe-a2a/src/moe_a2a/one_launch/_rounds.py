@@ -8,38 +8,43 @@ import torch
 from torch import Tensor
 
 from mnnvl_memory.faults import FaultMonitor
-from mnnvl_memory.formats import BLOCK_FP8_SIZE
 from mnnvl_memory.kernels import LoadedKernels, TensorMap
 from mnnvl_memory.votes import bounded
 
-from ..experts import Experts, Routes
+from ..experts import Experts, Routes, SharedExpert
 from ..experts._kernels import Picks
 from ..one_sided._abi import Peers
 from . import _abi
-from ._layout import LayerLayout
+from ._layout import LayerLayout, RowLines
+from ._variants import Variant
 
+_SIZE_UNIT = 64
 _GROUP_ROWS = 8
-_BOX = (BLOCK_FP8_SIZE // _GROUP_ROWS, _GROUP_ROWS, BLOCK_FP8_SIZE)
+_BOX_ROWS = 128
 # From so many values on, the rows take a link long enough to hide some behind the first experts.
 _SPLIT_VALUES = 1 << 19
 _BLOCKS_PER_LATE_SENDER = 4
 _MUST_MATCH = "the order of the layers' calls, and their `runtime_max_tokens_per_rank`,"
 
 
-def obstacle(layout: LayerLayout, experts: Experts) -> str:
-    """Why the kernel cannot run these experts; empty if it can."""
-    spec, w13, w2 = experts.spec, experts.tensors["w13"], experts.tensors["w2"]
-    if not w13.is_cuda or torch.cuda.get_device_capability(w13.device) != (9, 0):
+def obstacle(layout: LayerLayout, experts: Experts, shared: SharedExpert | None = None) -> str:
+    """Why the kernel cannot run these experts; empty if it can, once their `Variant` is built."""
+    device = experts.device
+    if device.type != "cuda" or torch.cuda.get_device_capability(device) != (9, 0):
         return "it needs a Hopper GPU"
-    if spec.format.name != "block_fp8":
-        return "it needs block-FP8 weights"
-    if spec.has_w13_bias or spec.has_w2_bias or spec.activation.kind != "swiglu":
-        return "it needs SwiGLU without a bias"
-    if w13.data_ptr() % 16 or w2.data_ptr() % 16:
-        return "it needs weights that are aligned to 16 bytes"
-    if experts.spec.gate_run not in (None, _GROUP_ROWS):
-        return f"it needs gate and up rows apart, or in runs of {_GROUP_ROWS}"
-    return layout.excess and f"it takes {layout.excess}"
+    for it in (experts, shared) if shared else (experts,):
+        if it.spec.hidden % _SIZE_UNIT or it.spec.intermediate % _SIZE_UNIT:
+            return f"it needs hidden and intermediate sizes that divide by {_SIZE_UNIT}"
+        if _SIZE_UNIT % (it.spec.gate_run or 1):
+            return f"it needs gate and up rows apart, or in runs that divide {_SIZE_UNIT}"
+        if any(
+            tensor.data_ptr() % 16
+            for name, tensor in it.tensors.items()
+            if tensor.dim() == 3 and (name in ("w13", "w2") or tensor.dtype != torch.float32)
+        ):
+            return "it needs weights and their scales aligned to 16 bytes"
+    excess = layout.excess(Variant.of(experts.spec, shared.spec if shared else None).max_starts)
+    return excess and f"it takes {excess}"
 
 
 class LayerRounds:
@@ -56,9 +61,6 @@ class LayerRounds:
             must_match=_MUST_MATCH,
             rank=rank,
             name="one-launch layer",
-        )
-        self.kernels = LoadedKernels(
-            _abi.ONE_LAUNCH, workspace.device, max_shared_bytes=_abi.SHARED_BYTES
         )
         self.active_ranks: Sequence[int] = ()
 
@@ -80,19 +82,21 @@ class LayerRounds:
 
 
 class LayerKernel:
-    """The kernel on `blocks` SMs, which must all be free for it. It reads `experts` in place."""
+    """The kernel on `blocks` SMs, which must all be free for it. It reads the weights in place."""
 
     def __init__(
-        self, rounds: LayerRounds, experts: Experts, routes: Routes | None, blocks: int, pdl: bool
+        self,
+        rounds: LayerRounds,
+        experts: Experts,
+        routes: Routes | None,
+        blocks: int,
+        pdl: bool,
+        shared: SharedExpert | None = None,
     ) -> None:
         layout, workspace = rounds.layout, rounds.workspace
-        w13, w2, w13_scale, w2_scale = (
-            experts.tensors[it] for it in ("w13", "w2", "w13_scale", "w2_scale")
-        )
         self._routes, self._layout = routes, layout
         self._late_senders = blocks // _BLOCKS_PER_LATE_SENDER * (layout.most_local > 1)
         self._args = args = _abi.Args(
-            weight_scales=(w13_scale.data_ptr(), w2_scale.data_ptr()),
             memory=workspace[rounds.rank].data_ptr(),
             peers=Peers(workspace.data_ptr(), workspace.stride(0)),
             watchdog=rounds.monitor.watchdog,
@@ -102,18 +106,24 @@ class LayerKernel:
             shape=layout.shape,
             activation=experts.spec.activation.mirror(),
             rank=rounds.rank,
-            interleaved=experts.spec.gate_run is not None,
         )
-        if len(w13):
-            groups = w13.view(-1, _GROUP_ROWS * (1 + args.interleaved), layout.hidden)
-            args.weights[0] = TensorMap.of_bytes(groups, _BOX)
-            args.weights[1] = TensorMap.of_bytes(w2.view(-1, _GROUP_ROWS, w2.shape[2]), _BOX)
-        self._launch = rounds.kernels.bind(
-            "layer", args, blocks, _abi.THREADS, _abi.SHARED_BYTES, pdl
-        )
+        self._describe(0, experts, "rows", "inner")
+        if shared:
+            self._describe(1, shared, "shared_rows", "shared_inner")
+        library = Variant.of(experts.spec, shared.spec if shared else None).library()
+        kernels = LoadedKernels(library, workspace.device, max_shared_bytes=_abi.SHARED_BYTES)
+        self._launch = kernels.bind("layer", args, blocks, _abi.THREADS, _abi.SHARED_BYTES, pdl)
 
-    def __call__(self, x: Tensor, ids: Tensor, weights: Tensor, output: Tensor, label: int) -> None:
-        """One round. All are contiguous, the rows aligned to 16 bytes, and `weights` FP32.
+    def __call__(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        output: Tensor,
+        label: int,
+        shared_weights: Tensor | None = None,
+    ) -> None:
+        """One round. All are contiguous, the rows aligned to 16 bytes, and all weights FP32.
 
         `label` has 32 bits. If the ranks' labels differ, the round fails on all of them.
         """
@@ -125,5 +135,32 @@ class LayerKernel:
             args.picks = self._routes.picks(ids)
         args.x, args.output = x.data_ptr(), output.data_ptr()
         args.router_weights = weights.data_ptr()
+        args.shared_weights = None if shared_weights is None else shared_weights.data_ptr()
         args.late_senders = self._late_senders if x.numel() >= _SPLIT_VALUES else 0
         self._launch()
+
+    def _describe(self, index: int, experts: Experts | SharedExpert, rows: str, inner: str) -> None:
+        spec, bank = experts.spec, self._args.banks[index]
+        bank.rows, bank.inner = self._layout.offsets[rows], self._layout.offsets[inner]
+        bank.row_lines, bank.inner_lines = RowLines.of(spec)
+        bank.intermediate, bank.run = spec.intermediate, spec.gate_run or 0
+        if not len(experts.tensors["w13"]):
+            return
+        for gemm, it in enumerate(spec.matrices(experts.tensors)):
+            scales, factors = it.scale, it.global_scale
+            if spec.format.group == 1:
+                scales, factors = None, scales
+            bank.scales[gemm], bank.factors[gemm], bank.biases[gemm] = (
+                None if tensor is None else tensor.data_ptr()
+                for tensor in (scales, factors, it.bias)
+            )
+            self._args.weights[index][gemm] = _map_of(it.values, None if gemm else spec.gate_run)
+
+
+def _map_of(weights: Tensor, run: int | None) -> TensorMap:
+    """For the boxes of `csrc/loaders.cuh`. A step is a line, or half a line of 4-bit weights."""
+    step = _abi.LINE_BYTES // (2 if weights.dtype == torch.uint8 else 1)
+    data = weights.view(torch.uint8)
+    groups = data.view(-1, 2 * run if run else _GROUP_ROWS, data.shape[2])
+    taken = run or _GROUP_ROWS
+    return TensorMap.of_bytes(groups, (_BOX_ROWS // taken, taken, step))

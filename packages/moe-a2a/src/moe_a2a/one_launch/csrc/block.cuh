@@ -1,6 +1,8 @@
 // A block's warps, and the shared memory through which they pass tiles and their operands.
 #pragma once
 
+#include <algorithm>
+
 #include "args.cuh"
 
 namespace moe_a2a::one_launch {
@@ -12,9 +14,11 @@ constexpr int kMathThreads = kMathWarps * kWarpSize;
 constexpr int kSchedulerWarp = kMathWarps;
 constexpr int kWeightWarp = kMathWarps + 1;
 constexpr int kRowThreads = 2 * kWarpSize;
+// One thread starts the copies of the weights. Their scales take the whole warp.
+constexpr int kWeightThreads =
+    OfRouted::Weights::kScaleBytes + OfShared::Weights::kScaleBytes > 0 ? kWarpSize : 1;
 constexpr int kMathBarrier = 1;
 
-constexpr int kStages = 4;
 constexpr int kPostedTiles = 4;
 constexpr int kStagedRows = 32;
 constexpr int kStagedVectors = 33;  // One more than a row has, against bank conflicts.
@@ -28,28 +32,71 @@ struct Tile {
   int column;
   int rows;
   bool has_sole_use;  // No other tile reads these weights.
+  bool of_shared_expert;
   // For each row: the line of this rank's memory where its input begins, and where its result goes.
   uint32_t lines[kTileRows];
   uint32_t homes[kTileRows];
+
+  __device__ __forceinline__ bool is_shared() const { return kHasSharedExpert && of_shared_expert; }
+  __device__ __forceinline__ const Bank& bank(const Args& args) const {
+    return args.banks[is_shared()];
+  }
+
+  __device__ __forceinline__ int run(const Args& args) const {
+    return gemm == kFirst ? bank(args).run : 0;
+  }
+
+  // Where a box's row lies in the expert's matrix. A last box may reach beyond that.
+  __device__ __forceinline__ int weight_row(const Args& args, int box, int row_in_box) const {
+    if (!kIsGated || gemm != kFirst) return (2 * column + box) * kBlock + row_in_box;
+    const int row = column * kBlock + row_in_box, run = bank(args).run;
+    return row + (run == 0 ? box * bank(args).intermediate : (row & -run) + box * run);
+  }
 };
 
-// One step of a tile, as the tensor cores read it.
+// One step of a tile. Lines of 128 bytes are swizzled, as the tensor cores read them.
+template <class P>
 struct Operands {
-  uint4 weights[4][kBlock / 2][kLineVectors];  // Gate and up have two quarters each.
-  uint4 rows[kTileRows][kLineVectors];
+  uint4 weights[4][kBlock / 2][P::kWeightBytes / sizeof(uint4)];  // A box has two quarters.
+  uint4 rows[P::kRowLines][kTileRows][kLineVectors];
 };
 
+template <class P>
 struct alignas(16) Scales {
-  float rows[kTileRows];
-  float weights[4];
+  float rows[P::kIsFp8 ? kTileRows : 0];
+  float blocks[P::Weights::kHasBlockScales ? 4 : 0];  // One for each quarter.
+  // For each weight row, the aligned words that hold its scales. FP8 rows have whole blocks, so
+  // there a step's scales fill one word.
+  std::conditional_t<P::kIsFp8, uint32_t, uint2>
+      groups[P::Weights::kScaleBytes > 0 ? 2 * kBlock : 0];
 };
+
+template <class P>
+__device__ __forceinline__ uint32_t steps_of(uint32_t depth) {
+  return ceil_div<uint32_t>(depth, P::kDepth);
+}
+
+// Room for a step of either product.
+template <template <class> class Part>
+union ForBoth {
+  Part<OfRouted> routed;
+  Part<OfShared> shared;
+
+  template <class P>
+  __device__ __forceinline__ Part<P>& of() {
+    return *reinterpret_cast<Part<P>*>(this);
+  }
+};
+
+constexpr int kMostStages = 5;  // A sixth would leave no room for its scales.
+constexpr int kStages = std::min<int>((192 << 10) / sizeof(ForBoth<Operands>), kMostStages);
 
 struct alignas(1024) Shared {
   union {
-    Operands operands[kStages];
+    ForBoth<Operands> operands[kStages];
     uint32_t slot_counts[kMaxStarts];  // While the picks are sorted.
   };
-  Scales scales[kStages];
+  ForBoth<Scales> scales[kStages];
   uint4 staged[kStagedRows][kStagedVectors];
   Tile tiles[kPostedTiles];
   alignas(16) uint32_t starts[kMaxStarts];
@@ -80,8 +127,13 @@ __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
 
 __device__ __forceinline__ void sync_math_warps() { ptx::barrier_sync<kMathBarrier>(kMathThreads); }
 
-__device__ __forceinline__ uint32_t inner_line(const Args& args, uint32_t unit, uint32_t row) {
-  return args.regions.inner / kLineBytes + (unit * kTileRows + row) * args.shape.inner_lines;
+__device__ __forceinline__ uint32_t inner_line(const Bank& bank, uint32_t unit, uint32_t row) {
+  return bank.inner / kLineBytes + (unit * kTileRows + row) * bank.inner_lines;
+}
+
+// The row of the results that the shared expert writes for a token.
+__device__ __forceinline__ int shared_result(const Shape& shape, int token) {
+  return shape.capacity * shape.most_picks + token;
 }
 
 // Counts the uses of a ring of places, each with barriers of its own.
@@ -89,6 +141,7 @@ template <int kPlaces>
 struct Turn {
   uint32_t count = 0;
 
+  __device__ __forceinline__ Turn after(int uses) const { return {count + uses}; }
   __device__ __forceinline__ uint32_t place() const { return count % kPlaces; }
   __device__ __forceinline__ uint32_t parity() const { return count / kPlaces % 2; }
   __device__ __forceinline__ void await(uint64_t (&barriers)[kPlaces]) const {
@@ -106,8 +159,9 @@ struct Turn {
 };
 
 __device__ __forceinline__ void init_barriers() {
+  constexpr int kFillers = 1 + kRowThreads + (kWeightThreads > 1 ? kWeightThreads : 0);
   Shared& block = shared();
-  for (uint64_t& barrier : block.filled) ptx::mbarrier_init(&barrier, 1 + kRowThreads);
+  for (uint64_t& barrier : block.filled) ptx::mbarrier_init(&barrier, kFillers);
   for (uint64_t& barrier : block.drained) ptx::mbarrier_init(&barrier, kMathWarps);
   for (uint64_t& barrier : block.posted) ptx::mbarrier_init(&barrier, 1);
   for (uint64_t& barrier : block.ready) ptx::mbarrier_init(&barrier, 1);

@@ -39,7 +39,12 @@ __device__ __forceinline__ void announce(const Args& args, Phase first, Phase la
 __device__ __forceinline__ Watchdog patient_watchdog(const Args& args) {
   Watchdog watchdog = args.watchdog;
   watchdog.timeout_ns += watchdog.timeout_ns / 4;
+  watchdog.warn_ns = watchdog.timeout_ns;
   return watchdog;
+}
+
+__device__ __forceinline__ bool is_of_round(uint64_t flag, uint64_t round) {
+  return static_cast<uint32_t>(flag) == static_cast<uint32_t>(round);
 }
 
 // False if a rank is missing or has another label, or if the workspace has failed.
@@ -54,7 +59,7 @@ __device__ __forceinline__ bool await_all_ranks(const Args& args, Phase phase) {
     const Watchdog watchdog = peer == args.rank ? patient_watchdog(args) : args.watchdog;
     arrived &= watchdog.wait({peer, phase, round}, [&] {
       flag = ptx::ld_flag_relaxed_sys(&args.control().flags[phase][peer]);
-      return static_cast<uint32_t>(flag) == static_cast<uint32_t>(round);
+      return is_of_round(flag, round);
     });
     if (flag >> 32 != args.label) stranger = peer;
   }
@@ -66,6 +71,17 @@ __device__ __forceinline__ bool await_all_ranks(const Args& args, Phase phase) {
   if (stranger >= 0) args.watchdog.trip(Fault::kMismatch, {stranger, phase, round});
   __syncwarp();
   return false;
+}
+
+// For what this rank's own blocks stored before its routes flag.
+__device__ __forceinline__ bool await_own_routes(const Args& args) {
+  const uint64_t round = shared().round;
+  const bool arrived = patient_watchdog(args).wait({args.rank, kRoutes, round}, [&] {
+    return is_of_round(ptx::ld_flag_relaxed_sys(&args.control().flags[kRoutes][args.rank]), round);
+  });
+  ptx::fence_acquire_sys();
+  __syncwarp();
+  return __all_sync(kWholeWarp, arrived);
 }
 
 }  // namespace moe_a2a::one_launch

@@ -1,6 +1,6 @@
 // A whole MoE layer in one launch: one resident block an SM, and three flags to each peer.
 //
-//   routes   One block sorts this rank's picks into a list for each rank. The others quantise the
+//   routes   One block sorts this rank's picks into a list for each rank. The others encode the
 //            tokens that each rank's first experts need, and store them there.
 //   rows     A few blocks send the remaining tokens, while the others already multiply.
 //   results  Every finished tile of the second GEMM goes to the ranks whose tokens it holds. Once
@@ -12,14 +12,17 @@
 // recovery, which gives them new memory.
 //
 // Layers share a workspace, so flags carry a label. If two ranks' labels differ, every rank finds
-// one unlike its own among the routes flags, before it computes anything.
+// one unlike its own among the routes flags, before it reads a peer's rows.
 //
 // That, or a wait that times out, ends the block's tiles. The rank then announces nothing more, and
 // gives NaN.
 #include <mnnvl/registry.cuh>
 
+#include "adjustments.cuh"
 #include "epilogues.cuh"
 #include "loaders.cuh"
+#include "multipliers/bf16.cuh"
+#include "multipliers/fp8.cuh"
 #include "schedule.cuh"
 #include "sum.cuh"
 
@@ -32,8 +35,9 @@ constexpr int kMathRegisters = 224, kOtherRegisters = 56;
 __device__ __forceinline__ bool open_round(const Args& args) {
   Shared& block = shared();
   if (threadIdx.x == 0) init_barriers();
-  if (warp() == kWeightWarp && lane() < kGemms && args.shape.experts_of(args.rank) > 0) {
-    ptx::prefetch_tensor_map(&args.weights[lane()]);
+  if (warp() == kWeightWarp && lane() < kGemms) {
+    if (args.shape.experts_of(args.rank) > 0) ptx::prefetch_tensor_map(&args.weights[0][lane()]);
+    if (kHasSharedExpert) ptx::prefetch_tensor_map(&args.weights[1][lane()]);
   }
   ptx::wait_for_prior_grids();
   const Control& control = args.control();
@@ -49,7 +53,8 @@ __device__ __forceinline__ void dispatch(const Args& args) {
   for (Phase phase = kRoutes; phase != kResults; phase = static_cast<Phase>(phase + 1)) {
     const int senders = phase == kRoutes ? max(gridDim.x - 1, 1) : args.late_senders;
     if (blockIdx.x < senders) {
-      send_rows(args, phase, senders);
+      send_rows<false>(args, phase, senders);
+      if (kHasSharedExpert && phase == kRoutes) send_rows<true>(args, phase, senders);
     } else if (phase == kRows) {
       return;
     }
@@ -58,6 +63,29 @@ __device__ __forceinline__ void dispatch(const Args& args) {
       announce(args, phase, args.late_senders == 0 ? kRows : phase);
     }
   }
+}
+
+template <class P>
+__device__ __forceinline__ void compute_tile(const Args& args, const Tile& tile, Gemm gemm,
+                                             int depth, float gain, Turn<kStages>& stage) {
+  using Multiplier = std::conditional_t<P::kIsFp8, Fp8Multiplier<P>, Bf16Multiplier<P>>;
+  const int rows = uniform(tile.rows);
+  Sums sums = {};
+  if constexpr (P::kNarrowRows < kTileRows) {
+    if (rows > P::kNarrowRows) {
+      Multiplier::wide(sums, depth, stage);
+      adjust_wide<P>(args, tile, sums);
+      return gemm == kFirst ? activate<P, true>(args, tile, sums, gain)
+                            : send_wide({args, tile}, sums);
+    }
+  }
+  const Quarters quarters(gemm, tile.run(args));
+  const NarrowAdjustments<P> adjustments(args, tile, quarters);
+  with_least_width<P::kNarrowRows>(rows, [&](auto width) {
+    Multiplier::template narrow<decltype(width)::value>(sums, quarters, depth, stage);
+  });
+  adjustments.apply(sums);
+  gemm == kFirst ? activate<P, false>(args, tile, sums, gain) : send_narrow<P>({args, tile}, sums);
 }
 
 __device__ __forceinline__ void compute_tiles(const Args& args) {
@@ -69,17 +97,11 @@ __device__ __forceinline__ void compute_tiles(const Args& args) {
     const Tile& tile = block.tiles[turn.place()];
     const Gemm gemm = static_cast<Gemm>(uniform(tile.gemm));
     if (gemm == kGemms) return;
-    const int rows = uniform(tile.rows), steps = args.shape.depth(gemm) / kBlock;
-    Sums sums = {};
-    if (rows > kNarrowRows) {
-      multiply_wide(sums, steps, stage);
-      gemm == kFirst ? activate_wide(args, {args, tile}, sums, gain)
-                     : send_wide({args, tile}, sums);
-    } else {
-      multiply_narrow(sums, gemm, rows, steps, stage);
-      gemm == kFirst ? activate_narrow(args, {args, tile}, sums, gain)
-                     : send_narrow({args, tile}, sums);
-    }
+    const bool is_shared = kHasSharedExpert && uniform(tile.is_shared());
+    const int depth = args.depth(args.banks[is_shared], gemm);
+    with_product(is_shared, [&](auto product) {
+      compute_tile<decltype(product)>(args, tile, gemm, depth, gain, stage);
+    });
     turn.signal(block.finished);
   }
 }
@@ -88,8 +110,8 @@ __device__ __forceinline__ void compute_tiles(const Args& args) {
 __device__ __forceinline__ void close_round(const Args& args) {
   if (!is_last_to_finish(args, kResults, gridDim.x)) return;
   announce(args, kResults, kResults);
-  for (int unit = lane(); unit < units_of_rank(args); unit += kWarpSize) {
-    *progress_of(args, unit) = 0;
+  for (int unit = lane(); unit < shared_units(args) + routed_units(args); unit += kWarpSize) {
+    args.local<uint32_t>(args.regions.progress)[unit] = 0;
   }
   if (lane() == 0) args.control().tickets = 0, args.control().finished_rounds = shared().round;
 }
@@ -119,7 +141,7 @@ __global__ void __launch_bounds__(kThreads, 1) layer(const __grid_constant__ Arg
       Scheduler(args).run();
     } else if (warp() != kWeightWarp) {
       load_rows(args);
-    } else if (lane() == 0) {
+    } else if (lane() < kWeightThreads) {
       load_weights(args);
     }
   }

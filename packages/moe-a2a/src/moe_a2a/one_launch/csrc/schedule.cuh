@@ -3,6 +3,9 @@
 // All blocks draw tickets from one counter. The tiles of the second GEMM follow those of the first
 // at a distance, so results leave while other experts still run. A tile waits only for peers and
 // for lower tickets, and a block takes its tickets in order, so the lowest can always go on.
+//
+// The shared expert needs no peer. Its first GEMM has the lowest tickets, and so fills the wait for
+// the routes. Its second has the highest, and runs while the last results travel.
 #pragma once
 
 #include "flags.cuh"
@@ -17,9 +20,11 @@ struct Numbered {
   uint32_t index;
 };
 
-__device__ __forceinline__ Numbered tile_of_ticket(const Shape& shape, uint32_t units,
+// Among the routed experts' tiles. Beyond them, the index says how far.
+__device__ __forceinline__ Numbered tile_of_ticket(const Args& args, uint32_t units,
                                                    uint32_t ticket) {
-  const uint32_t across_first = shape.column_tiles(kFirst), across = shape.column_tiles(kSecond);
+  const uint32_t across_first = args.column_tiles(args.banks[0], kFirst);
+  const uint32_t across = args.column_tiles(args.banks[0], kSecond);
   // Units that share weights may straddle two turns, and every block may hold two tiles.
   const uint32_t lead = 2 * (kTurnUnits * across_first + gridDim.x);
   uint32_t firsts_before = ticket;
@@ -32,15 +37,22 @@ __device__ __forceinline__ Numbered tile_of_ticket(const Shape& shape, uint32_t 
   }
   if (is_turn_of_first && firsts_before < units * across_first) return {kFirst, firsts_before};
   const uint32_t index = ticket - min(firsts_before, units * across_first);
-  return {index < units * across ? kSecond : kGemms, index};
+  if (index < units * across) return {kSecond, index};
+  return {kGemms, index - units * across};
 }
 
-__device__ __forceinline__ uint32_t units_of_rank(const Args& args) {
+__device__ __forceinline__ uint32_t routed_units(const Args& args) {
   return shared().first_units[args.shape.experts_of(args.rank)];
 }
 
-__device__ __forceinline__ uint32_t* progress_of(const Args& args, int unit) {
-  return args.local<uint32_t>(args.regions.progress) + unit;
+__device__ __forceinline__ uint32_t shared_units(const Args& args) {
+  return kHasSharedExpert ? ceil_div<uint32_t>(args.picks.tokens, kTileRows) : 0;
+}
+
+// The shared expert's counters come first.
+__device__ __forceinline__ uint32_t* progress_of(const Args& args, const Tile& tile) {
+  return args.local<uint32_t>(args.regions.progress) + tile.unit +
+         (tile.is_shared() ? 0 : shared_units(args));
 }
 
 // A whole warp runs this. Lane 0 alone follows the block's other warps.
@@ -50,22 +62,34 @@ class Scheduler {
 
   __device__ __forceinline__ void run() {
     uint32_t ticket = draw();
-    is_sound_ = await_all_ranks(args_, kRoutes);
-    count_units();
-    while (post(__shfl_sync(kWholeWarp, ticket, 0))) {
-      const uint32_t parity = posted_.count++ % 2;
-      retire_until([&] {
-        return posted_.count - retired_.count < kPostedTiles &&
-               ptx::mbarrier_test(&shared().wants_tile, parity);
-      });
-      ticket = draw();
+    if constexpr (kHasSharedExpert) {
+      for (; is_sound_ && uniform(ticket) < shared_tiles(kFirst); ticket = draw_next()) {
+        post({kFirst, static_cast<uint32_t>(uniform(ticket))}, true);
+      }
     }
+    is_sound_ &= await_all_ranks(args_, kRoutes);
+    count_units();
+    while (post_ticket(uniform(ticket) - shared_tiles(kFirst))) ticket = draw_next();
     retire_until([&] { return retired_.count == posted_.count; });
   }
 
  private:
   __device__ __forceinline__ uint32_t draw() const {
     return lane() == 0 ? atomicAdd(&args_.control().tickets, 1) : 0;
+  }
+
+  // Once the tile that was just posted is nearly loaded.
+  __device__ __forceinline__ uint32_t draw_next() {
+    const uint32_t parity = posted_.count++ % 2;
+    retire_until([&] {
+      return posted_.count - retired_.count < kPostedTiles &&
+             ptx::mbarrier_test(&shared().wants_tile, parity);
+    });
+    return draw();
+  }
+
+  __device__ __forceinline__ uint32_t shared_tiles(Gemm gemm) const {
+    return shared_units(args_) * args_.column_tiles(args_.banks[1], gemm);
   }
 
   __device__ __forceinline__ void count_units() const {
@@ -97,34 +121,46 @@ class Scheduler {
   }
 
   // False if this ticket ends the block's work.
-  __device__ __forceinline__ bool post(uint32_t ticket) {
+  __device__ __forceinline__ bool post_ticket(uint32_t ticket) {
+    const Numbered tile = tile_of_ticket(args_, is_sound_ ? routed_units(args_) : 0, ticket);
+    const bool is_shared = is_sound_ && tile.gemm == kGemms && tile.index < shared_tiles(kSecond);
+    post({is_shared ? kSecond : tile.gemm, tile.index}, is_shared);
+    return is_shared || tile.gemm != kGemms;
+  }
+
+  __device__ __forceinline__ void post(Numbered numbered, bool is_shared) {
     Tile& tile = shared().tiles[posted_.place()];
-    const auto [gemm, index] = tile_of_ticket(shape_, is_sound_ ? units_of_rank(args_) : 0, ticket);
+    const auto [gemm, index] = numbered;
     if (lane() == 0) tile.gemm = gemm;
-    const uint32_t first_row = gemm == kGemms ? 0 : place(tile, gemm, index);
+    if (kHasSharedExpert && lane() == 0) tile.of_shared_expert = is_shared;
+    const uint32_t first_row = gemm == kGemms ? 0 : place(tile, gemm, index, is_shared);
     posted_.signal(shared().posted);
     if (gemm != kGemms) {
-      list_rows(tile, first_row);
+      is_shared ? list_own_tokens(tile, first_row) : list_rows(tile, first_row);
       await_rows(tile);
     }
     // After a failure too: the tile then reads stale rows, and its results are never announced.
     posted_.signal(shared().ready);
-    return gemm != kGemms;
   }
 
   // Units vary fastest, so blocks that run together read the same weights. Returns how many of the
   // expert's rows come before the tile's.
-  __device__ __forceinline__ uint32_t place(Tile& tile, Gemm gemm, uint32_t index) const {
+  __device__ __forceinline__ uint32_t place(Tile& tile, Gemm gemm, uint32_t index,
+                                            bool is_shared) const {
     const Shared& block = shared();
-    const uint32_t across = shape_.column_tiles(gemm), experts = shape_.experts_of(args_.rank);
-    uint32_t earlier = 0;
+    const uint32_t across = args_.column_tiles(args_.banks[is_shared], gemm);
+    uint32_t expert = 0, first_unit = 0, rows = args_.picks.tokens, units = shared_units(args_);
+    if (!is_shared) {
+      const uint32_t experts = shape_.experts_of(args_.rank);
+      uint32_t earlier = 0;
 #pragma unroll 1
-    for (uint32_t other = lane(); other < experts; other += kWarpSize) {
-      earlier += block.first_units[other + 1] * across <= index;
+      for (uint32_t other = lane(); other < experts; other += kWarpSize) {
+        earlier += block.first_units[other + 1] * across <= index;
+      }
+      expert = __reduce_add_sync(kWholeWarp, earlier);
+      first_unit = block.first_units[expert], rows = block.expert_rows[expert];
+      units = block.first_units[expert + 1] - first_unit;
     }
-    const uint32_t expert = __reduce_add_sync(kWholeWarp, earlier);
-    const uint32_t first_unit = block.first_units[expert], rows = block.expert_rows[expert];
-    const uint32_t units = block.first_units[expert + 1] - first_unit;
     index -= first_unit * across;
     const uint32_t units_before = index / (kTurnUnits * across) * kTurnUnits;
     const uint32_t sharing = min(kTurnUnits, units - units_before);
@@ -137,6 +173,23 @@ class Scheduler {
       tile.has_sole_use = units == 1;
     }
     return first_row;
+  }
+
+  // `token` counts in the bank's region of rows.
+  __device__ __forceinline__ static void set_row(Tile& tile, const Bank& bank, uint32_t index,
+                                                 uint32_t token, uint32_t home) {
+    const uint32_t received = bank.rows / kLineBytes + token * bank.row_lines;
+    tile.lines[index] = tile.gemm == kFirst ? received : inner_line(bank, tile.unit, index);
+    tile.homes[index] = home;
+  }
+
+  __device__ __forceinline__ void list_own_tokens(Tile& tile, uint32_t first_row) const {
+#pragma unroll 1
+    for (uint32_t index = lane(); index < kTileRows; index += kWarpSize) {
+      const uint32_t token = first_row + index;
+      set_row(tile, args_.banks[1], index, token,
+              args_.rank << kOwnerShift | shared_result(shape_, token));
+    }
   }
 
   // An expert's rows are its parts of the sources' lists, one after another.
@@ -166,9 +219,7 @@ class Scheduler {
     for (int i = 0; i < kRowsPerLane; ++i) {
       const uint32_t index = i * kWarpSize + lane(), source = found[i] >> kOwnerShift;
       const uint32_t token = source * shape_.capacity + picks[i] / shape_.most_picks;
-      const uint32_t received = args_.regions.rows / kLineBytes + token * shape_.row_lines;
-      tile.lines[index] = tile.gemm == kFirst ? received : inner_line(args_, tile.unit, index);
-      tile.homes[index] = source << kOwnerShift | picks[i];
+      set_row(tile, args_.banks[0], index, token, source << kOwnerShift | picks[i]);
     }
   }
 
@@ -179,10 +230,13 @@ class Scheduler {
         // The tiles awaited may be this block's own.
         arrived = patient_watchdog(args_).wait({args_.rank, kRows, shared().round}, [&] {
           retire();
-          return ptx::ld_acquire_gpu(progress_of(args_, tile.unit)) == shape_.column_tiles(kFirst);
+          return ptx::ld_acquire_gpu(progress_of(args_, tile)) ==
+                 args_.column_tiles(tile.bank(args_), kFirst);
         });
       }
       is_sound_ = __all_sync(kWholeWarp, arrived);
+    } else if (tile.is_shared()) {
+      is_sound_ = await_own_routes(args_);
     } else if (tile.expert >= shape_.early_experts && !has_all_rows_) {
       is_sound_ = has_all_rows_ = await_all_ranks(args_, kRows);
     }
@@ -193,7 +247,7 @@ class Scheduler {
     if (retired_.count == posted_.count) return;
     if (!ptx::mbarrier_test(&shared().finished[retired_.place()], retired_.parity())) return;
     const Tile& tile = shared().tiles[retired_.place()];
-    if (tile.gemm == kFirst) ptx::add_release_gpu(progress_of(args_, tile.unit), 1);
+    if (tile.gemm == kFirst) ptx::add_release_gpu(progress_of(args_, tile), 1);
     ++retired_.count;
   }
 

@@ -1,4 +1,4 @@
-// What a rank sends: to each rank a list of its picks there, and each token once, quantised.
+// What a rank sends: to each rank a list of its picks there, and each token once.
 #pragma once
 
 #include "block.cuh"
@@ -90,61 +90,65 @@ __device__ __forceinline__ uint32_t lanes_that_send(const Args& args, Route rout
   return __ballot_sync(kWholeWarp, route.rank >= 0 && is_due && lane() == __ffs(to_same_rank) - 1);
 }
 
-// Sixteen BF16 values, of which eight neighbouring lanes make a block.
-__device__ __forceinline__ formats::Quantized<uint4, float> quantize(const uint4 (&vectors)[2]) {
-  float halves[2][8];
-  formats::unpack<__nv_bfloat16>(vectors[0], halves[0]);
-  formats::unpack<__nv_bfloat16>(vectors[1], halves[1]);
-  return formats::quantize_block_fp8(reinterpret_cast<const float (&)[16]>(halves));
-}
-
-// The first `blocks` call this. A warp takes 2048 values of a token at a time.
+// The first `blocks` call this. A warp takes 2048 values of a token at a time. The shared expert's
+// rows stay on this rank.
+template <bool kIsShared>
 __device__ __forceinline__ void send_rows(const Args& args, Phase phase, int blocks) {
-  constexpr int kLaneValues = 16, kParts = 4, kLanesPerScale = kBlock / kLaneValues;
-  constexpr int kPartValues = kLaneValues * kWarpSize, kPieceValues = kParts * kPartValues;
+  using P = std::conditional_t<kIsShared, OfShared, OfRouted>;
+  using Rows = typename P::Rows;
+  constexpr int kParts = 4, kPartValues = kWarpSize / kBlockLanes * kBlock;
+  constexpr int kPieceValues = kParts * kPartValues;
   const Shape& shape = args.shape;
+  const Bank& bank = args.banks[kIsShared];
   const uint32_t pieces = ceil_div(shape.hidden, kPieceValues), tasks = args.picks.tokens * pieces;
 #pragma unroll 1
   for (uint32_t task = warp() * blocks + blockIdx.x; task < tasks; task += kWarps * blocks) {
     const int token = task / pieces, first = task % pieces * kPieceValues;
-    const auto column = [&](int part) { return first + part * kPartValues + lane() * kLaneValues; };
+    const auto column = [&](int part) {  // Where this lane's block begins.
+      return first + part * kPartValues + lane() / kBlockLanes * kBlock;
+    };
     const __nv_bfloat16* source = args.x + int64_t{token} * shape.hidden;
-    uint4 loaded[kParts][2];
+    uint4 loaded[kParts][Rows::kOctets];
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      const uint4* vectors =
-          reinterpret_cast<const uint4*>(source + min(column(part), shape.hidden - kLaneValues));
-      loaded[part][0] = ptx::ld_at_once(vectors), loaded[part][1] = ptx::ld_at_once(vectors + 1);
+#pragma unroll
+      for (int i = 0; i < Rows::kOctets; ++i) {
+        const int start = P::kIsFp8 ? min(column(part), shape.hidden - kBlock) + 8 * Rows::octet(i)
+                                    : min(column(part) + 8 * Rows::octet(i), shape.hidden - 8);
+        loaded[part][i] = ptx::ld_at_once(reinterpret_cast<const uint4*>(source + start));
+      }
     }
     if (const uint32_t next = task + kWarps * blocks; next < tasks) {
       const int start =
           min(next % pieces * kPieceValues + lane() * kPieceValues / kWarpSize, shape.hidden - 1);
       ptx::prefetch_line_to_l2(args.x + int64_t{next / pieces} * shape.hidden + start);
     }
-    const Route route = routes_of(args, token);
-    uint32_t senders = lanes_that_send(args, route, phase);
+    const Route route = kIsShared ? Route{args.rank} : routes_of(args, token);
+    uint32_t senders = kIsShared ? 1 : lanes_that_send(args, route, phase);
     if (senders == 0) continue;
 
-    uint4 codes[kParts];
+    Encoded<Rows::kLines> encoded[kParts];
     float scale = 0;  // Lane i ends with that of the piece's block i.
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       if (first + part * kPartValues >= shape.hidden) break;
-      const auto quantized = quantize(loaded[part]);
-      codes[part] = quantized.values;
-      const float of_block = __shfl_sync(kWholeWarp, quantized.scale, lane() * kLanesPerScale);
-      if (lane() * kBlock / kPartValues == part) scale = of_block;
+      encoded[part] = Rows::encode(loaded[part], shape.hidden - column(part));
+      if constexpr (P::kIsFp8) {
+        const float of_block = __shfl_sync(kWholeWarp, encoded[part].scale, lane() * kBlockLanes);
+        if (lane() * kBlock / kPartValues == part) scale = of_block;
+      }
     }
-    const int64_t line = (int64_t{args.rank} * shape.capacity + token) * shape.row_lines;
+    const int64_t line =
+        (int64_t{kIsShared ? 0 : args.rank} * shape.capacity + token) * bank.row_lines;
     for (; senders != 0; senders &= senders - 1) {
       const int peer = __shfl_sync(kWholeWarp, route.rank, __ffs(senders) - 1);
-      char* row = args.peers.at(peer, args.regions.rows + line * kLineBytes);
+      char* row = args.peers.at(peer, bank.rows + line * kLineBytes);
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
         if (column(part) < shape.hidden)
-          *reinterpret_cast<uint4*>(row + column(part)) = codes[part];
+          store_block(row + column(part) * Rows::kLines, encoded[part]);
       }
-      if (lane() * kBlock < min(kPieceValues, shape.hidden - first)) {
+      if (P::kIsFp8 && lane() * kBlock < min(kPieceValues, shape.hidden - first)) {
         reinterpret_cast<float*>(row + shape.hidden)[first / kBlock + lane()] = scale;
       }
     }

@@ -1,4 +1,5 @@
 // A token's output: its picks' rows under the router's weights, in FP32 and in the order of picks.
+// The shared expert's row comes last.
 #pragma once
 
 #include "send.cuh"
@@ -24,8 +25,10 @@ class Summer {
     for (; left_ > 0; --left_, ++piece_) {
       if (piece_ == pieces_) piece_ = 0, ++token_, load_picks();
       float sums[kParts][8] = {};
+      const WeightedRow of_shared = load_shared();
 #pragma unroll 1
       for (int first = 0; first < args_.picks.top_k && is_sound; first += kAtOnce) add(sums, first);
+      if (kHasSharedExpert) add_row(sums, of_shared.vectors, of_shared.weight);
       uint4* output = reinterpret_cast<uint4*>(args_.output) + int64_t{token_} * row_vectors_;
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
@@ -38,6 +41,11 @@ class Summer {
 
  private:
   static constexpr int kParts = 2, kPiece = kParts * kWarpSize, kAtOnce = 8;
+
+  struct WeightedRow {
+    uint4 vectors[kParts];
+    float weight;
+  };
 
   __device__ __forceinline__ int column(int part) const {
     return piece_ * kPiece + part * kWarpSize + lane();
@@ -66,14 +74,32 @@ class Summer {
     }
 #pragma unroll
     for (int i = 0; i < kAtOnce; ++i) {
-      const float weight = __shfl_sync(kWholeWarp, weight_, first + i);
+      add_row(sums, vectors[i], __shfl_sync(kWholeWarp, weight_, first + i));
+    }
+  }
+
+  __device__ __forceinline__ WeightedRow load_shared() const {
+    WeightedRow row = {};
+    if constexpr (kHasSharedExpert) {
+      const uint4* vectors = args_.local<uint4>(args_.regions.results) +
+                             int64_t{shared_result(args_.shape, token_)} * row_vectors_;
 #pragma unroll
       for (int part = 0; part < kParts; ++part) {
-        float values[8];
-        formats::unpack<__nv_bfloat16>(vectors[i][part], values);
-#pragma unroll
-        for (int j = 0; j < 8; ++j) sums[part][j] = fmaf(weight, values[j], sums[part][j]);
+        row.vectors[part] = ptx::ld_evict_first(vectors + min(column(part), row_vectors_ - 1));
       }
+      row.weight = args_.shared_weights == nullptr ? 1.0f : args_.shared_weights[token_];
+    }
+    return row;
+  }
+
+  __device__ __forceinline__ static void add_row(float (&sums)[kParts][8],
+                                                 const uint4 (&vectors)[kParts], float weight) {
+#pragma unroll
+    for (int part = 0; part < kParts; ++part) {
+      float values[8];
+      formats::unpack<__nv_bfloat16>(vectors[part], values);
+#pragma unroll
+      for (int j = 0; j < 8; ++j) sums[part][j] = fmaf(weight, values[j], sums[part][j]);
     }
   }
 
