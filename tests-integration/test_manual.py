@@ -1,4 +1,4 @@
-"""The manual's `python` blocks run. docs/contributing.md has the convention."""
+"""The manual's `python` blocks run, and its links lead somewhere. docs/contributing.md has more."""
 
 import ast
 import re
@@ -84,3 +84,29 @@ def test_the_examples_of_the_last_release_still_run(page, text, namespace):
 def test_a_wrong_example_fails(code, error):
     with pytest.raises(error):
         run_page("page.md", f"```python\nshared = 1\n```\n\n```python\n{code}\n```\n", {})
+
+
+def dead_links(page):
+    def prose(file):
+        return re.sub(r"(?ms)^ *```.*?^ *```$", "", file.read_text())
+
+    def anchors(file):
+        headings = re.findall(r"(?m)^#+ (.*)", prose(file))
+        return {re.sub(r"[^\w -]", "", it.lower()).replace(" ", "-") for it in headings}
+
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            yield link
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    pages = [*map(ROOT.joinpath, manual.pages_today(ROOT)), *ROOT.glob("packages/*/CHANGELOG.md")]
+    assert [f"{page.name}: {link}" for page in pages for link in dead_links(page)] == []
+
+
+def test_a_dead_link_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("# A `b.c`\n[1](#a-bc) [2](page.md#a) [3](gone.md)")
+    assert list(dead_links(page)) == ["page.md#a", "gone.md"]
