@@ -217,7 +217,7 @@ class MoELayer:
         comm = as_comm(comm_backend)
 
         def describe() -> Member:
-            self._owner.workspace  # noqa: B018 (it raises if the layer is destroyed)
+            self._owner.workspace.require_own()
             wishes = active_ranks, load_expert is not None, bool(allow_missing)
             return self._membership.survivor(self._choice.obstacle, *wishes)
 
