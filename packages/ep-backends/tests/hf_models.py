@@ -135,3 +135,15 @@ def assert_same_experts(context, model, whole, tolerance=0.015, top_k=2):
         wanted = copy.deepcopy(reference).float()(rows.float(), ids, weights)
         found = experts(*(it.to(context.device) for it in (rows, ids, weights))).cpu()
         assert (found - wanted).norm() < tolerance * wanted.norm()
+
+
+def blocks_of(model):
+    return [it for it in model.modules() if "experts" in it._modules]
+
+
+def assert_same_blocks(context, model, whole, tolerance=0.02):
+    generator = torch.Generator().manual_seed(context.rank)
+    rows = torch.randn(1, [9, 2][context.rank], whole.config.hidden_size, generator=generator)
+    for block, reference in zip(blocks_of(model), blocks_of(whole), strict=True):
+        found, wanted = block(rows.bfloat16()), copy.deepcopy(reference).float()(rows)
+        assert (found - wanted).norm() < tolerance * wanted.norm()

@@ -96,8 +96,6 @@ def test_misuse_is_named_on_every_rank():
         model, sharded = shard_a_copy(context, whole)
         with pytest.raises(SetupError, match="sharded already"):
             shard_experts(model, backend=NVLinkOneSidedConfig(comm_backend=context.comm))
-        with pytest.raises(RuntimeError, match="no backward pass"):
-            model.train()(prompt(0, 2))
         sharded.destroy()
         with pytest.raises(RuntimeError, match="destroyed"):
             model.eval().generate(prompt(0, 2), max_new_tokens=1)
@@ -105,7 +103,7 @@ def test_misuse_is_named_on_every_rank():
     run_ranks(rank_main, 2, device="cpu")
 
 
-def test_a_meta_model_is_refused_untouched_and_gradients_do_not_vanish():
+def test_a_meta_model_is_refused_untouched():
     whole = random_model("mixtral")
 
     def rank_main(context):
@@ -114,9 +112,6 @@ def test_a_meta_model_is_refused_untouched_and_gradients_do_not_vanish():
         with pytest.raises(SetupError, match="meta device: load its weights first"):
             shard_experts(model, backend=config, device="cpu")
         assert expert_counts(model) == {8}
-        model, _ = shard_a_copy(context, whole)
-        with pytest.raises(RuntimeError, match="for inference"):
-            model(prompt(0, 3)).logits.sum().backward()
 
     run_ranks(rank_main, 2, device="cpu")
 
@@ -279,5 +274,25 @@ def test_autocast_does_not_reach_the_experts_of_any_rank(dtype):
         assert wanted.abs().max() > torch.finfo(torch.float16).max
         with torch.autocast("cpu", torch.float16), sharded.serving():
             assert context.rank == 1 or (experts(*given) - wanted).norm() < 1e-5 * wanted.norm()
+
+    run_ranks(rank_main, 2, device="cpu")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_model_counts_its_load_and_sleeps_and_wakes_in_one_call_each(dtype):
+    whole = random_model("mixtral").to(dtype)
+
+    def rank_main(context):
+        (model, sharded), tokens = shard_a_copy(context, whole), prompt(context.rank, 5)
+        rows = torch.ones(5, 32, dtype=dtype)
+        for experts in experts_of(model):
+            experts(rows, torch.tensor([[0, 1, 7]] * 5), rows[:, :3])
+        assert sharded.rows_by_rank() == [40, 20]
+        wanted = model(tokens).logits
+        sharded.checkpoint_prepare()
+        with pytest.raises(RuntimeError, match="all ranks must call checkpoint_restore"):
+            model(tokens)
+        sharded.checkpoint_restore()
+        assert torch.equal(model(tokens).logits, wanted)
 
     run_ranks(rank_main, 2, device="cpu")

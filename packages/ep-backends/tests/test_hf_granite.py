@@ -31,6 +31,8 @@ class Unsharded(NamedTuple):
     bytes_to_hold: int
     #: A checkpoint in FP32.
     folder: Path
+    #: Of the sum of the prompts' losses.
+    gradients: dict[str, torch.Tensor]
 
 
 def greedy_tokens(model, question, limit):
@@ -42,12 +44,23 @@ def greedy_tokens(model, question, limit):
     return tokens[0, -limit:].tolist()
 
 
+def gradients_of(model, questions):
+    """Of the first MoE block, which they reach through all others."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    block = model.requires_grad_(False).model.layers[0].block_sparse_moe.requires_grad_()
+    for question in questions:
+        tokens = tokenizer(question, return_tensors="pt").input_ids
+        model(tokens, labels=tokens).loss.backward()
+    return {name: it.grad for name, it in block.named_parameters()}
+
+
 def run_unsharded(context, folder):
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     model.save_pretrained(folder)
     weights = model.named_parameters()
     held = sum(it.nbytes // (RANKS if ".experts." in name else 1) for name, it in weights)
-    return Unsharded([greedy_tokens(model, *it) for it in PROMPTS], held, folder)
+    tokens = [greedy_tokens(model, *it) for it in PROMPTS]
+    return Unsharded(tokens, held, folder, gradients_of(model, dict(PROMPTS)))
 
 
 @pytest.fixture(scope="module")
@@ -102,3 +115,17 @@ def test_four_host_ranks_give_the_unsharded_tokens_within_their_share_of_memory(
         assert tokens[rank] == (unsharded.tokens if shares_batch else [unsharded.tokens[rank % 2]])
     assert unsharded.bytes_to_hold <= min(peaks)
     assert max(peaks) <= 1.25 * unsharded.bytes_to_hold
+
+
+def train_for_one_step(context):
+    model = on_meta(transformers.AutoConfig.from_pretrained(MODEL), dtype=torch.float32)
+    hf.shard_experts(model, max_tokens_per_rank=CAPACITY, device="cpu", checkpoint=MODEL)
+    return gradients_of(model, [PROMPTS[context.rank][0]])
+
+
+def test_one_step_on_two_host_ranks_gives_the_unsharded_gradients(unsharded):
+    by_rank = run_ranks(train_for_one_step, 2, **OPTIONS)
+    for name, wanted in unsharded.gradients.items():
+        parts = [it[name] for it in by_rank]
+        found = torch.cat(parts) if "experts" in name else sum(parts)
+        assert (found - wanted).norm() < 1e-3 * wanted.norm(), name

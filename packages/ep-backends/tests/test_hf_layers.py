@@ -8,7 +8,9 @@ import torch
 from hf_models import (
     FAMILIES,
     NEWER_FAMILIES,
+    assert_same_blocks,
     assert_same_experts,
+    blocks_of,
     experts_of,
     prompt,
     random_model,
@@ -88,6 +90,24 @@ def test_experts_that_were_changed_on_any_rank_keep_their_own_code(change):
     run_ranks(rank_main, 2, device="cpu")
 
 
+def test_soft_caps_on_gate_and_up_run_as_situ():
+    whole = random_model("mixtral", mlp_gate_softcap=0.5, mlp_up_softcap=2.0).bfloat16()
+
+    def capped(rows):
+        gate, up = rows.chunk(2, dim=-1)
+        return (2 * gate).tanh() * gate.sigmoid() * (up / 2).tanh()
+
+    for experts in experts_of(whole):
+        experts._apply_gate = capped
+
+    def rank_main(context):
+        model, sharded = shard_a_copy(context, whole)
+        assert runs_as_moe_layer(sharded) == [True, True]
+        assert_same_experts(context, model, whole)
+
+    run_ranks(rank_main, 2, device="cpu")
+
+
 def test_own_code_gets_one_warning_with_the_reason_or_an_error_if_the_kernel_is_named(caplog):
     whole = random_model("mixtral", hidden_act="relu").bfloat16()
 
@@ -100,7 +120,7 @@ def test_own_code_gets_one_warning_with_the_reason_or_an_error_if_the_kernel_is_
 
     run_ranks(rank_main, 2, device="cpu")
     (warning,) = (it.getMessage() for it in caplog.records if it.levelname == "WARNING")
-    assert "MixtralExperts run the model's own code, which is slower: their activation" in warning
+    assert "MixtralExperts run the model's own code, not an MoELayer: their activation" in warning
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -201,3 +221,68 @@ def test_a_layer_that_ran_out_of_memory_on_one_rank_runs_again_after_a_recovery(
 
     with mock.patch.object(Experts, "__call__", fail_once):
         assert sorted(run_ranks(rank_main, 2, device="cpu")) == [False, True]
+
+
+def calls_of_the_shared_experts_own_code(model):
+    """Counted without a hook, which would end the fusion."""
+    block = blocks_of(model)[-1]
+    shared = getattr(block, "shared_experts", None) or block.shared_expert
+    return mock.patch.object(shared.down_proj, "forward", wraps=shared.down_proj.forward)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "is_plain_term"),
+    [
+        ("deepseek_v3", {"n_routed_experts": 3, "n_group": 1, "n_shared_experts": 2}, True),
+        ("deepseek_v4", {"n_routed_experts": 3}, True),
+        ("qwen2_moe", {"num_experts": 3}, True),  # With a weight for each token.
+        ("nemotron_h", {"n_routed_experts": 3, "moe_latent_size": None}, True),
+        ("nemotron_h", {"n_routed_experts": 3, "moe_latent_size": 32}, False),
+        ("minimax_m3_vl_text", {"num_local_experts": 3}, False),
+    ],
+)
+def test_a_shared_expert_is_fused_where_it_is_a_plain_term(family, changes, is_plain_term):
+    whole = random_model(family, **changes).bfloat16()
+
+    @torch.no_grad()
+    def rank_main(context):
+        model, _ = shard_a_copy(context, whole)
+        with calls_of_the_shared_experts_own_code(model) as own_code:
+            assert_same_blocks(context, model, whole)
+        assert own_code.called != is_plain_term
+        assert_same_experts(context, model, whole)
+
+    run_ranks(rank_main, 2, device="cpu")
+
+
+def test_a_fused_shared_expert_follows_new_weights_hooks_and_adapters_and_is_saved(tmp_path):
+    whole = random_model("qwen2_moe", num_experts=3, num_hidden_layers=1).bfloat16()
+
+    def overwrite(shared):
+        shared.up_proj.weight.mul_(-4)
+
+    def replace(shared):
+        shared.gate_proj.weight = torch.nn.Parameter(shared.gate_proj.weight * 2)
+
+    def hook(shared):
+        return shared.register_forward_hook(lambda _, __, output: -output)
+
+    def adapt(shared):
+        shared.up_proj = torch.nn.Sequential(shared.up_proj, torch.nn.Tanh())
+
+    @torch.no_grad()
+    def rank_main(context):
+        (model, sharded), reference = shard_a_copy(context, whole), copy.deepcopy(whole)
+        sharded.save_pretrained(tmp_path)
+        modules = [blocks_of(it)[0].shared_expert for it in (model, reference)]
+        rows = torch.ones(2, 32).bfloat16()
+        assert torch.equal(*(it(rows) for it in modules))
+        for change in (overwrite, replace, hook, adapt):
+            handles = list(filter(None, map(change, modules)))
+            assert_same_blocks(context, model, reference)
+            for handle in handles:
+                handle.remove()
+
+    run_ranks(rank_main, 2, device="cpu")
+    saved = type(whole).from_pretrained(tmp_path)
+    torch.testing.assert_close(saved.state_dict(), whole.state_dict(), atol=0, rtol=0)

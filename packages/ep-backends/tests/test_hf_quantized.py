@@ -16,6 +16,7 @@ from hf_checkpoints import (
     write_tensors,
 )
 from hf_models import (
+    assert_same_blocks,
     assert_same_experts,
     assert_same_logits,
     config_in,
@@ -28,7 +29,7 @@ from hf_models import (
     transformers,
 )
 
-from ep_backends.hf import shard_experts
+from ep_backends.hf import bytes_per_rank, shard_experts
 from mnnvl_memory import SetupError
 from mnnvl_memory.local import run_ranks
 
@@ -84,7 +85,10 @@ def test_a_layout_gives_its_twins_results_and_is_saved_as_it_came(layout, tmp_pa
 
     def rank_main(context):
         model = models[context.rank]
+        size = bytes_per_rank(model, tmp_path, 3)
         sharded = shard(context, model, checkpoint=tmp_path, device="cpu")
+        held = sum(it.nbytes for it in (*model.parameters(), *model.buffers()))
+        assert held < size if context.rank else held == size
         (experts,) = experts_of(model)
         assert (experts.down_proj.itemsize, len(experts.down_proj)) == (1, [2, 1, 1][context.rank])
         assert runs_as_moe_layer(sharded) == [True]
@@ -135,6 +139,25 @@ def test_an_fp8_embedding_and_modelopts_older_config_load(tmp_path):
     assert model.model.embed_tokens.weight.itemsize == 1
     experts_of(model)[0]._sharded_experts.save_pretrained(tmp_path / "again")
     assert_loads_exactly(tmp_path / "again", twin, ranks=1)
+
+
+@pytest.mark.parametrize("layout", ["block FP8", "CT channel FP8", "CT tensor FP8", "CT NVFP4"])
+def test_a_quantised_shared_expert_is_fused_and_saved_as_it_came(layout, tmp_path):
+    sizes = {"num_experts": 2, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 256}
+    twin = publish(
+        random_model("qwen2_moe", **sizes, **SIZES).bfloat16(), tmp_path, LAYOUTS[layout]
+    )
+    models = models_for(tmp_path, 2)
+
+    @torch.no_grad()
+    def rank_main(context):
+        sharded = shard(context, models[context.rank], checkpoint=tmp_path, device="cpu")
+        assert sharded._layers[0].shared_term.is_in_layer
+        assert_same_blocks(context, models[context.rank], twin, 0.08 if "block" in layout else 0.02)
+        sharded.save_pretrained(tmp_path / "again")
+
+    run_ranks(rank_main, 2, device="cpu")
+    assert_same_bytes(tensors_in(tmp_path / "again"), tensors_in(tmp_path))
 
 
 def changed(key, change):
@@ -264,7 +287,7 @@ def test_a_block_fp8_model_that_transformers_has_loaded_runs_or_is_refused(
 
 
 @torch.inference_mode()
-def generate_on_a_gpu(context, folder, layouts):
+def generate_and_compare(context, folder, layouts):
     results = {}
     for layout in layouts:
         twin = torch.load(folder / layout / "twin.pt", weights_only=False)
@@ -299,21 +322,15 @@ def published_with_sure_picks(folder, layout):
 
 
 @pytest.mark.slow
-def test_a_block_fp8_checkpoint_generates_through_the_one_launch_kernel(device, tmp_path):
-    published_with_sure_picks(tmp_path, "block FP8")
-    options = {"mode": "processes", "device": device}
-    has_kernel = device == "cuda" and torch.cuda.get_device_capability()[0] == 9
-    for result in run_ranks(generate_on_a_gpu, 2, tmp_path, ["block FP8"], **options):
-        backends, error = result["block FP8"]
-        assert backends == ["one_launch" if has_kernel else "nvlink_one_sided"]
-        assert error < 0.08
-
-
-@pytest.mark.slow
-def test_4_bit_checkpoints_generate(device, tmp_path):
-    layouts = ["gpt-oss", "CT INT4", "ModelOpt NVFP4"]
+@pytest.mark.parametrize(
+    "layouts", [["block FP8", "gpt-oss"], ["CT INT4", "ModelOpt NVFP4"]], ids=str
+)
+def test_a_checkpoint_generates_through_the_one_launch_kernel(layouts, device, tmp_path):
     for layout in layouts:
         published_with_sure_picks(tmp_path, layout)
     options = {"mode": "processes", "device": device}
-    for results in run_ranks(generate_on_a_gpu, 2, tmp_path, layouts, **options):
-        assert {layout: it for layout, (_, it) in results.items() if not it < 0.03} == {}
+    has_kernel = device == "cuda" and torch.cuda.get_device_capability()[0] == 9
+    for results in run_ranks(generate_and_compare, 2, tmp_path, layouts, **options):
+        for layout, (backends, error) in results.items():
+            assert backends == ["one_launch" if has_kernel else "nvlink_one_sided"], layout
+            assert error < (0.08 if "block" in layout else 0.03), layout

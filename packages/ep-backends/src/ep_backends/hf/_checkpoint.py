@@ -7,6 +7,7 @@ casts and ties it, and is shown a checkpoint from which the other ranks' experts
 
 from __future__ import annotations
 
+import os
 import re
 import threading
 from collections import defaultdict
@@ -17,10 +18,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from mnnvl_memory.settings import whole_number
+
 from ._assembly import Assembly, Piece
+from ._experts import shardable_experts
 from ._files import StoredTensor, open_tensors, read_json
 from ._publishers import NOT_COMPUTED_WITH, Publisher, StoredMatrix
-from ._shares import Share, cut
+from ._shares import Share, cut, share_of
 
 MODELOPT_CONFIG = "hf_quant_config.json"
 _EXPERT_NUMBER = re.compile(r"experts\.(\d+)\.")
@@ -64,10 +68,19 @@ def quantization_of(model: Any) -> Mapping[str, Any] | None:
 class Checkpoint:
     """Checks that the checkpoint `name` fits `model`, which gets the shapes of this rank's part.
 
-    `shares` are by the name of the experts' module. `files` holds the files open for `load`.
+    `shares` are by the name of the experts' module. `files` holds the files open for `load`, which
+    needs `download`.
     """
 
-    def __init__(self, name: str, model: Any, shares: dict[str, Share], files: ExitStack) -> None:
+    def __init__(
+        self,
+        name: str,
+        model: Any,
+        shares: dict[str, Share],
+        files: ExitStack,
+        *,
+        download: bool = True,
+    ) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
 
         if not all(it.is_meta for it in model.parameters()):
@@ -78,7 +91,7 @@ class Checkpoint:
         if settings is None and self._modelopt_config is not None:
             settings = {"quant_method": "modelopt", **self._modelopt_config.get("quantization", {})}
         publisher = None if settings is None else Publisher.of(settings)
-        tensors = open_tensors(name, files)
+        tensors = open_tensors(name, files, download=download)
         matrices = {} if publisher is None else publisher.matrices_in(tensors)
         self._is_quantized = publisher is not None
         self._transforms = get_model_conversion_mapping(model)
@@ -220,6 +233,21 @@ class Checkpoint:
             self._plain |= {it.key: it.stored.only(share.kept) for it in own}
         else:
             self._plain[parameter] = torch.empty_like(module.get_parameter(leaf)[:0], device="cpu")
+
+
+def bytes_per_rank(model: nn.Module, checkpoint: str | os.PathLike[str], ranks: int) -> int:
+    """The bytes of weights that `shard_experts` would leave the fullest of `ranks`.
+
+    `model` is on the meta device, and stays as it is. Only the headers of `checkpoint` are read or
+    downloaded, and one that does not fit the model is refused. The workspace, the activations and
+    the KV cache need memory too.
+    """
+    ranks = whole_number("ranks", ranks, 1, 2**31 - 1)
+    with ExitStack() as undo:
+        undo.callback(snapshot(model))
+        shares = {name: share_of(it, 0, ranks) for name, it in shardable_experts(model).items()}
+        Checkpoint(os.fspath(checkpoint), model, shares, undo, download=False)
+        return sum(it.nbytes for it in (*model.parameters(), *model.buffers()))
 
 
 def _expert_in(key: str) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -51,7 +51,20 @@ class StoredTensor:
         return tensor
 
 
-def find(checkpoint: str, name: str) -> str | None:
+class _Header(NamedTuple):
+    """Describes a tensor of a file that has not been downloaded."""
+
+    dtype: str
+    shape: list[int]
+
+    def get_dtype(self) -> str:
+        return self.dtype
+
+    def get_shape(self) -> list[int]:
+        return self.shape
+
+
+def _find(checkpoint: str, name: str) -> str | None:
     """The path of a file of `checkpoint`, which is a folder or a name on the Hub."""
     from transformers.utils.hub import cached_file
 
@@ -60,7 +73,7 @@ def find(checkpoint: str, name: str) -> str | None:
 
 def read_json(checkpoint: str, name: str) -> dict[str, Any] | None:
     """None if there is no such file."""
-    if (path := find(checkpoint, name)) is None:
+    if (path := _find(checkpoint, name)) is None:
         return None
     try:
         content = json.loads(Path(path).read_bytes())
@@ -73,7 +86,9 @@ def read_json(checkpoint: str, name: str) -> dict[str, Any] | None:
 
 def _keys_by_file(checkpoint: str) -> dict[str, list[str] | None]:
     """None stands for all that a file holds."""
-    index, has_single = read_json(checkpoint, INDEX), find(checkpoint, WEIGHTS) is not None
+    from transformers.utils.hub import has_file
+
+    index, has_single = read_json(checkpoint, INDEX), has_file(checkpoint, WEIGHTS)
     if index is None:
         if not has_single:
             raise ValueError(f"{checkpoint} has neither {WEIGHTS} nor {INDEX}")
@@ -88,7 +103,7 @@ def _keys_by_file(checkpoint: str) -> dict[str, list[str] | None]:
         return by_file
     # transformers removes old shards when it saves one file, but leaves their index. When it saves
     # shards, it leaves the one file.
-    if any(find(checkpoint, name) for name in by_file):
+    if any(has_file(checkpoint, name) for name in by_file):
         raise ValueError(
             f"{checkpoint} has both {WEIGHTS} and the shards of {INDEX}, from two different "
             "saves: delete the older of these two files"
@@ -96,13 +111,27 @@ def _keys_by_file(checkpoint: str) -> dict[str, list[str] | None]:
     return {WEIGHTS: None}
 
 
-def open_tensors(checkpoint: str, files: ExitStack) -> dict[str, StoredTensor]:
-    """Each tensor, from the file that the index names for it. Only headers are read."""
+def _headers_on_the_hub(checkpoint: str, name: str) -> dict[str, _Header] | None:
+    """None if the file is on this machine."""
+    from huggingface_hub import parse_safetensors_file_metadata, try_to_load_from_cache
+
+    if Path(checkpoint).is_dir() or isinstance(try_to_load_from_cache(checkpoint, name), str):
+        return None
+    tensors = parse_safetensors_file_metadata(checkpoint, name).tensors
+    return {key: _Header(it.dtype, it.shape) for key, it in tensors.items()}
+
+
+def open_tensors(checkpoint: str, files: ExitStack, *, download: bool) -> dict[str, StoredTensor]:
+    """Each tensor, from the file that the index names for it. Only headers are read here."""
     from safetensors import SafetensorError, safe_open
 
-    tensors = {}
+    tensors: dict[str, StoredTensor] = {}
     for name, keys in _keys_by_file(checkpoint).items():
-        if (path := find(checkpoint, name)) is None:
+        if not download and (headers := _headers_on_the_hub(checkpoint, name)) is not None:
+            listed = headers.keys() & (keys or headers)
+            tensors |= {key: StoredTensor(name, key, headers[key]) for key in listed}
+            continue
+        if (path := _find(checkpoint, name)) is None:
             raise ValueError(f"{checkpoint} lacks {name}, which {INDEX} names")
         try:
             file = files.enter_context(safe_open(path, "pt", backend="pread"))

@@ -22,7 +22,7 @@ from mnnvl_memory.wire import Wire
 from ._layers import Batch, LayerOptions, ShardedLayer
 from ._own_code import ExpertsForward
 from ._quantized import adopt_block_fp8
-from ._sharded import ShardedExperts
+from ._sharded import REGISTERED, ShardedExperts
 
 
 class _Model:
@@ -39,7 +39,9 @@ class _Model:
         """The tensor-parallel group's `rows`, one below the other."""
         if self._wire is None:
             group, timeout_sec = self.tp_group, self.choices.timeout_sec
-            monitor = FaultMonitor(rows.device, timeout_sec, ["gather"], rank=dist.get_rank())
+            monitor = FaultMonitor(
+                rows.device, timeout_sec, ["gather"], name="gather of a sharded model"
+            )
             ranks = dist.get_process_group_ranks(group)
             self._wire = Wire(TorchDistBackend(group), group, rows.device, monitor, ranks)
         return self._wire.all_gather(rows).flatten(0, 1)
@@ -72,7 +74,7 @@ class _Implementation:
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
         model, experts, tokens = self._model, self._layer.experts, len(hidden_states)
-        model.sharded._require_usable(experts)
+        model.sharded._require_usable()
         if self._layer.runner is None:
             adopt_block_fp8(experts)
             self._layer.dense_dtype = hidden_states.dtype
@@ -84,8 +86,8 @@ class _Implementation:
         output = model.sharded._exchange(self._index, batch, shared_batch)
         if tp_size > 1 and each:
             padded = torch.nn.functional.pad(output, (0, 0, 0, each - len(output)))
-            output = model.gather_slices(padded)[:tokens]
-        return inference_only(output, hidden_states, top_k_weights, *experts.parameters())
+            output = inference_only(model.gather_slices(padded)[:tokens], output, reason=REGISTERED)
+        return output
 
 
 def register(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,26 +14,32 @@ from mnnvl_memory import CommBackend, InvalidSetupError
 from mnnvl_memory.comm import process_group_of
 from mnnvl_memory.faults import resolve_timeout
 from mnnvl_memory.settings import whole_number
-from mnnvl_memory.votes import gather, require_equal, vote
+from mnnvl_memory.votes import all_ranks_agree, allgather, require_equal, vote
+from moe_a2a.experts import Activation, MoEWeightPack
 
 from .._create import create_communication
 from .._layer.layer import MoELayer
 from .._params import BootstrapConfig, MoEEpCommParams
 from .._registry import AUTO, backend_named, communication_backend_name
-from ._experts import TokenKind, stated_top_k, token_kind
+from ._experts import stated_top_k, token_kind
 from ._own_code import ExpertsForward, OwnCodeLayer
-from ._probe import NeedsOwnCode, layer_arguments
+from ._probe import NeedsOwnCode, probe
+from ._shared_expert import SharedTerm
 
 logger = logging.getLogger(__name__)
 
 _ONE_LAUNCH = "one_launch"
 _WITH_KERNELS = (AUTO, _ONE_LAUNCH, "nvlink_one_sided", "nvlink_two_sided", "cake")
+_INSPECTING = "inspecting the experts"
+_builds = itertools.count()
 
 
 class Batch(NamedTuple):
     hidden_states: Tensor
     topk_ids: Tensor
     topk_weights: Tensor
+    #: For each token, if the call is to add the shared expert.
+    shared_weights: Tensor | None = None
 
 
 @dataclass
@@ -74,6 +81,8 @@ class ShardedLayer:
         #: Of the tokens, if the experts are quantised.
         self.dense_dtype = torch.bfloat16
         self.runner: MoELayer | OwnCodeLayer | None = None
+        self.shared_term: SharedTerm | None = None
+        self.capacity = choices.max_tokens_per_rank
         self._built_for: object = None
 
     def is_stale(self) -> bool:
@@ -86,36 +95,19 @@ class ShardedLayer:
         Replaced weights get a new layer. Copying them into the old one's memory would overwrite
         tensors that the caller may still hold, such as an earlier state dict.
         """
-        step, choices = "inspecting the experts", self._choices
-        tokens = vote(comm, step, lambda: token_kind(self.experts, self.dense_dtype))
+        choices = self._choices
+        tokens = vote(comm, _INSPECTING, lambda: token_kind(self.experts, self.dense_dtype))
         require_equal(comm, "the experts' tokens", tokens._asdict())
         top_k, device = max(self.top_k, top_k), self.experts.down_proj.device
         bootstrap = BootstrapConfig(
             comm.Get_size(), comm.Get_rank(), process_group=process_group_of(comm), device=device
         )
-        params = MoEEpCommParams(self._num_experts, top_k, choices.max_tokens_per_rank, *tokens)
-        options, arguments = dict(choices.options), {}
+        params = MoEEpCommParams(self._num_experts, top_k, self.capacity, *tokens)
+        options = dict(choices.options)
         if choices.name in (*_WITH_KERNELS, "torch_distributed"):
             options["comm_backend"] = comm
-
-        def inspect() -> str | None:
-            try:
-                arguments.update(self._layer_arguments(tokens, device))
-            except NeedsOwnCode as reason:
-                return str(reason)
-            return None
-
-        runner: MoELayer | OwnCodeLayer | None = None
-        reason = next(filter(None, gather(comm, step, inspect)), None)
-        if reason is None:
-            try:
-                runner = MoELayer(
-                    bootstrap, params, backend=choices.backend, **arguments, **options
-                )
-            except InvalidSetupError as refusal:  # On all ranks.
-                if choices.name == _ONE_LAUNCH:
-                    raise
-                reason = refusal.reason
+        runner: MoELayer | OwnCodeLayer | None
+        runner, shares, reason = self._create_moe_layer(comm, bootstrap, params, options)
         if runner is None:
             if choices.name == _ONE_LAUNCH:
                 raise InvalidSetupError(
@@ -123,38 +115,95 @@ class ShardedLayer:
                 )
             exchange = create_communication(bootstrap, params, choices.backend, **options)
             runner = OwnCodeLayer(exchange, self.experts, self._registered_forward)
-            self._warn(str(reason), bootstrap.rank)
+            self._warn(reason, bootstrap.rank)
         self.destroy()  # Only now, so that the workspace stays.
         self.runner, self.top_k, self.device, self._tokens = runner, top_k, device, tokens
+        self._holds_shared_expert = shares
+        if self.shared_term is not None:
+            self.shared_term.is_in_layer = shares
         self._built_for = self._weights_now()
+        #: A graph that was compiled under another name must not be replayed.
+        self.build_name = f"build {next(_builds)}"
+        self.suits_graphs = not reason and runner.exchange.supports_cuda_graph
 
     def exchange(self, batch: Batch, most_tokens: int) -> Tensor:
         """The layer's output for `batch`, when no rank has more than `most_tokens`. Collective."""
         assert self.runner is not None
-        # In fixed dtypes, because a rank without tokens has to send the same ones.
-        rows = batch.hidden_states.detach().to(self._tokens.dtype).contiguous()
-        given = rows, batch.topk_ids.int(), batch.topk_weights.detach().float()
-        capacity = self._choices.max_tokens_per_rank
-        outputs = [
-            self.runner(
-                *(it[start : start + capacity] for it in given),
-                runtime_max_tokens_per_rank=min(capacity, most_tokens - start),
+        x, ids, weights, shared = self.in_fixed_dtypes(batch)
+        if shared is not None and not self._holds_shared_expert:
+            raise RuntimeError(
+                "the shared expert no longer suits the layer: all ranks must recover"
             )
-            for start in range(0, most_tokens, capacity)
-        ]
-        return outputs[0] if len(outputs) == 1 else torch.cat([rows[:0], *outputs])
+        if shared is None and self._holds_shared_expert:
+            shared = weights.new_zeros(len(x))
+        if torch.is_grad_enabled() and not x.requires_grad:
+            x = x.detach().requires_grad_()  # Or a dispatch would have no backward pass.
+        outputs = []
+        for start in range(0, most_tokens, self.capacity):
+            part = slice(start, start + self.capacity)
+            more: dict[str, Any] = {} if shared is None else {"shared_weights": shared[part]}
+            more["runtime_max_tokens_per_rank"] = min(self.capacity, most_tokens - start)
+            outputs.append(self.runner(x[part], ids[part], weights[part], **more))
+        return outputs[0] if len(outputs) == 1 else torch.cat([x[:0], *outputs])
+
+    def in_fixed_dtypes(self, batch: Batch) -> Batch:
+        """A rank without tokens has to send the same ones."""
+        rows = batch.hidden_states.to(self._tokens.dtype).contiguous()
+        return Batch(rows, batch.topk_ids.int(), batch.topk_weights.float(), batch.shared_weights)
 
     def empty_batch(self, top_k: int) -> Batch:
         widths = self._tokens.hidden_size, top_k, top_k
         return Batch(*(torch.empty(0, it, device=self.device) for it in widths))
 
+    def rows_by_rank(self, comm: CommBackend) -> Tensor:
+        """Collective."""
+        if isinstance(self.runner, MoELayer):
+            return self.runner.expert_load().sum(dim=1)
+        rows = 0 if self.runner is None else self.runner.rows_computed
+        return torch.tensor(allgather(comm, "gathering the load", rows), device="cpu")
+
     def destroy(self) -> None:
         if self.runner is not None:
             self.runner.destroy()
 
-    def _layer_arguments(self, tokens: TokenKind, device: torch.device) -> dict[str, Any]:
+    def _create_moe_layer(
+        self,
+        comm: CommBackend,
+        bootstrap: BootstrapConfig,
+        params: MoEEpCommParams,
+        options: dict[str, Any],
+    ) -> tuple[MoELayer | None, bool, str]:
+        """The layer and whether it holds the shared expert, or else the reason. Collective."""
+
+        def inspect() -> tuple[MoEWeightPack, Activation, MoEWeightPack | None] | str:
+            try:
+                pack, activation = self._probe(params.token_dtype)
+            except NeedsOwnCode as reason:
+                return str(reason)
+            term = self.shared_term
+            return pack, activation, None if term is None else term.pack(activation)
+
+        found = vote(comm, _INSPECTING, inspect)
+        reasons = allgather(comm, _INSPECTING, found if isinstance(found, str) else "")
+        if any(reasons) or isinstance(found, str):
+            return None, False, next(filter(None, reasons))
+        pack, (kind, clamp, alpha, beta), shared = found
+        options = options | {"activation": kind, "activation_clamp": clamp}
+        options |= {"activation_alpha": alpha, "activation_beta": beta}
+        backend, reason = self._choices.backend, ""
+        for term in [shared] * all_ranks_agree(comm, shared is not None) + [None]:
+            try:
+                layer = MoELayer(bootstrap, params, pack, backend, shared_expert=term, **options)
+            except InvalidSetupError as refusal:  # On all ranks.
+                reason = refusal.reason
+            else:
+                return layer, term is not None, ""
+        return None, False, reason
+
+    def _probe(self, dtype: torch.dtype) -> tuple[MoEWeightPack, Activation]:
         from torch.distributed.fsdp import FSDPModule
 
+        device = self.experts.down_proj.device
         # The fallback serves old GPUs and machines without a compiler, but the layer has kernels.
         if self._choices.name not in _WITH_KERNELS:
             raise NeedsOwnCode(f"the backend is {self._choices.name}")
@@ -162,16 +211,22 @@ class ShardedLayer:
             raise NeedsOwnCode("the GPU is older than SM90")
         if isinstance(self.experts, FSDPModule):
             raise NeedsOwnCode("FSDP gathers their weights anew for each call")
-        if tokens.dtype != torch.bfloat16:
-            raise NeedsOwnCode(f"the model is {tokens.dtype}, and an MoELayer is bfloat16")
-        return layer_arguments(self.experts, may_rearrange=self._registered_forward is None)
+        if dtype != torch.bfloat16:
+            raise NeedsOwnCode(f"the model is {dtype}, and an MoELayer is bfloat16")
+        return probe(self.experts, is_ours=self._registered_forward is None)
 
     def _weights_now(self) -> object:
         """A layer keeps its tensors alive, so no new one can have the address of one of them."""
-        is_read_in_place = not isinstance(self.runner, OwnCodeLayer)
+        held = list(self.experts._parameters.items())
+        if isinstance(self.runner, OwnCodeLayer):  # It looks them up in each call.
+            return [(name, it.dtype, it.device, it.shape) for name, it in held if it is not None]
+        if self.shared_term is not None:
+            held += self.shared_term.parameters()
+        # Gradients go to the very parameters. transformers' shards are new objects in each call.
+        is_ours = self._registered_forward is None
         return [
-            (name, it.dtype, it.device, it.shape, is_read_in_place and (it.data_ptr(), it.stride()))
-            for name, it in self.experts._parameters.items()
+            (it.dtype, it.shape, it.data_ptr(), it.stride(), is_ours and (id(it), it.requires_grad))
+            for _, it in held
             if it is not None
         ]
 
@@ -180,4 +235,4 @@ class ShardedLayer:
             self._choices.reasons.add(reason)
             level = logging.WARNING if rank == 0 else logging.INFO
             name = type(self.experts).__name__
-            logger.log(level, "%s run the model's own code, which is slower: %s", name, reason)
+            logger.log(level, "%s run the model's own code, not an MoELayer: %s", name, reason)

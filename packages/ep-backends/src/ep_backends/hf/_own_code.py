@@ -26,6 +26,7 @@ class OwnCodeLayer:
         self, exchange: MoEEpCommunication, experts: Any, forward: ExpertsForward | None
     ) -> None:
         self.exchange, self._experts, self._forward = exchange, experts, forward
+        self.rows_computed = 0
 
     def __call__(
         self, x: Tensor, ids: Tensor, weights: Tensor, *, runtime_max_tokens_per_rank: int
@@ -36,6 +37,12 @@ class OwnCodeLayer:
         counts = grouped.expert_counts.tolist()
         self.exchange.check()  # The line above has waited for the dispatch.
         rows, output = grouped.hidden_states[: sum(counts)], torch.empty_like(grouped.hidden_states)
+        if torch.is_grad_enabled():  # A rank that has no rows joins the backward pass too.
+            tied = (
+                it[:0].sum() for it in self._experts.parameters() if it.itemsize > 1 and it.dim()
+            )
+            output = grouped.hidden_states + sum(tied)
+        self.rows_computed += len(rows)
         if len(rows):
             output[: len(rows)] = self._compute(rows, counts)
         return self.exchange.combine_grouped(output)
@@ -43,7 +50,14 @@ class OwnCodeLayer:
     def check(self) -> None:
         self.exchange.check()
 
+    def checkpoint_prepare(self) -> None:
+        self.exchange.checkpoint_prepare()  # type: ignore[attr-defined]
+
+    def checkpoint_restore(self, comm_backend: CommBackend) -> None:
+        self.exchange.checkpoint_restore(comm_backend)  # type: ignore[attr-defined]
+
     def recover(self, active_ranks: Iterable[int], comm_backend: CommBackend) -> None:
+        self.rows_computed = 0
         self.exchange.recover(active_ranks, comm_backend)  # type: ignore[attr-defined]
 
     def destroy(self) -> None:

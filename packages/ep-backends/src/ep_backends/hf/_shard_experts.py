@@ -20,9 +20,11 @@ from moe_a2a.tensors import SUMMABLE_DTYPES
 
 from ._checkpoint import Checkpoint, quantization_of, snapshot
 from ._experts import TokenKind, shardable_experts, token_kind
+from ._graphs import CompiledCalls
 from ._layers import LayerOptions, ShardedLayer
 from ._quantized import adopt_block_fp8
 from ._sharded import ShardedExperts
+from ._shared_expert import SharedTerm
 from ._shares import Share, guard_quantized_weights, keep, share_of
 
 
@@ -67,9 +69,14 @@ def _take_over(model: nn.Module, layers: list[ShardedLayer], sharded: ShardedExp
         experts._sharded_experts, experts._layer_index = sharded, index
         # A bound method, since compressed-tensors unwraps each module's forward.
         experts.forward = MethodType(forward, experts)
+    for term in (it.shared_term for it in layers):
+        if term is not None and term.is_in_layer:
+            term.take_over()
     generate: Callable[..., Any] | None = getattr(model, "generate", None)
     if generate is not None:
         model.generate = sharded.serving()(generate)  # type: ignore[assignment]
+    if hasattr(model, "get_compiled_call"):
+        model.get_compiled_call = CompiledCalls(model, sharded)  # type: ignore[assignment]
     guard_quantized_weights(model)
 
 
@@ -142,6 +149,7 @@ def shard_experts(
         for name, count, kind in zip(shares, counts, tokens, strict=True):
             layers.append(layer := ShardedLayer(model.get_submodule(name), count, choices))
             layer.dense_dtype = kind.dtype
+            layer.shared_term = SharedTerm.of(model.get_submodule(name.rpartition(".")[0]), *kind)
             on_failure.callback(layer.destroy)
             layer.build(comm)
         on_failure.pop_all()

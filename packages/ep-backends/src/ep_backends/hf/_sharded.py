@@ -5,12 +5,14 @@ tokens. All then serve the earliest such layer, in as many rounds as the largest
 with nothing for that layer sends zero tokens. A rank that recovers says so in the same meeting,
 which stops the others wherever they are. So does one whose weights were replaced, since all must
 then build that layer anew.
+
+A compiled graph asks for all its layers in one meeting, each with a round of the full capacity.
 """
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from os import PathLike
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import CommBackend, PeerMismatchError, SetupError
 from mnnvl_memory.comm import as_comm
@@ -25,24 +28,42 @@ from mnnvl_memory.modes import own_arithmetic
 from mnnvl_memory.operators import inference_only
 from mnnvl_memory.votes import allgather
 
+from ._graphs import sharded_experts
 from ._layers import Batch, ShardedLayer
 from ._saving import save_whole
 
 _FAILED = "an earlier exchange failed, so all ranks must call recover"
 _DESTROYED = "they were destroyed"
+_ASLEEP = "their workspaces are freed, so all ranks must call checkpoint_restore"
 _RECOVERING = "recovering"
+_COMPILING = "compiling"
+_LONGEST_COMPILATION_SEC = 1800.0
 _LOST_REMEDY = (
     "Find the rank that has stopped or died, or raise MNNVL_TIMEOUT_SEC if it is only slow. To go "
     "on, all ranks call recover with a new communicator."
 )
+_NOT_ALL_RANKS = (
+    "an MoE layer has a gradient only if all ranks were in that layer together and needed one, "
+    "outside of `serving`"
+)
+REGISTERED = "a model that transformers has sharded is for inference: use shard_experts to train"
+#: From the largest batch of any rank, and whether all ranks need a gradient.
+_Run = Callable[[int, bool], Any]
 
 
 class _Request(NamedTuple):
-    layer: int
-    top_k: int
+    is_graph: bool
+    #: Each layer's index, and the top-k of its call.
+    calls: tuple[tuple[int, int], ...]
     tokens: int
     #: Under tensor parallelism: the group's first rank, and the tokens that the group shares out.
-    shared_batch: tuple[int, int] | None
+    shared_batch: tuple[int, int] | None = None
+    needs_gradient: bool = False
+
+    @property
+    def work(self) -> tuple[Any, ...]:
+        """Equal for requests that are served together. The least is served first."""
+        return self.is_graph, self.calls
 
 
 class ShardedExperts:
@@ -52,7 +73,7 @@ class ShardedExperts:
         self._comm, self._layers, self._timeout_sec = comm, layers, timeout_sec
         #: Unless transformers has sharded it.
         self._model: nn.Module | None = None
-        self._is_serving = False
+        self._is_serving = self._is_in_compiled_call = self._awaits_compilation = False
         self._unusable_because: str | None = None
 
     @staticmethod
@@ -108,8 +129,8 @@ class ShardedExperts:
         A rank that has not noticed the error raises at its next MoE layer, and is waited for.
         `comm_backend` holds the same ranks. It is needed only if the old one has timed out.
         """
-        if self._unusable_because is _DESTROYED:
-            raise RuntimeError(f"the sharded experts cannot recover: {_DESTROYED}")
+        if self._unusable_because in (_DESTROYED, _ASLEEP):
+            raise RuntimeError(f"the sharded experts cannot recover: {self._unusable_because}")
         comm = self._comm if comm_backend is None else as_comm(comm_backend)
         self._unusable_because = _FAILED
         while any(it != _RECOVERING for it in allgather(comm, "recovering", _RECOVERING)):
@@ -117,6 +138,37 @@ class ShardedExperts:
         for runner in self._runners():
             runner.recover(range(comm.Get_size()), comm)
         self._comm, self._unusable_because = comm, None
+
+    def checkpoint_prepare(self) -> None:
+        """Free the workspaces' physical memory, but not the weights. Collective and repeatable."""
+        if self._unusable_because not in (None, _ASLEEP):
+            raise RuntimeError(f"the sharded experts cannot sleep: {self._unusable_because}")
+        self._unusable_because = _FAILED
+        for runner in self._runners():
+            runner.checkpoint_prepare()
+        self._unusable_because = _ASLEEP
+
+    def checkpoint_restore(
+        self, comm_backend: CommBackend | dist.ProcessGroup | None = None
+    ) -> None:
+        """Undo `checkpoint_prepare`. Captured graphs stay valid. Collective and repeatable.
+
+        `comm_backend` holds the same ranks. It is needed only if the old one is gone.
+        """
+        if self._unusable_because is _ASLEEP:
+            comm = self._comm if comm_backend is None else as_comm(comm_backend)
+            for runner in self._runners():
+                runner.checkpoint_restore(comm)
+            self._comm, self._unusable_because = comm, None
+
+    def rows_by_rank(self) -> list[int]:
+        """The picks that each rank's experts have served in all layers. Collective.
+
+        A recovery, or replacing a layer's weights, starts its count again.
+        """
+        if self._unusable_because:
+            raise RuntimeError(f"the sharded experts have no load: {self._unusable_because}")
+        return torch.stack([it.rows_by_rank(self._comm) for it in self._layers]).sum(0).tolist()
 
     def destroy(self) -> None:
         """Free the workspaces. The model cannot run afterwards. Repeatable."""
@@ -139,18 +191,15 @@ class ShardedExperts:
             pass
         if self._unusable_because is None:
             self._unusable_because = _FAILED
-            for runner in self._runners():  # On a GPU, only a later call would notice a fault.
-                runner.check()
+            self._check_rounds()
             self._unusable_because = None
 
-    def _require_usable(self, experts: nn.Module) -> None:
+    def _require_usable(self) -> None:
         if self._unusable_because:
             raise RuntimeError(f"the sharded experts cannot run: {self._unusable_because}")
-        if experts.training and torch.is_grad_enabled():
-            raise RuntimeError("sharded experts have no backward pass: call model.eval()")
 
     def _forward(self, index: int, experts: nn.Module, *args: Any, **kwargs: Any) -> torch.Tensor:
-        self._require_usable(experts)
+        self._require_usable()
         if kwargs:
             args = inspect.signature(type(experts).forward).bind(experts, *args, **kwargs).args[1:]
         batch, layer = Batch(*args), self._layers[index]
@@ -159,21 +208,65 @@ class ShardedExperts:
                 f"the model runs on {batch.hidden_states.device}, but its experts were sharded on "
                 f"{layer.device}: pass `device` to shard_experts instead of moving it afterwards"
             )
-        output = self._exchange(index, batch).to(batch.hidden_states.dtype)
-        return inference_only(output, *batch, *experts.parameters())
+        if layer.shared_term is not None:
+            batch = Batch(*batch[:3], layer.shared_term.weights_for(batch.hidden_states))
+        tokens, top_k = batch.topk_ids.shape
+        is_captured = self._is_in_compiled_call and not torch.is_grad_enabled()
+        if not is_dynamo_compiling():
+            output = self._exchange(index, batch)
+        elif is_captured and layer.suits_graphs and tokens <= layer.capacity:
+            output = sharded_experts(*layer.in_fixed_dtypes(batch), layer.build_name, top_k)
+        else:
+            output = torch.compiler.disable(self._exchange)(index, batch)
+        return output.to(batch.hidden_states.dtype)
 
     def _exchange(
         self, index: int, batch: Batch, shared_batch: tuple[int, int] | None = None
     ) -> torch.Tensor:
-        tokens, top_k = batch.topk_ids.shape
-        request, output = _Request(index, top_k, tokens, shared_batch), None
-        while output is None:
-            _, output = self._step(request, batch)
-        return output
+        (tokens, top_k), layer = batch.topk_ids.shape, self._layers[index]
+
+        inputs = [it for it in (*batch, *layer.experts.parameters()) if it is not None]
+        needs_gradient = torch.is_grad_enabled() and any(it.requires_grad for it in inputs)
+
+        def run(most_tokens: int, has_gradient: bool) -> torch.Tensor:
+            with torch.set_grad_enabled(has_gradient), own_arithmetic(layer.device):
+                return layer.exchange(batch, most_tokens)
+
+        # Ranks that serve each other are not in step, so their backward passes could not be.
+        can_train = self._model is not None and not self._is_serving
+        calls = ((index, top_k),)
+        request = _Request(False, calls, tokens, shared_batch, needs_gradient and can_train)
+        output: torch.Tensor = self._wait_and_run(request, run)
+        if output.requires_grad:
+            # Activation checkpointing stops its second pass at the last tensor that is saved. This
+            # one keeps that from happening between two rounds.
+            return output * output.new_ones(())
+        reason = REGISTERED if self._model is None else _NOT_ALL_RANKS
+        return inference_only(output, *inputs, reason=reason)
+
+    def _run_graph(self, calls: tuple[tuple[int, int], ...], run: Callable[[], Any]) -> Any:
+        return self._wait_and_run(_Request(True, calls, self._layers[0].capacity), lambda *_: run())
+
+    def _wait_and_run(self, request: _Request, run: _Run) -> Any:
+        """`run`, once it is the turn of `request`."""
+        while True:
+            work, output = self._step(request, run)
+            if work == request.work:
+                return output
+
+    def _announce_compilation(self) -> None:
+        """The next meeting waits for this rank much longer than the timeout."""
+        if self._unusable_because is None:
+            self._unusable_because = _FAILED
+            self._meet(_COMPILING)
+            self._unusable_because = None
 
     def _meet(self, note: object) -> list[Any]:
+        if self._comm.Get_size() == 1:
+            return [note]
+        timeout_sec = self._timeout_sec + self._awaits_compilation * _LONGEST_COMPILATION_SEC
         try:
-            notes = allgather(self._comm, "meeting before an MoE layer", note, self._timeout_sec)
+            notes = allgather(self._comm, "meeting before an MoE layer", note, timeout_sec)
         except SetupError as error:
             lost = SetupError(error.reason, _LOST_REMEDY)
             lost.rank_lost = True
@@ -183,44 +276,61 @@ class ShardedExperts:
                 f"rank {notes.index(_RECOVERING)} is recovering from an error, so all ranks must "
                 "call recover"
             )
+        self._awaits_compilation = _COMPILING in notes
         return notes
 
-    @torch.no_grad()
-    def _step(
-        self, request: _Request | None, batch: Batch | None
-    ) -> tuple[_Request | None, torch.Tensor | None]:
-        """Serve the earliest request of any rank. Returns it, and the output if it was ours."""
+    def _step(self, request: _Request | None, run: _Run | None) -> tuple[Any, Any]:
+        """Serve the first request of any rank. Returns its work, and the result if it was ours."""
         self._unusable_because = _FAILED  # Stays if anything below raises.
-        watched = range(len(self._layers)) if request is None else [request.layer]
-        notes = self._meet((request, [it for it in watched if self._layers[it].is_stale()]))
+        watched = range(len(self._layers)) if request is None else dict(request.calls)
+        note = request, self._stale_among(watched)
+        while _COMPILING in (notes := self._meet(note)):
+            pass
         requests = [it for it, _ in notes if it is not None]
-        first, output = min(requests, default=None, key=lambda it: it[:2]), None
-        if first is not None:
-            if self._model is None:
-                _require_lockstep(requests)
-            layer = self._layers[first.layer]
-            is_stale = any(first.layer in stale for _, stale in notes)
-            if any(it.layer != first.layer for it in requests):  # They watched another.
-                is_stale = any(self._meet(layer.is_stale()))
-            most_tokens = max(it.tokens for it in requests if it[:2] == first[:2])
-            with own_arithmetic(layer.experts.down_proj.device):
-                if is_stale or first.top_k > layer.top_k:
-                    layer.build(self._comm, first.top_k)
-                if batch is not None and request is not None and request[:2] == first[:2]:
-                    output = layer.exchange(batch, most_tokens)
-                else:
-                    layer.exchange(layer.empty_batch(first.top_k), most_tokens)
+        if not requests:
+            self._unusable_because = None
+            return None, None
+        if self._model is None:
+            _require_lockstep(requests)
+        first, output = min(requests, key=lambda it: it.work), None
+        stale = {index for _, found in notes for index in found}
+        if any(it.calls != first.calls for it in requests):  # They watched other layers.
+            stale = set().union(*self._meet(self._stale_among(dict(first.calls))))
+        for index, top_k in first.calls:
+            layer = self._layers[index]
+            if index in stale or top_k > layer.top_k:
+                with torch.no_grad(), own_arithmetic(layer.experts.down_proj.device):
+                    layer.build(self._comm, top_k)
+                stale.discard(index)
+        most_tokens = max(it.tokens for it in requests if it.work == first.work)
+        if run is not None and request is not None and request.work == first.work:
+            if first.is_graph:
+                self._check_rounds()
+            alike = [it for it in requests if it.work == first.work and it.needs_gradient]
+            output = run(most_tokens, len(alike) == len(notes))
+        else:
+            for layer, top_k in ((self._layers[index], k) for index, k in first.calls):
+                with torch.no_grad(), own_arithmetic(layer.device):
+                    layer.exchange(layer.empty_batch(top_k), most_tokens)
         self._unusable_because = None
-        return first, output
+        return first.work, output
+
+    def _stale_among(self, indices: Iterable[int]) -> list[int]:
+        return [it for it in indices if self._layers[it].is_stale()]
+
+    def _check_rounds(self) -> None:
+        """On a GPU, only a later eager call would notice a fault."""
+        for runner in self._runners():
+            runner.check()
 
 
 def _require_lockstep(requests: list[_Request]) -> None:
     """When transformers has sharded a model, a layer's weights are at hand only in its own call."""
     tokens_by_group: dict[int, int] = {}
     for rank, it in enumerate(requests):
-        if it.layer != requests[0].layer:
+        if (layer := it.calls[0][0]) != (first := requests[0].calls[0][0]):
             raise PeerMismatchError(
-                f"rank 0 is in MoE layer {requests[0].layer}, and rank {rank} in {it.layer}: all "
+                f"rank 0 is in MoE layer {first}, and rank {rank} in {layer}: all "
                 "ranks must call the model equally often"
             )
         group, tokens = it.shared_batch or (rank, 0)
