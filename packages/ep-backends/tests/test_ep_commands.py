@@ -81,7 +81,10 @@ def test_the_demo_generates_with_a_model_folder_and_fewer_prompts_than_ranks(com
     status, output, errors = command("demo", "--model", tmp_path, *options)
     assert status == 0, errors
     assert "> w3 w4\n" + " ".join(f"w{it}" for it in expected.tolist()) in output
-    assert "Rank 1 holds experts 4-7" in output
+    assert re.search(r"1 . +4-7 . +[\d.]+ kB . +[\d.]+ [MG]B . +0 ", output)
+    # 2 + 4 tokens pass the one layer, with two picks each.
+    assert sum(map(int, re.findall(r"^ +[01] +[#█]* +(\d+)", output, re.MULTILINE))) == 12
+    assert re.search(r"5 tokens in [\d.]+ s: [\d.]+ tokens per second", output)
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,8 @@ from hf_models import (
     shard_a_copy,
 )
 
-from ep_backends.hf import ShardedExperts, _files
+from ep_backends._cli import model_demo
+from ep_backends.hf import ShardedExperts, _files, bytes_per_rank
 from mnnvl_memory import SetupError
 from mnnvl_memory.local import run_ranks
 
@@ -244,6 +245,25 @@ def test_a_save_replaces_an_earlier_one_whole_or_not_at_all(tmp_path):
     run_ranks(rank_main, 1, device="cpu")
 
 
+def test_the_size_of_a_model_on_the_hub_needs_only_its_headers(tmp_path, monkeypatch):
+    whole = random_model("mixtral", tie_word_embeddings=True)
+    whole.save_pretrained(tmp_path)
+    model, stored = on_meta(whole.config), safetensors.load_file(tmp_path / "model.safetensors")
+    headers = {key: mock.Mock(dtype="F32", shape=list(it.shape)) for key, it in stored.items()}
+    experts = sum(it.nbytes for key, it in stored.items() if ".experts." in key)
+    buffers = sum(it.nbytes for it in whole.buffers())
+    wanted = sum(it.nbytes for it in stored.values()) + buffers - experts * 5 // 8
+    assert bytes_per_rank(model, tmp_path, 3) == wanted
+    asked_for = []
+    monkeypatch.setattr(_files, "_find", lambda _, name: asked_for.append(name))
+    monkeypatch.setattr("transformers.utils.hub.has_file", lambda *_: True)
+    hub = "huggingface_hub.parse_safetensors_file_metadata"
+    monkeypatch.setattr(hub, lambda *_: mock.Mock(tensors=headers))
+    assert bytes_per_rank(model, "someone/a-model", 3) == wanted
+    assert all(it.endswith(".json") for it in asked_for)
+    assert expert_counts(model) == {8}
+
+
 def test_one_file_that_transformers_saved_over_shards_loads(tmp_path):
     whole = random_model("mixtral")
     random_model("mixtral", num_hidden_layers=1).save_pretrained(tmp_path, max_shard_size="40KB")
@@ -313,3 +333,19 @@ def test_a_state_dict_loads_if_it_is_this_ranks_or_whole_and_else_writes_nothing
         assert expert_counts(model) == {4}
 
     run_ranks(rank_main, 2, device="cpu")
+
+
+def test_the_demo_refuses_a_model_that_cannot_fit(tmp_path, monkeypatch):
+    whole = random_model("mixtral")
+    whole.save_pretrained(tmp_path)
+    models = [on_meta(whole.config) for _ in range(2)]
+    size = bytes_per_rank(models[0], tmp_path, 2)
+
+    def rank_main(context):
+        model_demo._require_room(context, str(tmp_path), models[context.rank])
+
+    monkeypatch.setattr(model_demo, "_free_bytes", lambda _: 2 * size)  # The ranks share it.
+    run_ranks(rank_main, 2, device="cpu")
+    monkeypatch.setattr(model_demo, "_free_bytes", lambda _: 2 * size - 2)
+    with pytest.raises(ValueError, match=r"needs .* kB per rank .*, but a rank has only"):
+        run_ranks(rank_main, 2, device="cpu")

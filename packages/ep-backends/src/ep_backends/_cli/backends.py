@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from mnnvl_memory.commands import Hardware
 from mnnvl_memory.local import RankContext
 from mnnvl_memory.votes import vote
 from moe_a2a import ExpertPlacement
@@ -80,3 +81,13 @@ def create_layer(
 def protocols_of(backend: object) -> str:
     """The protocols of the latest round, such as "cft + fence"; empty if there is no choice."""
     return " + ".join(dict.fromkeys(getattr(backend, "last_protocols", None) or ()))
+
+
+def path_taken(context: RankContext, backend: Any) -> str:
+    protocols = protocols_of(backend)
+    how = f", {protocols} protocol" if protocols else ""
+    return f"{Hardware.of(context)}; backend {backend.backend_name}{how}"
+
+
+def span_of(experts: range) -> str:
+    return f"{experts[0]}-{experts[-1]}" if experts else "none"
