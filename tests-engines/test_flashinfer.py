@@ -248,7 +248,7 @@ def test_what_is_not_ours_reaches_flashinfer(before):
     assert "trigger_completion_at_end" in inspect.signature(comm.allreduce_fusion).parameters
 
 
-def test_of_its_mega_layers_only_block_fp8_on_hopper_is_ours(before):
+def test_of_its_mega_layers_only_those_for_hopper_are_ours(before):
     from flashinfer import moe_ep
 
     original, hopper = before[moe_ep]["MoEEpMegaLayer"], moe_ep.Sm90PullFp8MegaMoeConfig
@@ -270,10 +270,24 @@ def test_of_its_mega_layers_only_block_fp8_on_hopper_is_ours(before):
     expected = each_expert * gains.sum(1, keepdim=True).expand(-1, HIDDEN)
     torch.testing.assert_close(output, expected.to(BF16))
 
+    packed = []
+    for rows, columns in (256, HIDDEN), (HIDDEN, 128):  # The same weights: code 2 stands for 1.
+        shapes = {0x22: (EXPERTS, rows, columns // 2), 120: (EXPERTS, rows, columns // 32)}
+        packed.append(
+            [torch.full(shape, byte, dtype=torch.uint8) for byte, shape in shapes.items()]
+        )
+    (w13, w13_scale), (w2, w2_scale) = packed
+    mxfp4 = moe_ep.MegaConfig(moe_ep.Sm90_Fp8_Mxfp4_Bf16_PullCutedsl_MegaMoeConfig(128, TOP_K))
+    pack = moe_ep.PrequantizedMoEWeights(w13, w2, w13_scale, w2_scale)
+    layer = moe_ep.MoEEpMegaLayer(bootstrap, fleet, pack, mxfp4)
+    output = layer(moe_ep.MoEEpTensors(torch.ones(5, HIDDEN, dtype=BF16), ids.long(), gains))
+    layer.destroy()
+    torch.testing.assert_close(output, expected.to(BF16))
+
     for kernel in (
         hopper(128, TOP_K),  # One scale for each tensor.
         hopper(128, TOP_K, fp8_scale_mode="blockwise", kind="fp8_e5m2"),
-        moe_ep.Sm90_Fp8_Mxfp4_Bf16_PullCutedsl_MegaMoeConfig(128, TOP_K),
+        moe_ep.Sm90_Fp8_Mxfp4_Bf16_PullCutedsl_MegaMoeConfig(128, TOP_K),  # In its own layout.
         moe_ep.Nvfp4CutedslMegaMoeConfig(128, TOP_K),
         moe_ep.DeepGemmMegaMoeConfig(128, TOP_K),
     ):

@@ -20,6 +20,16 @@ LOW_LATENCY = EXPERT_PARALLEL | {"all2all_backend": "deepep_low_latency", "moe_b
 NO_GRAPHS = {"compilation_config": GRAPHS | {"cudagraph_mode": "NONE"}}
 HIGH_THROUGHPUT = EXPERT_PARALLEL | NO_GRAPHS | {"all2all_backend": "deepep_high_throughput"}
 OVERLAP = {"enable_dbo": True, "dbo_decode_token_threshold": 4, "dbo_prefill_token_threshold": 16}
+BALANCER = {
+    "enable_eplb": True,
+    "eplb_config": {
+        "window_size": 4,
+        "step_interval": 6,
+        "num_redundant_experts": 2,
+        "use_async": False,
+        "communicator": "torch_gloo",
+    },
+}
 DISPATCH, COMBINE = "moe_a2a::.*dispatch", "moe_a2a::.*combine"
 FEWEST_LAYER_CALLS = LAYERS * max(count for _, count in REQUESTS)
 
@@ -47,16 +57,18 @@ def test_the_one_sided_backend_gives_the_bits_of_the_stock_one(vllm, model, monk
     assert ours.answers == stock.answers  # A sum of two rows has only one order.
 
 
-def test_the_whole_layer_is_one_launch_and_follows_the_load_balancer(vllm, model):
-    balancer = {"window_size": 4, "step_interval": 6, "num_redundant_experts": 2}
-    balancer |= {"use_async": False, "communicator": "torch_gloo"}
-    options = WHOLE_LAYER | {"enable_eplb": True, "eplb_config": balancer}
-    run = vllm.generate(model.checkpoint("fp8"), **options)
-    model.judge(run.answers, "fp8")
+@pytest.mark.parametrize(
+    ("kind", "activations", "balancer"),
+    [("fp8", "fp8", BALANCER), ("mxfp4", "fp8", {}), ("nvfp4", "bf16", BALANCER)],
+    ids=["fp8", "mxfp4", "nvfp4"],
+)
+def test_the_whole_layer_is_one_launch(vllm, model, kind, activations, balancer):
+    run = vllm.generate(model.checkpoint(kind), **WHOLE_LAYER, **balancer)
+    model.judge(run.answers, activations)
     assert run.replays
     assert run.launches("moe_a2a::one_launch::") == run.launches("moe_a2a::") >= FEWEST_LAYER_CALLS
     assert not run.launches("fused_moe_kernel")  # vLLM's own experts.
-    assert re.search(r"Rearranged experts +in", vllm.log)
+    assert bool(re.search(r"Rearranged experts +in", vllm.log)) == bool(balancer)
 
 
 def test_the_judge_rejects_a_run_that_leaves_one_expert_out(vllm, model):
@@ -66,10 +78,11 @@ def test_the_judge_rejects_a_run_that_leaves_one_expert_out(vllm, model):
         model.judge(run.answers, "fp8")
 
 
-def test_reloaded_weights_reach_the_whole_layers_graphs(vllm, model):
-    first, second = model.checkpoint("fp8", without_expert=11), model.checkpoint("fp8")
+@pytest.mark.parametrize(("kind", "activations"), [("fp8", "fp8"), ("nvfp4", "bf16")])
+def test_reloaded_weights_reach_the_whole_layers_graphs(vllm, model, kind, activations):
+    first, second = model.checkpoint(kind, without_expert=11), model.checkpoint(kind)
     run = vllm.generate(first, **WHOLE_LAYER, then_reload=second)
-    model.judge(run.answers, "fp8")
+    model.judge(run.answers, activations)
     assert run.replays
 
 
@@ -95,7 +108,7 @@ def test_deep_ep(vllm, model, mode, overlap):
 
 
 def test_a_frozen_worker_is_named_and_the_server_ends(vllm, model, monkeypatch):
-    monkeypatch.setenv("MNNVL_TIMEOUT_SEC", "20")
+    monkeypatch.setenv("MNNVL_TIMEOUT_SEC", "12")
     server = vllm.serve(model.checkpoint("bf16"), **ONE_SIDED)
     wait_for(server.is_up, server.process)
     model.judge(answer_all(server))
@@ -108,8 +121,8 @@ def test_a_frozen_worker_is_named_and_the_server_ends(vllm, model, monkeypatch):
 
 
 def test_fault_tolerance_masks_a_frozen_worker_and_recovers(vllm, model, monkeypatch):
-    monkeypatch.setenv("MNNVL_TIMEOUT_SEC", "24")
-    options = LOW_LATENCY | {"enable_fault_tolerance": True, "cpu_distributed_timeout_seconds": 15}
+    monkeypatch.setenv("MNNVL_TIMEOUT_SEC", "20")
+    options = LOW_LATENCY | {"enable_fault_tolerance": True, "cpu_distributed_timeout_seconds": 12}
     options |= {"data_parallel_address": "127.0.0.1", "data_parallel_rpc_port": free_port()}
     first, second = servers = [
         vllm.serve(model.checkpoint("bf16"), **options, data_parallel_rank=rank)

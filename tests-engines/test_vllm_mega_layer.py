@@ -223,7 +223,7 @@ def test_vllm_refuses_to_move_experts_over_nccl_during_a_step(communicator):
         configure_balancer(use_async=True)
 
 
-def drive_other_formats(context):
+def drive_blackwell(context):
     configure(context)
     from flashinfer.moe_ep.modes import mega_layer
     from vllm.model_executor.layers.fused_moe import flashinfer_moe_ep as engine
@@ -242,17 +242,16 @@ def drive_other_formats(context):
     )
     weights = engine.FlashInferMoeEpWeights(*torch.zeros(4, 1, dtype=torch.uint8))
     theirs = mega_layer.MoEEpMegaLayer
-    for weight_format, generation in ("mxfp4", 9), ("nvfp4", 10):
-        current_platform.get_device_capability.return_value = DeviceCapability(generation, 0)
-        with mock.patch.object(theirs, "__init__", return_value=None) as init:  # It needs a GPU.
-            adapter = engine.FlashInferMoeEp(
-                moe, weights, apply_topk_in_fc1=False, weight_format=weight_format
-            )
-        assert type(adapter._mega_layer) is theirs
-        _, _, pack, backend = init.call_args.args
-        assert pack.w13 is weights.w13
-        assert weight_format in type(backend.megakernel).__name__.lower()
+    current_platform.get_device_capability.return_value = DeviceCapability(10, 0)
+    with mock.patch.object(theirs, "__init__", return_value=None) as init:  # It needs a GPU.
+        adapter = engine.FlashInferMoeEp(
+            moe, weights, apply_topk_in_fc1=False, weight_format="nvfp4"
+        )
+    assert type(adapter._mega_layer) is theirs
+    _, _, pack, backend = init.call_args.args
+    assert pack.w13 is weights.w13
+    assert "Nvfp4" in type(backend.megakernel).__name__
 
 
-def test_other_formats_get_flashinfers_own_layer():
-    run_ranks(drive_other_formats, RANKS, mode="processes", device="cpu")
+def test_blackwell_gets_flashinfers_own_layer():
+    run_ranks(drive_blackwell, RANKS, mode="processes", device="cpu")

@@ -4,9 +4,9 @@ Greedy tokens part from any reference at near ties. So the judge feeds the engin
 transformers in FP32, and compares the log-probabilities.
 """
 
-import functools
 import json
 import logging
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from safetensors.torch import save_file
@@ -37,8 +37,9 @@ CONFIG = {
     "max_position_embeddings": 1024,
     "tie_word_embeddings": False,
 }
+FP8, E2M1 = torch.float8_e4m3fn, torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 # Bounds on the median error and its 95th percentile, between rounding and the loss of one expert.
-TOLERANCES, TAIL_TOLERANCE = {"bf16": 0.05, "fp8": 0.15}, 1.0
+TOLERANCES, TAIL_TOLERANCE = {"bf16": 0.05, "fp8": 0.12}, 1.0
 
 
 class WrongAnswersError(AssertionError):
@@ -72,60 +73,95 @@ def random_weights():
             yield f"{expert}.down_proj", matrix(HIDDEN, INNER, 2)
 
 
+def rounded_to_4_bits(weight):
+    """The rounded values, their packed codes, and an exponent for every 32."""
+    groups = weight.view(len(weight), -1, 32)
+    exponents = (groups.abs().amax(2, keepdim=True) / E2M1[-1]).log2().ceil()
+    steps = torch.bucketize(groups.abs() / exponents.exp2(), (E2M1[1:] + E2M1[:-1]) / 2)
+    values = (E2M1[steps] * exponents.exp2()).copysign(groups).flatten(1)
+    codes = (steps.byte() + 8 * (groups < 0).byte()).flatten(1)
+    return values, codes[:, ::2] + 16 * codes[:, 1::2], exponents.squeeze(2)
+
+
+def stored_as(kind, values, codes, exponents, expert):
+    """A checkpoint's tensors for one matrix. Scales are unequal, so that a misplaced one shows."""
+    if kind == "fp8":
+        rows, columns = (torch.arange(it // 128) for it in values.shape)
+        scales = 2.0 ** -(5 + (rows[:, None] + 3 * columns + expert) % 4)
+        values = values / scales.kron(torch.ones(128, 128))
+        return {"weight": values.to(FP8), "weight_scale_inv": scales}
+    if kind == "mxfp4":
+        return {"weight": codes, "weight_scale": (exponents + 127).byte()}
+    if kind == "nvfp4":
+        overall = torch.tensor(2.0 ** -(5 + expert % 4))
+        scales = (exponents.exp2() / overall).repeat_interleave(2, 1).to(FP8)
+        return {
+            "weight": codes,
+            "weight_scale": scales,
+            "weight_scale_2": overall,
+            "input_scale": torch.tensor(0.5),
+        }
+    return {"weight": values.bfloat16()}
+
+
+def load_in_fp32(folder):
+    from transformers import AutoModelForCausalLM
+
+    options = {"dtype": torch.float32, "experts_implementation": "eager"}
+    return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
 class TinyMoE:
-    """The BF16 and the block-FP8 checkpoint hold exactly the same values."""
+    """The checkpoints in "bf16", "fp8", "mxfp4" and "nvfp4" hold exactly the same values."""
 
     def __init__(self, folder):
-        self._folder, self._tensors = folder, {"bf16": {}, "fp8": {}}
-        bf16, fp8 = self._tensors.values()
-        generator = torch.Generator().manual_seed(1)
+        self._folder, self._dense, self._experts = folder, {}, {}
         for module, weight in random_weights():
-            name = f"{module}.weight"
-            if ".experts." not in name:
-                bf16[name] = fp8[name] = weight.bfloat16()
-                continue
-            blocks = [it // 128 for it in weight.shape]  # Unequal scales show a misplaced one.
-            scales = 2.0 ** -torch.randint(6, 10, blocks, generator=generator)
-            spread = scales.kron(torch.ones(128, 128))
-            fp8[name], fp8[f"{name}_scale_inv"] = (weight / spread).to(torch.float8_e4m3fn), scales
-            bf16[name] = (fp8[name].float() * spread).bfloat16()
+            if ".experts." in module:
+                self._experts[module] = rounded_to_4_bits(weight)
+            else:
+                self._dense[module] = weight.bfloat16()
+        # It loads while the first engine starts.
+        self._reference = ThreadPoolExecutor().submit(load_in_fp32, self.checkpoint("bf16"))
 
     def checkpoint(self, kind, without_expert=None):
-        """The folder of the "bf16" or "fp8" checkpoint. An expert that is left out gives zeros."""
+        """Its folder. An expert that is left out gives zeros."""
         folder = self._folder / f"{kind}-{without_expert}"
         if folder.exists():
             return folder
-        tensors, config = dict(self._tensors[kind]), dict(CONFIG)
-        for name in tensors:
-            if name.endswith(f".experts.{without_expert}.down_proj.weight"):
-                tensors[name] = torch.zeros_like(tensors[name])
-        if kind == "fp8":
-            kept = [it for it in tensors if tensors[it].dim() == 2 and ".experts." not in it]
-            config["quantization_config"] = {
+        tensors = {f"{module}.weight": it for module, it in self._dense.items()}
+        for module, parts in self._experts.items():
+            stored = stored_as(kind, *parts, expert := int(module.split(".")[-2]))
+            if expert == without_expert:
+                stored["weight"] = torch.zeros_like(stored["weight"])
+            tensors |= {f"{module}.{name}": it for name, it in stored.items()}
+        dense = [module for module, it in self._dense.items() if it.dim() == 2]
+        quantization = {
+            "fp8": {
                 "quant_method": "fp8",
                 "activation_scheme": "dynamic",
                 "weight_block_size": [128, 128],
-                "modules_to_not_convert": [it.removesuffix(".weight") for it in kept],
-            }
+                "modules_to_not_convert": dense,
+            },
+            "mxfp4": {"quant_method": "mxfp4"},
+            "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "ignore": dense},
+        }
+        config = CONFIG if kind == "bf16" else CONFIG | {"quantization_config": quantization[kind]}
         folder.mkdir()
         save_file(tensors, folder / "model.safetensors")
         (folder / "config.json").write_text(json.dumps(config))
         return folder
 
-    @functools.cached_property
-    def reference(self):
-        from transformers import AutoModelForCausalLM
-
-        options = {"dtype": torch.float32, "experts_implementation": "eager"}
-        return AutoModelForCausalLM.from_pretrained(self.checkpoint("bf16"), **options)
-
     @torch.no_grad()
     def judge(self, answers, kind="bf16"):
-        """`answers` has the tokens and their log-probabilities for each of `REQUESTS`."""
-        errors = []
+        """`answers` has the tokens and their log-probabilities for each of `REQUESTS`.
+
+        `kind` is the format of the experts' activations.
+        """
+        errors, reference = [], self._reference.result()
         for (prompt, count), (tokens, claimed) in zip(REQUESTS, answers, strict=True):
             assert len(tokens) == count
-            logits = self.reference(torch.tensor([prompt + tokens[:-1]])).logits[0, -count:]
+            logits = reference(torch.tensor([prompt + tokens[:-1]])).logits[0, -count:]
             errors.append(logits.log_softmax(1)[range(count), tokens] - torch.tensor(claimed))
         errors = torch.cat(errors).abs()
         # Not the maximum: a near tie in a router moves a few tokens far.

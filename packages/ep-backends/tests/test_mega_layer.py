@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from format_support import PackedModel, random_pack
 from layer_support import Model, Replayed, run
 
 import ep_backends as ep
@@ -29,6 +30,18 @@ class BlockFp8Config:
 @dataclasses.dataclass
 class Mxfp4Config(BlockFp8Config):
     """FlashInfer derives some formats' configs from those of others."""
+
+    fp8_scale_mode: str = "mxfp4_hybrid"
+
+
+@dataclasses.dataclass
+class Nvfp4Config(BlockFp8Config):
+    apply_routing_weights_before_fc2: bool = True
+    fc1_alpha: torch.Tensor | None = None
+
+
+@dataclasses.dataclass
+class OtherConfig(Mxfp4Config): ...
 
 
 class TheirLayer:
@@ -173,7 +186,8 @@ def test_rebound_weights_raise_until_they_are_updated():
                     layer(*batch)
                 with pytest.raises(AttributeError):
                     layer.mega._transformed = transformed(new, context)
-                layer.mega.update_weights([(w.mT, scale, None, None) for w, scale in wanted])
+                (w13, w13_scale), (w2, w2_scale) = wanted
+                layer.mega.update_weights(w13, w2, w13_scale, w2_scale)
                 yield batch, layer(*batch)
 
     new.verify(*run_ranks(lambda context: list(on_rank(context)), 1, device="cpu"))
@@ -243,7 +257,12 @@ def test_a_call_fills_the_given_output_and_refuses_what_it_cannot_honour():
 @pytest.fixture
 def flashinfer():
     mega_plugin._log_once.cache_clear()
-    return SimpleNamespace(MoEEpMegaLayer=TheirLayer, Sm90PullFp8MegaMoeConfig=BlockFp8Config)
+    return SimpleNamespace(
+        MoEEpMegaLayer=TheirLayer,
+        Sm90PullFp8MegaMoeConfig=BlockFp8Config,
+        Sm90_Fp8_Mxfp4_Bf16_PullCutedsl_MegaMoeConfig=Mxfp4Config,
+        Nvfp4CutedslMegaMoeConfig=Nvfp4Config,
+    )
 
 
 def test_block_fp8_is_ours_and_the_log_says_so_once(flashinfer, caplog):
@@ -261,17 +280,65 @@ def test_block_fp8_is_ours_and_the_log_says_so_once(flashinfer, caplog):
     assert caplog.messages == ["mnnvl-stack runs the block-FP8 MoE layers"]
 
 
+@pytest.mark.parametrize(("inner", "rows"), [(INNER, ep.QuantFormat.DeepSeekFp8), (192, None)])
+def test_mxfp4_is_ours_with_fp8_rows_where_they_fit(flashinfer, caplog, inner, rows):
+    (choose,) = mega_plugin.replacements(flashinfer).values()
+    pack = random_pack("mxfp4", LOCAL, HIDDEN, inner)
+    model = PackedModel(pack, TOP_K, dispatch_format=rows)
+
+    def on_rank(context):
+        bootstrap, fleet, _, backend = arguments(context, None, Mxfp4Config(inner))
+        typed = pack._replace(w2_scale=pack.w2_scale.view(torch.float8_e8m0fnu))
+        layer, batch = choose(bootstrap, fleet, typed, backend), model.batch(7, 0)
+        assert layer._transformed[0][0] is pack.w13
+        output = layer(tensors(*batch))
+        layer.destroy()
+        return batch, output
+
+    model.verify(run_ranks(on_rank, 1, device="cpu"))
+    assert caplog.messages == ["mnnvl-stack runs the MXFP4 MoE layers"]
+
+
+def test_nvfp4_is_ours_on_hopper_with_each_calls_global_scales(flashinfer, monkeypatch):
+    monkeypatch.setattr(mega_plugin, "is_hopper", lambda device: True)
+    (choose,) = mega_plugin.replacements(flashinfer).values()
+    pack = random_pack("nvfp4", LOCAL, HIDDEN, INNER)
+    stored = ep.MoEWeightPack(pack.w13, pack.w2, pack.w13_scale, pack.w2_scale)
+
+    def on_rank(context):
+        bootstrap, fleet, _, backend = arguments(context, None, Nvfp4Config())
+        layer = choose(bootstrap, fleet, stored, backend)
+        for first in pack.w13_global_scale.unbind(1):
+            model = PackedModel(pack._replace(w13_global_scale=first[:, None].repeat(1, 2)), TOP_K)
+            batch = model.batch(7, 0)
+            output = layer(tensors(*batch, fc1_alpha=first, fc2_alpha=pack.w2_global_scale))
+            model.verify([(batch, output)])
+        with pytest.raises(ValueError, match="needs fc1_alpha and fc2_alpha"):
+            layer(tensors(*batch, fc1_alpha=first, fc2_alpha=None))
+        layer.destroy()
+        backend.megakernel.fc1_alpha = first
+        assert type(choose(bootstrap, fleet, stored, backend)) is TheirLayer
+
+    run_ranks(on_rank, 1, device="cpu")
+
+
 @pytest.mark.parametrize(
     ("changes", "reason"),
     [
-        ({"kernel": Mxfp4Config()}, "it has a Mxfp4Config"),
+        ({"kernel": OtherConfig()}, "it has a OtherConfig"),
+        ({"kernel": Nvfp4Config()}, "ours only on Hopper"),
+        ({"kernel": Mxfp4Config()}, "not MXFP4 as a checkpoint stores it"),
+        ({"kernel": Mxfp4Config(), "weights": None}, "not MXFP4 as a checkpoint stores it"),
         ({"kernel": BlockFp8Config(fp8_scale_mode="per_tensor")}, "fp8_scale_mode='per_tensor'"),
         ({"kernel": BlockFp8Config(combine_format="fp8")}, "combine_format='fp8'"),
         ({"quantize_input": False}, "already quantised"),
         ({"weights": None}, "no transformed_weights"),
     ],
 )
-def test_anything_else_reaches_flashinfer_unchanged(flashinfer, caplog, changes, reason):
+def test_anything_else_reaches_flashinfer_unchanged(
+    flashinfer, caplog, changes, reason, monkeypatch
+):
+    monkeypatch.setattr(mega_plugin, "is_hopper", lambda device: False)
     (choose,) = mega_plugin.replacements(flashinfer).values()
     context = SimpleNamespace(world_size=1, rank=0, device="cpu")
     given = arguments(context, **{"weights": object(), **changes})

@@ -1,14 +1,14 @@
 """Makes `flashinfer.moe_ep` create our backends, so that vLLM and SGLang use them unedited.
 
-Its `MoEEpMegaLayer` with block-FP8 weights becomes an `MoELayer`. Where DeepEP is absent,
-`import deep_ep` gives our module.
+Its `MoEEpMegaLayer` with block-FP8 or 4-bit weights becomes an `MoELayer`. Where DeepEP is
+absent, `import deep_ep` gives our module.
 """
 
 from __future__ import annotations
 
 from mnnvl_memory.engines import adopt_defaults, start_plugin
 
-from ._engines import _deep_ep_plugin, moe_ep, vllm_reload
+from ._engines import _deep_ep_plugin, moe_ep, vllm_layer
 
 __all__ = ["install", "register"]
 
@@ -21,7 +21,8 @@ def install() -> None:
     adopt_defaults()
     _deep_ep_plugin.supply()
     moe_ep.OVERLAY.apply()
-    vllm_reload.PATCH.apply_on_import()
+    for patch in vllm_layer.PATCHES:
+        patch.apply_on_import()
 
 
 def register() -> None:
@@ -29,4 +30,5 @@ def register() -> None:
     if start_plugin():
         _deep_ep_plugin.supply()
         moe_ep.OVERLAY.apply_on_import()
-        vllm_reload.PATCH.apply_on_import()
+        for patch in vllm_layer.PATCHES:
+            patch.apply_on_import()

@@ -1,4 +1,4 @@
-"""FlashInfer's `MoEEpMegaLayer` with block-FP8 weights, as a front on `MoELayer`.
+"""FlashInfer's `MoEEpMegaLayer` with block-FP8, MXFP4 or NVFP4 weights, served by `MoELayer`.
 
 The engine rebinds its parameters to `_transformed`, and its load balancer permutes them in place.
 So the layer reads those very tensors in every call, and keeps nothing that is derived from them.
@@ -15,16 +15,19 @@ from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory.comm import resolve_comm
 from mnnvl_memory.devices import resolve_device
+from mnnvl_memory.formats import BLOCK_FP8_SIZE
 from mnnvl_memory.settings import whole_number
 from mnnvl_memory.votes import bounded, vote
 
-from .. import BootstrapConfig, MoEEpCommParams, MoELayer, MoEWeightPack
+from .. import BootstrapConfig, MoEEpCommParams, MoELayer, MoEWeightPack, QuantFormat
 
 # Fields of `MoEEpTensors` for other formats. Leaving one out in silence would change the result.
 _FOREIGN_INPUTS = (
-    *("scales", "fc1_alpha", "fc2_alpha", "fc1_norm_const", "fc1_activation_per_token_scale"),
+    *("scales", "fc1_norm_const", "fc1_activation_per_token_scale"),
     *("shared_hidden_states", "shared_scales"),
 )
+_GLOBAL_SCALES = ("fc1_alpha", "fc2_alpha")
+_TYPED_BYTES = (torch.float4_e2m1fn_x2, torch.float8_e8m0fnu)
 
 
 @dataclasses.dataclass(eq=False)
@@ -41,25 +44,39 @@ class _Workspace:
 class MegaLayer(torch.nn.Module):
     """Takes FlashInfer's objects, and `options` for `MoELayer`. Collective.
 
-    `weights` is not read, as in FlashInfer: `backend.transformed_weights` takes its place.
+    Block FP8 comes in `backend.transformed_weights`, and a 4-bit `format` in `weights`.
     """
 
     supports_output_view = supports_direct_output = supports_output_addend = False
 
     def __init__(
-        self, bootstrap: Any, fleet_params: Any, weights: Any, backend: Any, **options: Any
+        self,
+        bootstrap: Any,
+        fleet_params: Any,
+        weights: Any,
+        backend: Any,
+        *,
+        format: str = "block_fp8",
+        **options: Any,
     ) -> None:
         super().__init__()
         kernel, ranks, group = backend.megakernel, bootstrap.world_size, bootstrap.process_group
-        self._comm = comm = resolve_comm(ranks, options.pop("comm_backend", None), group)
+        comm = resolve_comm(ranks, options.pop("comm_backend", None), group)
+        legs, intermediate = backend.transformed_weights, kernel.intermediate_size
 
         def read_arguments() -> tuple[torch.device, MoEEpCommParams, MoEWeightPack]:
+            if format == "block_fp8":
+                pack = _block_fp8(legs, intermediate)
+            else:
+                pack = _four_bits(weights, intermediate, format)
             sizes = fleet_params.max_tokens_per_rank, fleet_params.token_hidden_size
-            return (
-                resolve_device(bootstrap.device),
-                MoEEpCommParams(fleet_params.num_experts, kernel.top_k, *sizes),
-                _as_pack(backend.transformed_weights, kernel.intermediate_size),
+            # MXFP4's config asks for FP8 activations, whose blocks not every model's sizes fit.
+            fits = not (sizes[1] % BLOCK_FP8_SIZE or intermediate % BLOCK_FP8_SIZE)
+            rows = QuantFormat.DeepSeekFp8 if fits and format == "mxfp4" else None
+            params = MoEEpCommParams(
+                fleet_params.num_experts, kernel.top_k, *sizes, dispatch_format=rows
             )
+            return resolve_device(bootstrap.device), params, pack
 
         self._device, self._params, pack = vote(comm, "creating the MoE layer", read_arguments)
         clamp = kernel.activation_clamp if kernel.gate_up_clamp is None else kernel.gate_up_clamp
@@ -71,24 +88,25 @@ class MegaLayer(torch.nn.Module):
             comm_backend=comm,
             **options,
         )
-        self._intermediate, self._weights = kernel.intermediate_size, backend.transformed_weights
-        # The layer watches the scales itself, but of the matrices it has only views.
-        matrices = [it for leg in self._weights for it in (leg[0], leg[0]._base) if it is not None]
+        self._pack: Any = pack
+        self._foreign_inputs = _FOREIGN_INPUTS + (() if format == "nvfp4" else _GLOBAL_SCALES)
+        self._legs: Any = legs or (
+            (pack.w13, pack.w13_scale, None, None),
+            (pack.w2, pack.w2_scale, None, None),
+        )
+        # The layer watches the tensors in its pack, but block-FP8 matrices are there as views.
+        matrices = [it for leg in legs or () for it in (leg[0], leg[0]._base) if it is not None]
         self._addresses = [(it, it.data_ptr()) for it in matrices]
 
     @property
     def _transformed(self) -> Any:
         """FlashInfer's name, which vLLM reads. It is read-only, since graphs hold the addresses."""
-        return self._weights
+        return self._legs
 
-    def update_weights(self, transformed_weights: Any) -> None:
-        """Copy new weights into the first ones' memory, so that graphs follow. Collective."""
-        pack = vote(
-            self._comm,
-            "updating the weights",
-            lambda: _as_pack(transformed_weights, self._intermediate),
-        )
-        self._layer.update_weights(pack)
+    def update_weights(self, w13: Tensor, w2: Tensor, w13_scale: Tensor, w2_scale: Tensor) -> None:
+        """Copy `[experts, N, K]` weights over the first ones, for graphs too. Collective."""
+        new = self._pack._replace(w13=w13, w2=w2, w13_scale=w13_scale, w2_scale=w2_scale)
+        self._layer.update_weights(new)
         self._addresses = [(it, it.data_ptr()) for it, _ in self._addresses]
 
     def create_workspace(self, max_tokens_per_rank: int) -> _Workspace:
@@ -102,13 +120,15 @@ class MegaLayer(torch.nn.Module):
         """The layer's output for the `MoEEpTensors`, in `t.output` if there is one. Collective."""
         if return_workspace_view:
             raise ValueError("this layer offers no workspace view: see supports_output_view")
-        if given := [it for it in _FOREIGN_INPUTS if getattr(t, it, None) is not None]:
-            raise ValueError(f"a block-FP8 layer with BF16 input takes no {', '.join(given)}")
+        if given := [it for it in self._foreign_inputs if getattr(t, it, None) is not None]:
+            raise ValueError(f"this layer, with BF16 input, takes no {', '.join(given)}")
         x, output = t.hidden_states, t.output
         if output is not None and (output.shape, output.dtype) != (x.shape, x.dtype):
             raise ValueError(
                 f"output must be {x.dtype} {list(x.shape)}, not {output.dtype} {list(output.shape)}"
             )
+        if self._pack is not None and self._pack.format == "nvfp4":
+            self._take_global_scales(t.fc1_alpha, t.fc2_alpha)
         result = self._run(x, t.topk_ids, t.topk_weights, workspace)
         return result if output is None else output.copy_(result)
 
@@ -127,7 +147,15 @@ class MegaLayer(torch.nn.Module):
     def destroy(self) -> None:
         """Let go of the workspace and the weights. It is local, so a finaliser may call it."""
         self._layer.destroy()
-        self._weights, self._addresses = None, []
+        self._pack, self._legs, self._addresses = None, None, []
+
+    def _take_global_scales(self, first: Tensor | None, second: Tensor | None) -> None:
+        """In every call, since the engine's load balancer moves them with the experts."""
+        shape = self._pack.w2_global_scale.shape
+        if first is None or second is None or not first.shape == second.shape == shape:
+            raise ValueError(f"an NVFP4 layer needs fc1_alpha and fc2_alpha, each {list(shape)}")
+        self._pack.w13_global_scale.copy_(first[:, None])
+        self._pack.w2_global_scale.copy_(second)
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor, workspace: _Workspace | None) -> Tensor:
         if workspace is not None and workspace.is_destroyed:
@@ -143,7 +171,7 @@ class MegaLayer(torch.nn.Module):
         return self._layer(x, ids, weights, runtime_max_tokens_per_rank=most_tokens)
 
 
-def _as_pack(transformed: Any, intermediate: int) -> MoEWeightPack:
+def _block_fp8(transformed: Any, intermediate: int) -> MoEWeightPack:
     """Views of the same memory. `MoELayer` checks the other sizes, the dtypes and the strides."""
     match transformed:
         case ((Tensor() as fc1, fc1_scale, None, None), (Tensor() as fc2, fc2_scale, None, None)):
@@ -157,3 +185,20 @@ def _as_pack(transformed: Any, intermediate: int) -> MoEWeightPack:
                 raise ValueError("the weights must be transposes of contiguous [experts, N, K]")
             return MoEWeightPack(fc1.mT, fc2.mT, fc1_scale, fc2_scale, gate_run=8)
     raise TypeError("transformed_weights must be two of (weight, scale, None, None)")
+
+
+def _four_bits(weights: Any, intermediate: int, format: str) -> MoEWeightPack:
+    """The checkpoint's bytes. FlashInfer also takes them as torch's 4-bit and E8M0 dtypes."""
+    given = weights.w13, weights.w2, weights.w13_scale, weights.w2_scale
+    w13, *others = (it.view(torch.uint8) if it.dtype in _TYPED_BYTES else it for it in given)
+    if w13.shape[1:2] != (2 * intermediate,):
+        raise ValueError(
+            f"for intermediate_size {intermediate}, w13 must be [experts, {2 * intermediate}, "
+            f"hidden / 2], not {list(w13.shape)}"
+        )
+    pack = MoEWeightPack(w13, *others, format=format)
+    if format != "nvfp4":
+        return pack
+    with torch.inference_mode(False):  # Each call brings their values.
+        ones = torch.ones(len(w13), 2, dtype=torch.float32, device=w13.device)
+        return pack._replace(w13_global_scale=ones, w2_global_scale=ones[:, 0].clone())

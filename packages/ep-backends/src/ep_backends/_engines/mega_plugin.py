@@ -6,9 +6,11 @@ import abc
 import dataclasses
 import functools
 import logging
-from collections.abc import Iterator
-from types import ModuleType
-from typing import Any
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
 
 from mnnvl_memory.overlay import misfits
 
@@ -23,7 +25,36 @@ _KEYWORDS_NOT_OFFERED = (
     *("live_tokens", "knobs", "kernel_variant"),
     *("eplb_routing", "direct_output", "output_addend", "before_reduce"),
 )
-_FIELDS = ("intermediate_size", "top_k", "fp8_scale_mode", "gate_up_clamp", "activation_clamp")
+_FIELDS = ("intermediate_size", "top_k", "gate_up_clamp", "activation_clamp")
+
+
+class _Route(NamedTuple):
+    """A config of FlashInfer that we serve, if its other fields have their defaults."""
+
+    config: str
+    format: str
+    title: str
+    free_fields: tuple[str, ...] = _FIELDS
+    required_values: Mapping[str, str] = MappingProxyType({})
+
+
+_ROUTES = (
+    _Route(
+        "Sm90PullFp8MegaMoeConfig",
+        "block_fp8",
+        "block-FP8",
+        _FIELDS,
+        {"fp8_scale_mode": "blockwise"},
+    ),
+    _Route("Sm90_Fp8_Mxfp4_Bf16_PullCutedsl_MegaMoeConfig", "mxfp4", "MXFP4"),
+    # Before or after the second GEMM, the routing weights give the same sum.
+    _Route(
+        "Nvfp4CutedslMegaMoeConfig",
+        "nvfp4",
+        "NVFP4",
+        (*_FIELDS, "apply_routing_weights_before_fc2"),
+    ),
+)
 
 
 def replacements(theirs: ModuleType) -> dict[str, Any]:
@@ -41,15 +72,19 @@ def replacements(theirs: ModuleType) -> dict[str, Any]:
         )
         return {}
 
+    routes = {getattr(theirs, it.config): it for it in _ROUTES}
+
     class MoEEpMegaLayer(metaclass=abc.ABCMeta):  # noqa: B024 (it is abstract for `register`)
-        """Creates our layer for block FP8 on Hopper, and FlashInfer's for anything else."""
+        """Creates our layer for the formats that it has on Hopper, and otherwise FlashInfer's."""
 
         def __new__(cls, bootstrap: Any, fleet_params: Any, weights: Any, backend: Any) -> Any:
-            if reason := _why_not_ours(backend, theirs.Sm90PullFp8MegaMoeConfig):
+            route = routes.get(kind := type(backend.megakernel))
+            reason = f"it has a {kind.__name__}"
+            if route is None or (reason := _why_not_ours(route, bootstrap, weights, backend)):
                 _log_once(f"mnnvl-stack passes an MoE layer on to FlashInfer: {reason}")
                 return original(bootstrap, fleet_params, weights, backend)
-            layer = MegaLayer(bootstrap, fleet_params, weights, backend)
-            _log_once("mnnvl-stack runs the block-FP8 MoE layers")
+            layer = MegaLayer(bootstrap, fleet_params, weights, backend, format=route.format)
+            _log_once(f"mnnvl-stack runs the {route.title} MoE layers")
             return layer
 
     for kind in original, MegaLayer:  # `isinstance` holds for both.
@@ -61,23 +96,36 @@ def _check(theirs: ModuleType) -> Iterator[str]:
     for method in _METHODS:
         original, ours = (getattr(it, method) for it in (theirs.MoEEpMegaLayer, MegaLayer))
         yield from misfits(f"{_NAME}.{method}", original, ours, ignore=_KEYWORDS_NOT_OFFERED)
-    fields = {it.name for it in dataclasses.fields(theirs.Sm90PullFp8MegaMoeConfig)}
-    yield from (f"Sm90PullFp8MegaMoeConfig lacks {it}" for it in _FIELDS if it not in fields)
+    for route in _ROUTES:
+        fields = {it.name for it in dataclasses.fields(getattr(theirs, route.config))}
+        wanted = *route.free_fields, *route.required_values
+        yield from (f"{route.config} lacks {it}" for it in wanted if it not in fields)
 
 
-def _why_not_ours(backend: Any, served: Any) -> str:
+def _why_not_ours(route: _Route, bootstrap: Any, weights: Any, backend: Any) -> str:
     """Empty if it is ours. It reads no tensor, so that all ranks choose alike."""
+    if route.format == "nvfp4" and not is_hopper(bootstrap.device):
+        return "it has NVFP4 weights, which are ours only on Hopper"
     kernel = backend.megakernel
-    if type(kernel) is not served:
-        return f"it has a {type(kernel).__name__}"
     # Any other field changes the format, or asks for something of FlashInfer's own kernel.
-    plain = served(**{it: getattr(kernel, it) for it in _FIELDS} | {"fp8_scale_mode": "blockwise"})
+    free = {it: getattr(kernel, it) for it in route.free_fields}
+    plain = type(kernel)(**free, **route.required_values)
     for field in dataclasses.fields(kernel):
-        if (value := getattr(kernel, field.name)) != getattr(plain, field.name):
+        if isinstance(value := getattr(kernel, field.name), torch.Tensor):
+            return f"it has {field.name}"
+        if value != getattr(plain, field.name):
             return f"it has {field.name}={value!r}"
     if not backend.quantize_input:
         return "its input is already quantised"
-    return "it has no transformed_weights" if backend.transformed_weights is None else ""
+    if route.format == "block_fp8":
+        return "it has no transformed_weights" if backend.transformed_weights is None else ""
+    if backend.transformed_weights is not None or getattr(weights, "w13_scale", None) is None:
+        return f"its weights are not {route.title} as a checkpoint stores it"
+    return "" if getattr(weights, "shared_expert", None) is None else "it has a shared_expert"
+
+
+def is_hopper(device: Any = None) -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability(device) == (9, 0)
 
 
 @functools.cache
