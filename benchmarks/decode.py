@@ -1,6 +1,6 @@
 """Times `generate` with a static cache and CUDA graphs, beside transformers' own experts in BF16.
 
-    python -m benchmarks.decode [--layers 6] [--batches 1,32] [--formats bf16,block_fp8,mxfp4]
+    python -m benchmarks.decode compare [--layers 6] [--batches 1,32] [--formats bf16,mxfp4]
 
 The model has Qwen3-30B's shape and random weights, and one rank has the whole GPU. Each contender
 is a process, so that all compile at once. They then take turns, and the prompt's time is left out.
@@ -8,6 +8,7 @@ is a process, so that all compile at once. They then take turns, and the prompt'
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 import sys
 import tempfile
@@ -72,7 +73,10 @@ def _save_quantized(model: Any, format: str, folder: str) -> None:
 def _contender(name: str, layers: int, batch: int, device: torch.device) -> tuple[Any, str]:
     """The model, and the path that its experts take."""
     if name in BASELINES:
-        return _random_model(layers, device, experts_implementation=name), "transformers"
+        model = _random_model(layers, device, experts_implementation=name)
+        # transformers 5.17 would decode with batched_mm in place of grouped_mm, at any batch.
+        model._optimize_model_for_decode = contextlib.nullcontext
+        return model, "transformers"
     model, alone = _random_model(layers, device), ThreadBackend.create(1)[0]
     with tempfile.TemporaryDirectory() as folder:
         if name in LAYOUTS:
@@ -123,7 +127,7 @@ def _measure(context: RankContext, entries: list[tuple[str, int]], layers: int) 
 
 
 @app.command()
-def decode(
+def compare(
     layers: Annotated[
         int, typer.Option(min=1, help="Qwen3-30B has 48. Each takes 1.2 GB per contender.")
     ] = 6,
