@@ -144,6 +144,7 @@ def test_an_fp8_embedding_and_modelopts_older_config_load(tmp_path):
 @pytest.mark.parametrize("layout", ["block FP8", "CT channel FP8", "CT tensor FP8", "CT NVFP4"])
 def test_a_quantised_shared_expert_is_fused_and_saved_as_it_came(layout, tmp_path):
     sizes = {"num_experts": 2, "moe_intermediate_size": 128, "shared_expert_intermediate_size": 256}
+    sizes["tie_word_embeddings"] = True
     twin = publish(
         random_model("qwen2_moe", **sizes, **SIZES).bfloat16(), tmp_path, LAYOUTS[layout]
     )

@@ -54,11 +54,28 @@ def in_bf16_and_out_of_step(context, folder, whole):
     assert_same_experts(alike, model, other, 0.02)
 
 
+def train_for_one_step(context, folder, whole, tp_size, dtype):
+    """transformers averages over the batches."""
+    sizes = {"tp_plan": {}} if tp_size == 4 else {"fsdp_size": 4 // tp_size}
+    model = load(folder, dtype=dtype, tp_size=tp_size, ep_size=4, **sizes).train()
+    reference = copy.deepcopy(whole).train()
+    batches = [prompt(it, [9, 2, 3, 5][it]) for it in range(4 // tp_size)]
+    given = batches[context.rank // tp_size]
+    model(given, labels=given).loss.backward()
+    (sum(reference(it, labels=it).loss for it in batches) / len(batches)).backward()
+    for name, weight in model.named_parameters():
+        found = getattr(weight.grad, "full_tensor", weight.grad.detach)()
+        wanted = reference.get_parameter(name).grad
+        assert (found - wanted).norm() <= (1e-4 if dtype is None else 0.2) * wanted.norm(), name
+    return model
+
+
 def on_four_ranks(context, folder):
     hf.register(backend=NVLinkOneSidedConfig(timeout_sec=20), max_tokens_per_rank=2)
     wholes = {
         it.name: transformers.AutoModelForCausalLM.from_pretrained(it) for it in folder.glob("*_*")
     }
+    sure = transformers.AutoModelForCausalLM.from_pretrained(folder / "sure", dtype=torch.float32)
     for family, whole in sorted(wholes.items()):
         model = load(folder / family, tp_size=4, ep_size=4, tp_plan={})
         assert len(model.model.layers[1].mlp.experts.down_proj.to_local()) == 2
@@ -90,6 +107,11 @@ def on_four_ranks(context, folder):
     assert_same_logits(model, whole, tokens)
 
     in_bf16_and_out_of_step(context, folder / family, whole)
+    for tp_size in (1, 2, 4):
+        train_for_one_step(context, folder / family, whole, tp_size, None)
+    trained = train_for_one_step(context, folder / "sure", sure, 4, torch.bfloat16)
+    trained.eval()(tokens)
+    assert runs_as_moe_layer(hf.ShardedExperts.of(trained)) == [True, True]
     for parallel in (model, load(folder / family, "auto", tp_size=4, ep_size=4, tp_plan={})):
         with pytest.raises(SetupError, match="expert-parallel or tensor-parallel already"):
             hf.shard_experts(parallel)
@@ -107,6 +129,9 @@ def test_transformers_loads_each_ranks_experts_and_runs_them_on_us(tmp_path):
     for family in ("gpt_oss", "qwen3_moe"):
         whole = random_model(family)
         whole.save_pretrained(tmp_path / family)
+    # Every token picks all experts, so that rounding cannot change which.
+    sure = random_model("qwen3_moe", num_experts=4, num_experts_per_tok=4)
+    sure.bfloat16().save_pretrained(tmp_path / "sure")
     names = run_ranks(on_four_ranks, 4, tmp_path, mode="processes", device="cpu")
     assert names == [["nvlink_one_sided"]] * 4
     saved = type(whole).from_pretrained(tmp_path / "saved")

@@ -88,7 +88,7 @@ class Checkpoint:
         self._name, self._model, self._dtype = name, model, model.dtype
         self._modelopt_config = read_json(name, MODELOPT_CONFIG)
         settings = quantization_of(model)
-        if settings is None and self._modelopt_config is not None:
+        if "quant_method" not in (settings or {}) and self._modelopt_config is not None:
             settings = {"quant_method": "modelopt", **self._modelopt_config.get("quantization", {})}
         publisher = None if settings is None else Publisher.of(settings)
         tensors = open_tensors(name, files, download=download)
@@ -173,9 +173,14 @@ class Checkpoint:
                 unplaced[key] = name
                 continue
             stored, converter = everything[key], by_pattern.get(pattern)
-            is_one_expert = name.rpartition(".")[0] in self.shares and _expert_in(key) is not None
+            share = self.shares.get(name.rpartition(".")[0])
+            expert = None if share is None else _expert_in(key)
             part = converter.source_patterns.index(pattern) if converter else 0
-            expert = _expert_in(key) if is_one_expert else None
+            if converter and share and expert is not None:
+                # A converter with several targets gives each a run of the file's experts.
+                target = min(expert // share.num_experts, len(converter.target_patterns) - 1)
+                expert -= target * share.num_experts
+                part += target * len(converter.source_patterns)
             pieces[name].append(Piece(key, stored, expert, converter, part))
             if key not in matrices and wanted[name].is_floating_point():
                 self._require_plain(stored, name)
@@ -278,6 +283,8 @@ def _require_each_once(parameter: str, pieces: list[Piece], share: Share | None)
                 f"there is a {piece.key}, but the model has {share.num_experts} experts"
             )
     patterns = first.converter.source_patterns if first.converter else [parameter]
+    if first.converter and first.expert is not None:
+        patterns = patterns * len(first.converter.target_patterns)
     experts = [None] if share is None or first.expert is None else range(share.num_experts)
     for part, pattern in enumerate(patterns):
         for expert in (it for it in experts if (it, part) not in seen):

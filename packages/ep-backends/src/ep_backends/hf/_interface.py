@@ -15,14 +15,13 @@ import torch.distributed as dist
 
 from mnnvl_memory import TorchDistBackend
 from mnnvl_memory.faults import FaultMonitor
-from mnnvl_memory.operators import inference_only
 from mnnvl_memory.sizes import ceil_div
 from mnnvl_memory.wire import Wire
 
 from ._layers import Batch, LayerOptions, ShardedLayer
 from ._own_code import ExpertsForward
 from ._quantized import adopt_block_fp8
-from ._sharded import REGISTERED, ShardedExperts
+from ._sharded import ShardedExperts
 
 
 class _Model:
@@ -35,8 +34,12 @@ class _Model:
         self.sharded = ShardedExperts(comm, [], self.choices.timeout_sec)
         self._wire: Wire | None = None
 
-    def gather_slices(self, rows: torch.Tensor) -> torch.Tensor:
-        """The tensor-parallel group's `rows`, one below the other."""
+    def own_slice(self, rows: torch.Tensor) -> torch.Tensor:
+        each = ceil_div(len(rows), self.tp_group.size())
+        return rows[self.tp_group.rank() * each :][:each]
+
+    def gather_slices(self, rows: torch.Tensor, tokens: int) -> torch.Tensor:
+        """The inverse of `own_slice`. Collective in the tensor-parallel group."""
         if self._wire is None:
             group, timeout_sec = self.tp_group, self.choices.timeout_sec
             monitor = FaultMonitor(
@@ -44,7 +47,32 @@ class _Model:
             )
             ranks = dist.get_process_group_ranks(group)
             self._wire = Wire(TorchDistBackend(group), group, rows.device, monitor, ranks)
-        return self._wire.all_gather(rows).flatten(0, 1)
+        missing = ceil_div(tokens, self.tp_group.size()) - len(rows)
+        padded = torch.nn.functional.pad(rows, (0, 0, 0, missing))
+        return self._wire.all_gather(padded).flatten(0, 1)[:tokens]
+
+
+# A group's ranks compute one and the same loss, so these two are each other's gradient.
+class _TakeSlice(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, model: _Model) -> torch.Tensor:
+        ctx.model, ctx.tokens = model, len(rows)
+        return model.own_slice(rows)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return ctx.model.gather_slices(gradient, ctx.tokens), None
+
+
+class _GatherSlices(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: torch.Tensor, model: _Model, tokens: int) -> torch.Tensor:
+        ctx.model = model
+        return model.gather_slices(rows, tokens).clone()  # A view could not be changed in place.
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.model.own_slice(gradient), None, None
 
 
 # By the id of the mesh, which the value keeps alive: meshes of the same ranks are equal.
@@ -78,16 +106,16 @@ class _Implementation:
         if self._layer.runner is None:
             adopt_block_fp8(experts)
             self._layer.dense_dtype = hidden_states.dtype
-        tp_rank, tp_size = model.tp_group.rank(), model.tp_group.size()
-        each = ceil_div(tokens, tp_size)
-        own = slice(tp_rank * each, (tp_rank + 1) * each)
-        batch = Batch(hidden_states[own], top_k_index[own], top_k_weights[own])
+        is_shared = model.tp_group.size() > 1
+        if is_shared:
+            hidden_states, top_k_weights = (
+                _TakeSlice.apply(it, model)
+                for it in (hidden_states, top_k_weights)  # type: ignore[no-untyped-call]
+            )
+        batch = Batch(hidden_states, model.own_slice(top_k_index), top_k_weights)
         shared_batch = dist.get_global_rank(model.tp_group, 0), tokens
         output = model.sharded._exchange(self._index, batch, shared_batch)
-        if tp_size > 1 and each:
-            padded = torch.nn.functional.pad(output, (0, 0, 0, each - len(output)))
-            output = inference_only(model.gather_slices(padded)[:tokens], output, reason=REGISTERED)
-        return output
+        return _GatherSlices.apply(output, model, tokens) if is_shared else output  # type: ignore[no-any-return, no-untyped-call]
 
 
 def register(

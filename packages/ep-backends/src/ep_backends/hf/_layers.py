@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from mnnvl_memory import CommBackend, InvalidSetupError
@@ -51,6 +52,8 @@ class LayerOptions:
     max_tokens_per_rank: int
     #: The backend's.
     options: dict[str, Any]
+    #: For the `torch_distributed` backend, if the communicator is not a process group.
+    process_group: dist.ProcessGroup | None = None
     #: Why layers run the model's own code, as far as that has been logged.
     reasons: set[str] = field(default_factory=set)
 
@@ -85,9 +88,17 @@ class ShardedLayer:
         self.capacity = choices.max_tokens_per_rank
         self._built_for: object = None
 
+    @property
+    def can_have_gradient(self) -> bool:
+        return self._registered_forward is None or self._trains_shards
+
+    @property
+    def _trains_shards(self) -> bool:
+        return self._registered_forward is not None and self.experts.training
+
     def is_stale(self) -> bool:
         """Whether `build` is due, because the module has other tensors than those that serve."""
-        return self._weights_now() != self._built_for
+        return (self._weights_now(), self._trains_shards) != self._built_for
 
     def build(self, comm: CommBackend, top_k: int = 1) -> None:
         """Compute with the module's present tensors from now on. Collective.
@@ -99,8 +110,9 @@ class ShardedLayer:
         tokens = vote(comm, _INSPECTING, lambda: token_kind(self.experts, self.dense_dtype))
         require_equal(comm, "the experts' tokens", tokens._asdict())
         top_k, device = max(self.top_k, top_k), self.experts.down_proj.device
+        group = process_group_of(comm) or choices.process_group
         bootstrap = BootstrapConfig(
-            comm.Get_size(), comm.Get_rank(), process_group=process_group_of(comm), device=device
+            comm.Get_size(), comm.Get_rank(), process_group=group, device=device
         )
         params = MoEEpCommParams(self._num_experts, top_k, self.capacity, *tokens)
         options = dict(choices.options)
@@ -121,7 +133,7 @@ class ShardedLayer:
         self._holds_shared_expert = shares
         if self.shared_term is not None:
             self.shared_term.is_in_layer = shares
-        self._built_for = self._weights_now()
+        self._built_for = self._weights_now(), self._trains_shards
         #: A graph that was compiled under another name must not be replayed.
         self.build_name = f"build {next(_builds)}"
         self.suits_graphs = not reason and runner.exchange.supports_cuda_graph
@@ -211,6 +223,8 @@ class ShardedLayer:
             raise NeedsOwnCode("the GPU is older than SM90")
         if isinstance(self.experts, FSDPModule):
             raise NeedsOwnCode("FSDP gathers their weights anew for each call")
+        if self._trains_shards:
+            raise NeedsOwnCode("an MoELayer gives no gradient to transformers' shards, which train")
         if dtype != torch.bfloat16:
             raise NeedsOwnCode(f"the model is {dtype}, and an MoELayer is bfloat16")
         return probe(self.experts, is_ours=self._registered_forward is None)

@@ -109,10 +109,11 @@ def shard_experts(
     """
     given = options.get("comm_backend") or getattr(backend, "comm_backend", None) or process_group
     comm = TorchDistBackend() if given is None else as_comm(given)
+    group = process_group if isinstance(process_group, dist.ProcessGroup) else None
 
     def survey() -> _Survey:
         choices, found = (
-            LayerOptions(backend, max_tokens_per_rank, options),
+            LayerOptions(backend, max_tokens_per_rank, options, group),
             shardable_experts(model),
         )
         shares = {k: share_of(it, comm.Get_rank(), comm.Get_size()) for k, it in found.items()}

@@ -46,7 +46,7 @@ _NOT_ALL_RANKS = (
     "an MoE layer has a gradient only if all ranks were in that layer together and needed one, "
     "outside of `serving`"
 )
-REGISTERED = "a model that transformers has sharded is for inference: use shard_experts to train"
+_NOT_TRAINING = "experts that transformers has sharded are for inference until model.train()"
 #: From the largest batch of any rank, and whether all ranks need a gradient.
 _Run = Callable[[int, bool], Any]
 
@@ -233,7 +233,7 @@ class ShardedExperts:
                 return layer.exchange(batch, most_tokens)
 
         # Ranks that serve each other are not in step, so their backward passes could not be.
-        can_train = self._model is not None and not self._is_serving
+        can_train = layer.can_have_gradient and not self._is_serving
         calls = ((index, top_k),)
         request = _Request(False, calls, tokens, shared_batch, needs_gradient and can_train)
         output: torch.Tensor = self._wait_and_run(request, run)
@@ -241,7 +241,7 @@ class ShardedExperts:
             # Activation checkpointing stops its second pass at the last tensor that is saved. This
             # one keeps that from happening between two rounds.
             return output * output.new_ones(())
-        reason = REGISTERED if self._model is None else _NOT_ALL_RANKS
+        reason = _NOT_ALL_RANKS if layer.can_have_gradient else _NOT_TRAINING
         return inference_only(output, *inputs, reason=reason)
 
     def _run_graph(self, calls: tuple[tuple[int, int], ...], run: Callable[[], Any]) -> Any:
