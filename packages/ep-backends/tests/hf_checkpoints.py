@@ -149,6 +149,13 @@ def tensors_in(folder):
     return {k: it.clone() for k, it in safetensors.load_file(folder / "model.safetensors").items()}
 
 
+def assert_same_bytes(found, wanted):
+    assert found.keys() == wanted.keys()
+    for key, tensor in wanted.items():
+        assert (found[key].dtype, found[key].shape) == (tensor.dtype, tensor.shape), key
+        assert torch.equal(*(it.flatten().view(torch.uint8) for it in (found[key], tensor))), key
+
+
 def write_tensors(folder, tensors):
     (folder / "model.safetensors").unlink()  # A model may have mapped it.
     contiguous = {key: it.contiguous() for key, it in tensors.items()}

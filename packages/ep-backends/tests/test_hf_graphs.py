@@ -5,7 +5,8 @@ from unittest import mock
 
 import pytest
 import torch
-from hf_models import experts_of, prompt, random_model, transformers
+from hf_checkpoints import LAYOUTS, publish
+from hf_models import config_in, experts_of, on_meta, prompt, random_model, shard, transformers
 
 from ep_backends.hf import _layers, shard_experts
 from mnnvl_memory.local import run_ranks
@@ -21,9 +22,9 @@ def generate(context, model, count, **options):
     return output.sequences.tolist(), torch.cat(output.logits)
 
 
-def model_with_clear_choices():
+def model_with_clear_choices(**changes):
     """Every token picks all experts, and the last bits of a logit do not decide a token."""
-    model = random_model("qwen2_moe", num_experts=4, num_experts_per_tok=4, **SIZES)
+    model = random_model("qwen2_moe", num_experts=4, num_experts_per_tok=4, **SIZES, **changes)
     for name, weight in model.named_parameters():
         weight.data *= 1 if "norm" in name else 0.2 if "_proj" in name else 0.1
     model.model.embed_tokens.weight.data *= 50
@@ -83,3 +84,22 @@ def decode(context):
 
 def test_ranks_with_their_own_prompts_decode_in_graphs_what_they_decode_eagerly(device):
     run_ranks(decode, 2, mode="processes", device=device)
+
+
+@pytest.mark.parametrize("layout", ["block FP8", "CT NVFP4"])
+def test_quantised_dense_layers_do_not_break_the_graph_but_own_expert_code_does(layout, tmp_path):
+    publish(model_with_clear_choices(num_hidden_layers=1), tmp_path, LAYOUTS[layout])
+
+    def rank_main(context):
+        for dtype in (torch.bfloat16, torch.float32):
+            torch.compiler.reset()
+            model = on_meta(config_in(tmp_path), dtype=dtype)
+            shard(context, model, checkpoint=tmp_path, device="cpu")
+            config = transformers.CompileConfig(fullgraph=dtype == torch.bfloat16, backend="eager")
+            config._compile_all_devices = True
+            found = generate(
+                context, model, 3, cache_implementation="static", compile_config=config
+            )
+            assert_same_output(found, generate(context, model, 3))
+
+    run_ranks(rank_main, 1, device="cpu")

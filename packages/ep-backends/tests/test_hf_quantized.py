@@ -8,6 +8,7 @@ import torch
 from hf_checkpoints import (
     LAYOUTS,
     PROJECTIONS,
+    assert_same_bytes,
     block_fp8,
     compressed,
     modelopt,
@@ -68,13 +69,6 @@ def assert_loads_exactly(folder, twin, ranks=2):
 
     run_ranks(rank_main, ranks, device="cpu")
     return models
-
-
-def assert_same_bytes(found, wanted):
-    assert found.keys() == wanted.keys()
-    for key, tensor in wanted.items():
-        assert (found[key].dtype, found[key].shape) == (tensor.dtype, tensor.shape), key
-        assert torch.equal(*(it.flatten().view(torch.uint8) for it in (found[key], tensor))), key
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
