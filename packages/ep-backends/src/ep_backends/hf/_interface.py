@@ -108,14 +108,12 @@ class _Implementation:
             self._layer.dense_dtype = hidden_states.dtype
         is_shared = model.tp_group.size() > 1
         if is_shared:
-            hidden_states, top_k_weights = (
-                _TakeSlice.apply(it, model)
-                for it in (hidden_states, top_k_weights)  # type: ignore[no-untyped-call]
-            )
+            hidden_states = _TakeSlice.apply(hidden_states, model)  # type: ignore[no-untyped-call]
+            top_k_weights = _TakeSlice.apply(top_k_weights, model)  # type: ignore[no-untyped-call]
         batch = Batch(hidden_states, model.own_slice(top_k_index), top_k_weights)
         shared_batch = dist.get_global_rank(model.tp_group, 0), tokens
         output = model.sharded._exchange(self._index, batch, shared_batch)
-        return _GatherSlices.apply(output, model, tokens) if is_shared else output  # type: ignore[no-any-return, no-untyped-call]
+        return _GatherSlices.apply(output, model, tokens) if is_shared else output  # type: ignore[no-untyped-call]
 
 
 def register(
@@ -138,6 +136,9 @@ def register(
             f"transformers {transformers.__version__} has no EPImplementationInterface: upgrade it "
             "to 5.27, or use shard_experts with a model on the meta device and `checkpoint`"
         ) from error
-    members = {"_choices": LayerOptions(backend, max_tokens_per_rank, options)}
+    members = {
+        "_choices": LayerOptions(backend, max_tokens_per_rank, options),
+        "__call__": torch.compiler.disable(_Implementation.__call__),  # The ranks meet in it.
+    }
     kind = type("MnnvlEP", (_Implementation, EPImplementation), members)
     EPImplementationInterface.register(name, kind)

@@ -224,7 +224,6 @@ class ShardedExperts:
         self, index: int, batch: Batch, shared_batch: tuple[int, int] | None = None
     ) -> torch.Tensor:
         (tokens, top_k), layer = batch.topk_ids.shape, self._layers[index]
-
         inputs = [it for it in (*batch, *layer.experts.parameters()) if it is not None]
         needs_gradient = torch.is_grad_enabled() and any(it.requires_grad for it in inputs)
 
@@ -330,8 +329,8 @@ def _require_lockstep(requests: list[_Request]) -> None:
     for rank, it in enumerate(requests):
         if (layer := it.calls[0][0]) != (first := requests[0].calls[0][0]):
             raise PeerMismatchError(
-                f"rank 0 is in MoE layer {first}, and rank {rank} in {layer}: all "
-                "ranks must call the model equally often"
+                f"rank 0 is in MoE layer {first}, and rank {rank} in {layer}: all ranks must call "
+                "the model equally often"
             )
         group, tokens = it.shared_batch or (rank, 0)
         if tokens_by_group.setdefault(group, tokens) != tokens:
