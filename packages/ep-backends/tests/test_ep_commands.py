@@ -139,7 +139,7 @@ def test_bench_prints_a_table_and_draws_a_plot(command, tmp_path):
     assert status == 0
     assert "3 ranks on the CPU" in output
     assert len(re.findall(r"│ +[19] │", output)) == 2
-    assert "GB/s a rank" in (tmp_path / "bench.svg").read_text()
+    assert "GB/s per rank" in (tmp_path / "bench.svg").read_text()
 
 
 @pytest.mark.usefixtures("one_wrong_value")

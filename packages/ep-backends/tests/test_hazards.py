@@ -17,7 +17,7 @@ BF16 = torch.bfloat16
 
 
 def to_all_ranks(context, tokens):
-    """Ids that send every token to every rank, given one expert a rank."""
+    """Ids that send every token to every rank, given one expert per rank."""
     return torch.arange(context.world_size, dtype=torch.int32, device=context.device).repeat(
         tokens, 1
     )

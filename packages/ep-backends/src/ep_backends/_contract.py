@@ -74,7 +74,7 @@ class MoEEpCommunication(abc.ABC):
     ) -> MoEEpDispatchResult:
         """Send each token once to every rank that holds one of its experts.
 
-        Inputs are 2-D with one row a token. Ids that name no expert are not routed.
+        Inputs are 2-D with one row per token. Ids that name no expert are not routed.
         `runtime_max_tokens_per_rank` (default: the capacity) bounds the token count of every rank
         and is equal on all of them, as are dtypes, widths and which arguments are given.
         """
@@ -109,7 +109,7 @@ class MoEEpCommunication(abc.ABC):
     ) -> MoEEpGroupedResult:
         """As `dispatch`, but return the rows grouped by local expert, for a grouped GEMM.
 
-        Each token still crosses the link once a rank, and the host is not synchronised. A token
+        Each token still crosses the link once per rank, and the host is not synchronised. A token
         with a pick that finds no room in `rows_per_expert` or `max_rows` is combined to NaN.
 
         Args:

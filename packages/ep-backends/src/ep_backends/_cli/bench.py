@@ -52,8 +52,8 @@ class Cft(enum.StrEnum):
 @dataclass(frozen=True, kw_only=True)
 class _Report(BenchReport):
     _package = "ep-backends"
-    _tokens_heading = "tokens a rank"
-    _bandwidth_heading = "GB/s a rank"
+    _tokens_heading = "tokens per rank"
+    _bandwidth_heading = "GB/s per rank"
     _path_heading = "protocol"
 
     cft: Cft

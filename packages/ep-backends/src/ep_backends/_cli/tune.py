@@ -101,11 +101,11 @@ def show(tuning: Tuning, as_json: bool, plot: Path | None) -> None:
         print_json(tuning, version=_JSON_VERSION)
     else:
         table = Table()
-        for heading in ("tokens a rank", *(f"{name}, µs" for name in tuning.microseconds)):
+        for heading in ("tokens per rank", *(f"{name}, µs" for name in tuning.microseconds)):
             table.add_column(heading, justify="right")
         for count, *times in zip(tokens, *tuning.microseconds.values(), strict=True):
             table.add_row(str(count), *(f"{time:.1f}" for time in times))
         lines = [f"{name} = {it}" for name, it in dataclasses.asdict(tuning.thresholds).items()]
         console().print(title, table, Text("\n".join([*lines, f"Stored in {tuning.path}"])))
     if plot:
-        save_plot(plot, title, "tokens a rank", tokens, {"µs a round": tuning.microseconds})
+        save_plot(plot, title, "tokens per rank", tokens, {"µs per round": tuning.microseconds})

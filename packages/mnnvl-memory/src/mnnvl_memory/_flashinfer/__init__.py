@@ -1,1 +1,1 @@
-"""FlashInfer's memory classes, as fronts on `PeerMemory`."""
+"""FlashInfer's memory classes, built on `PeerMemory`."""

@@ -18,7 +18,7 @@ from ._peers import PeerResult
 from ._ranks import Hardware, is_first_process
 
 _VERSION = 1  # Keys may be added, with a default for the files that lack them.
-_TIME = "µs a round"
+_TIME = "µs per round"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +106,7 @@ class BenchReport(abc.ABC):
 
     def _notes(self) -> Iterator[str]:
         if self._timed_peers():
-            yield "A peer's column has its µs a round, and that time over ours."
+            yield "A baseline's column has its µs per round, and that time over ours."
         for peer in self.against:
             if peer.microseconds:
                 yield f"{peer.name}: {peer.path}"

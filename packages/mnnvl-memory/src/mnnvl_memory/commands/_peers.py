@@ -25,7 +25,7 @@ _FLASHINFER_DEVICES = ("cuda",)
 
 @dataclass(frozen=True)
 class PeerResult:
-    """The times of a peer, from the smallest size on. If some are missing, `reason` says why."""
+    """The times of a baseline, from the smallest size on. If some are missing, `reason` says why."""
 
     name: str
     #: Its version, and the backend that ran.
@@ -77,7 +77,7 @@ def _time_peer(
 def time_peers(
     context: RankContext, *, flashinfer: _Timings, torch_distributed: _Timings, timeout_sec: float
 ) -> list[PeerResult]:
-    """Time each peer in new processes on the ranks' devices. Collective, with equal results.
+    """Time each baseline in new processes on the ranks' devices. Collective, with equal results.
 
     The functions must be picklable. They may raise on any rank, crash or hang, and need not clean
     up. Their context's process group has NCCL if each rank has a GPU of its own.
@@ -93,6 +93,6 @@ def time_peers(
         reason = f"not installed{where}: run `pip install flashinfer-python`"
         results.append(PeerResult("FlashInfer", reason=reason))
         del peers["FlashInfer"]
-    for name in progress(context, peers, "Timing the peers"):
+    for name in progress(context, peers, "Timing the baselines"):
         results.append(_time_peer(context, name, peers[name], timeout_sec))
     return results

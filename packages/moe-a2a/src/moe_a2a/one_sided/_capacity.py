@@ -14,7 +14,7 @@ _MAX_ROWS = 1 << 24
 
 @dataclass(frozen=True)
 class Capacity:
-    """The last three fields say up to how many tokens a rank each protocol has an inbox for."""
+    """The last three fields say up to how many tokens per rank each protocol has an inbox for."""
 
     world_size: int
     max_tokens: int
@@ -30,9 +30,9 @@ class Capacity:
 
     def __post_init__(self) -> None:
         self._limit("world_size", "the number of ranks", 1, _abi.MAX_RANKS)
-        self._limit("max_tokens", "tokens a rank", 1, _MAX_ROWS // self.world_size - 1)
-        self._limit("dispatch_row_bytes", "dispatch bytes a token", 0, MAX_ROW_BYTES)
-        self._limit("combine_row_bytes", "combine bytes a token", 0, MAX_ROW_BYTES)
+        self._limit("max_tokens", "tokens per rank", 1, _MAX_ROWS // self.world_size - 1)
+        self._limit("dispatch_row_bytes", "dispatch bytes per token", 0, MAX_ROW_BYTES)
+        self._limit("combine_row_bytes", "combine bytes per token", 0, MAX_ROW_BYTES)
         self._limit("stats_count", "the number of statistics", 0, 1 << 16)
 
     def _limit(self, field: str, what: str, least: int, most: int) -> None:

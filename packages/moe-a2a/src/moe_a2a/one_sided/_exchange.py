@@ -229,7 +229,7 @@ class Exchange:
             return plan
         self._check_combine_width(dispatch.shape.rows, shape.row_bytes)
         if shape.weighs_late and dispatch.shape.top_k > (self.layout.top_k or 0):
-            raise ValueError(f"the layout has no room for {dispatch.shape.top_k} weights a token")
+            raise ValueError(f"the layout has no room for {dispatch.shape.top_k} weights per token")
         step = self._end.plan_combine(dispatch.shape, shape, dispatch.options._replace(pdl=pdl))
         columns, dtype = shape.hidden, shape.dtype
         if shape.quantization is not None:
@@ -397,7 +397,7 @@ def _check_workspace(workspace: torch.Tensor, layout: WorkspaceLayout, rank: int
         )
     if workspace.shape[1] < layout.size:
         raise ValueError(
-            f"the workspace needs {layout.size} bytes a rank, not {workspace.shape[1]}"
+            f"the workspace needs {layout.size} bytes per rank, not {workspace.shape[1]}"
         )
     if workspace.stride(1) != 1 or workspace.stride(0) % 16 or workspace.data_ptr() % 16:
         raise ValueError("each rank's workspace must be contiguous and aligned to 16 bytes")

@@ -33,7 +33,7 @@ class Region(NamedTuple):
 class WorkspaceLayout(Capacity):
     """Capacities, and the regions that follow from them. No region is shared by two phases.
 
-    The last three fields say up to how many tokens a rank each protocol has an inbox for.
+    The last three fields say up to how many tokens per rank each protocol has an inbox for.
     """
 
     @classmethod
@@ -48,7 +48,7 @@ class WorkspaceLayout(Capacity):
         fitting = bisect.bisect(range(1, MAX_ROW_BYTES + 1), size, key=lambda n: with_rows(n).size)
         if fitting == 0:
             raise ValueError(
-                f"a workspace of {size} bytes a rank has no room for rows: {world_size} ranks of "
+                f"a workspace of {size} bytes per rank has no room for rows: {world_size} ranks of "
                 f"{max_tokens} tokens need more than {with_rows(0).size}"
             )
         return with_rows(fitting)

@@ -63,7 +63,7 @@ class DispatchShape:
         if not 1 <= len(self.row_bytes) <= _abi.MAX_PAYLOADS or min(self.row_bytes) < 1:
             raise ValueError(
                 f"dispatch takes 1 to {_abi.MAX_PAYLOADS} payloads, none of them empty, not "
-                f"payloads of {list(self.row_bytes)} bytes a token"
+                f"payloads of {list(self.row_bytes)} bytes per token"
             )
         if self.tokens > self.rows:
             raise ValueError(f"{self.tokens} tokens exceed this round's maximum of {self.rows}")

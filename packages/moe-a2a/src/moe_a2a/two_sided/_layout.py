@@ -69,7 +69,7 @@ class Layout:
             if layout.size <= size:
                 return layout
         raise ValueError(
-            f"the workspace has {size} bytes a rank, but {world_size} ranks need {layout.size}"
+            f"the workspace has {size} bytes per rank, but {world_size} ranks need {layout.size}"
         )
 
     @property

@@ -287,7 +287,7 @@ class FifoWorkspace:
         if returns < fewest:
             raise ValueError(f"returns_per_token must be at least {fewest}, not {returns}")
         if max_tokens * max(ranks, returns) > _MAX_COUNT:
-            raise ValueError(f"{max_tokens} tokens a rank would make over {_MAX_COUNT} rows")
+            raise ValueError(f"{max_tokens} tokens per rank would make over {_MAX_COUNT} rows")
         sent = max_tokens * fan_out
         sizes = (ranks, sent, ranks, ranks * max_tokens, sent, tokens)
         lists = expert_ids.new_empty(sum(sizes)).split_with_sizes(sizes)

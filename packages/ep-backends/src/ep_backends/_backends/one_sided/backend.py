@@ -1,4 +1,4 @@
-"""The one-sided backends: rows go straight into the peers' memory, in two launches a round."""
+"""The one-sided backends: rows go straight into the peers' memory, in two launches per round."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ class NVLinkOneSidedAlltoAll(OneSidedBase):
 
     @property
     def sentinel_max_tokens(self) -> int:
-        """Up to how many tokens a rank a phase may use the sentinel protocol; 0 on the CPU."""
+        """Up to how many tokens per rank a phase may use the sentinel protocol; 0 on the CPU."""
         if self.device.type != "cuda":
             return 0
         return sentinel_limit(

@@ -89,7 +89,7 @@ class NVLinkOneSidedConfig(_CommonConfig):
         enable_pdl: Programmatic dependent launch; on unless False.
         sync_protocol: "auto" picks by size. "fence" and "sentinel" ask for one protocol, and
             turn automatic CFT off.
-        sentinel_max_tokens: Up to how many tokens a rank the sentinel protocol is used.
+        sentinel_max_tokens: Up to how many tokens per rank the sentinel protocol is used.
         num_sms: The most SMs that a step may use.
         workspace_name: Instances share a workspace only if their names are equal.
 

@@ -10,7 +10,7 @@ from .._kernels import Geometry
 
 @dataclass(frozen=True)
 class Thresholds:
-    """Up to how many tokens a rank each protocol is used. The fence protocol takes the rest.
+    """Up to how many tokens per rank each protocol is used. The fence protocol takes the rest.
 
     With `sentinel_max_tokens=None` the limit follows from the ranks, the row and the SMs.
     """

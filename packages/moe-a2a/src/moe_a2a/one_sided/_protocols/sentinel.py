@@ -29,7 +29,7 @@ def sentinel_record_stride(vectors: int) -> int:
 
 
 def sentinel_limit(layout: Capacity, thresholds: Thresholds, sms: int, phase: str) -> int:
-    """The most tokens a rank for which a phase uses the sentinel protocol."""
+    """The most tokens per rank for which a phase uses the sentinel protocol."""
     limit = thresholds.sentinel_max_tokens
     if limit is None:
         copies = max(min(layout.top_k or MAX_TOP_K, layout.world_size - 1), 1)
