@@ -25,7 +25,7 @@ _FLASHINFER_DEVICES = ("cuda",)
 
 @dataclass(frozen=True)
 class PeerResult:
-    """The times of a baseline, from the smallest size on. If some are missing, `reason` says why."""
+    """A baseline's times, from the smallest size on. If some are missing, `reason` says why."""
 
     name: str
     #: Its version, and the backend that ran.
