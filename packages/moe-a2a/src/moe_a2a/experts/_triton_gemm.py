@@ -101,9 +101,12 @@ def fixed_arguments(matrices: Matrices) -> tuple[object, ...]:
     return values, scales, factors, bias, *sizes, format.name, format.group, run
 
 
-def stages_for(matrices: Matrices, rows: torch.dtype) -> int:
+def launch_options(matrices: Matrices, rows: torch.dtype) -> dict[str, int]:
     """As many steps are in flight as the smallest shared memory holds, which is SM120's."""
-    return 4 if rows == matrices.values.dtype else 3
+    if rows == matrices.values.dtype:
+        return {"num_warps": 4, "num_stages": 4}
+    # FP8 rows need a second set of sums, for which four warps have no registers left.
+    return {"num_warps": 4 if rows == torch.bfloat16 else 8, "num_stages": 3}
 
 
 class TritonGemm:
@@ -111,14 +114,12 @@ class TritonGemm:
 
     def __init__(self, matrices: Matrices, rows: torch.dtype) -> None:
         self._columns, self._fixed = matrices.values.shape[1], fixed_arguments(matrices)
-        self._stages = stages_for(matrices, rows)
+        self._options = launch_options(matrices, rows)
         self._most_blocks = _BLOCKS_PER_SM * available_sms(matrices.values.device)
 
     def __call__(self, rows: Tensor, row_scales: Tensor | None, offsets: Tensor) -> Tensor:
         output = rows.new_empty(len(rows), self._columns, dtype=torch.bfloat16)
         blocks = min(len(rows) * ceil_div(self._columns, BLOCK_FP8_SIZE), self._most_blocks)
         with _one_launch_at_a_time, torch.cuda.device(rows.device):
-            multiply[(blocks,)](
-                rows, row_scales, offsets, output, *self._fixed, num_stages=self._stages
-            )
+            multiply[(blocks,)](rows, row_scales, offsets, output, *self._fixed, **self._options)
         return output
