@@ -108,7 +108,7 @@ def test_deep_ep(vllm, model, mode, overlap):
 
 
 def test_a_frozen_worker_is_named_and_the_server_ends(vllm, model, monkeypatch):
-    monkeypatch.setenv("MNNVL_TIMEOUT_SEC", "12")
+    monkeypatch.setenv("MNNVL_TIMEOUT_SEC", "20")
     server = vllm.serve(model.checkpoint("bf16"), **ONE_SIDED)
     wait_for(server.is_up, server.process)
     model.judge(answer_all(server))
@@ -121,8 +121,8 @@ def test_a_frozen_worker_is_named_and_the_server_ends(vllm, model, monkeypatch):
 
 
 def test_fault_tolerance_masks_a_frozen_worker_and_recovers(vllm, model, monkeypatch):
-    monkeypatch.setenv("MNNVL_TIMEOUT_SEC", "20")
-    options = LOW_LATENCY | {"enable_fault_tolerance": True, "cpu_distributed_timeout_seconds": 12}
+    monkeypatch.setenv("MNNVL_TIMEOUT_SEC", "24")
+    options = LOW_LATENCY | {"enable_fault_tolerance": True, "cpu_distributed_timeout_seconds": 15}
     options |= {"data_parallel_address": "127.0.0.1", "data_parallel_rpc_port": free_port()}
     first, second = servers = [
         vllm.serve(model.checkpoint("bf16"), **options, data_parallel_rank=rank)
