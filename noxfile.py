@@ -75,6 +75,7 @@ BUILD_BINDINGS = EVERY_LIBRARY.format(
 # It reads the PTX that a build has left, so it runs in the sessions that build.
 FENCE_TESTS = "tests-integration/test_memory_order.py"
 ENGINES = {"vllm": "vllm==0.35.0", "sglang": "sglang==1.0.1"}
+MEGATRON = "megatron-core==0.21.0"
 NEWEST_FLASHINFER = "flashinfer-python==0.7.8"
 # Compiled parts whose required releases pip did not find, even for SGLang alone.
 UNAVAILABLE = {
@@ -345,9 +346,17 @@ def install_engine(session: nox.Session, engine: str) -> None:
 
 
 @nox.session(default=False)
-@nox.parametrize("engine", list(ENGINES), ids=list(ENGINES))
+@nox.parametrize("engine", [*ENGINES, "megatron"], ids=[*ENGINES, "megatron"])
 def engines(session: nox.Session, engine: str) -> None:
     """Install an engine (10 GB), and drive its own classes through the plugins on CPU ranks."""
+    if engine == "megatron":  # One of its files is all that runs, and any of our Pythons reads it.
+        session.install("--no-compile", "--no-deps", "--ignore-requires-python", MEGATRON)
+        packages = (f"./packages/{it}" for it in with_siblings("ep-backends"))
+        session.install(
+            "--no-compile", "-c", "constraints.txt", "pytest", "pytest-timeout", *packages
+        )
+        pytest(session, "engines-megatron", "tests-engines/test_megatron.py")
+        return
     install_engine(session, engine)
     topics = ["flashinfer", engine, f"{engine}_deep_ep"]
     if engine == "vllm":

@@ -23,10 +23,10 @@ from ep_backends import (
     create_communication,
     get_workspace_size_per_rank,
 )
-from ep_backends.deep_ep import Buffer
 from mnnvl_memory.commands import console
 from mnnvl_memory.local import RankContext
 
+from . import deep_ep_calls as deep_ep
 from .baselines.flashinfer_a2a import FlashInferAlltoAll, time_unfused
 from .harness import TIMEOUT_SEC, VERSION, Row, on_lanes, time_on_host
 from .workload import BF16, Shape, Workload
@@ -90,9 +90,10 @@ def time_ours(work: Workload, backend: Any, in_place: bool) -> float:
     return microseconds
 
 
-def time_fused(work: Workload) -> float:
-    expert_output = work.expert_output(work.shape.ranks * work.tokens * work.shape.top_k)
-    with create_ours(work) as backend:
+def time_fused(work: Workload, capacity: int | None = None) -> float:
+    rows = work.shape.ranks * (capacity or work.tokens) * work.shape.top_k
+    expert_output = work.expert_output(rows)
+    with create_ours(work, None, capacity) as backend:
 
         def step() -> None:
             backend.dispatch_grouped(*work.batch, quantize=QuantFormat.DeepSeekFp8)
@@ -100,27 +101,6 @@ def time_fused(work: Workload) -> float:
 
         microseconds = work.time(step)
         backend.check()
-    work.check_output(work.shares)
-    return microseconds
-
-
-def time_low_latency(work: Workload) -> float:
-    """The same round through DeepEP's interface, with the int64 ids that its callers pass."""
-    shape, context, ids = work.shape, work.context, work.ids.long()
-    size = Buffer.get_low_latency_rdma_size_hint(
-        work.tokens, shape.hidden, shape.ranks, shape.experts
-    )
-    buffer = Buffer(context.comm, 0, size, low_latency_mode=True, device=context.device)
-    expert_output = work.expert_output(shape.experts * work.tokens).view(
-        shape.experts // shape.ranks, -1, shape.hidden
-    )
-
-    def step() -> None:
-        handle = buffer.low_latency_dispatch(work.unquantized, ids, work.tokens, shape.experts)[2]
-        buffer.low_latency_combine(expert_output, ids, work.weights, handle, out=work.output)
-
-    microseconds = work.time(step)
-    buffer.destroy()
     work.check_output(work.shares)
     return microseconds
 
@@ -173,9 +153,17 @@ def pipeline(work: Workload, folder: Path) -> Row:
 def low_latency(work: Workload) -> Row:
     """DeepEP's interface beside our own grouped calls. Both quantise to block FP8."""
     return {
-        "grouped": round(time_fused(work), 2),
-        "low_latency": round(time_low_latency(work), 2),
+        "experts": work.shape.experts,
+        "grouped": round(time_fused(work, deep_ep.CAPACITY), 2),
+        "low_latency": round(deep_ep.time_low_latency(work, hooks=False), 2),
+        "with_hooks": round(deep_ep.time_low_latency(work, hooks=True), 2),
     }
+
+
+def normal(work: Workload) -> Row:
+    """DeepEP's normal mode beside our plain calls, with the results copied."""
+    plain = ours(work, places=["copied"])["copied"]
+    return {"format": work.shape.format, "plain": plain, **deep_ep.time_normal(work)}
 
 
 def host_cost(work: Workload) -> Row:
@@ -231,7 +219,13 @@ def suites_alone() -> dict[str, Callable[[], Any]]:
             {"capacity": it, **measure(Shape(), 8, ours, None, it)} for it in (8, 2048)
         ],
         "host": lambda: measure(Shape(ranks=1), 8, host_cost),
-        "deep_ep": lambda: [measure(Shape(), tokens, low_latency) for tokens in TOKENS[:4]],
+        "deep_ep": lambda: [
+            measure(shape, tokens, low_latency) for shape in deep_ep.SHAPES for tokens in TOKENS[:4]
+        ],
+        "deep_ep_normal": lambda: [
+            measure(Shape(ranks=ranks, format=format), 2048, normal)
+            for ranks, format in ((8, "DeepSeekFp8"), (8, "BF16"), (1, "DeepSeekFp8"))
+        ],
     }
 
 

@@ -130,11 +130,28 @@ def print_protocols(rows: list[Row]) -> None:
 
 
 def print_deep_ep(rows: list[Row]) -> None:
-    rounds = [(row["tokens"], row["low_latency"], row["grouped"]) for row in rows]
+    def cells(row: Row) -> list[Any]:
+        low, own, hooked = row["low_latency"], row["grouped"], row.get("with_hooks")
+        times = us(own), us(low), f"{low / own:.2f}×", us(hooked) if hooked else ""
+        return [row.get("ranks", 8), row["tokens"], *times]
+
     table(
-        "Through DeepEP's interface",
-        ["Tokens per rank", "Low-latency calls", "Grouped calls", "Cost"],
-        [[tokens, us(low), us(own), f"{low / own:.2f}×"] for tokens, low, own in rounds],
+        "DeepEP's low-latency mode",
+        ["Ranks", "Tokens per rank", "Grouped calls", "Low-latency calls", "Cost", "With hooks"],
+        list(map(cells, rows)),
+    )
+
+
+def print_deep_ep_normal(rows: list[Row]) -> None:
+    def cells(row: Row) -> list[Any]:
+        cached, plain = row["cached"], row["plain"]
+        times = us(plain), us(cached), f"{cached / plain:.2f}×", us(row["first_dispatch"])
+        return [row["ranks"], row["format"], *times]
+
+    table(
+        "DeepEP's normal mode",
+        ["Ranks", "Rows", "Plain calls", "With a handle", "Cost", "First dispatch, eager"],
+        list(map(cells, rows)),
     )
 
 
@@ -146,6 +163,7 @@ PRINTERS: dict[str, Callable[[Any], None]] = {
     "pipeline": print_pipeline,
     "protocols": print_protocols,
     "deep_ep": print_deep_ep,
+    "deep_ep_normal": print_deep_ep_normal,
 }
 
 

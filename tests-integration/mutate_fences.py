@@ -26,6 +26,7 @@ MUTATIONS = [
 ]
 #: Which checks a change in a file concerns, by the first name that is in its path.
 CHECKS = {
+    "_routed": "by_expert or compact or routes",
     "one_launch": "layer",
     "two_sided": "two_sided",
     "allreduce_fusion": "all_reduce",

@@ -16,6 +16,7 @@ from allreduce_fusion._round import abi
 from moe_a2a import two_sided
 from moe_a2a.one_launch._variants import Product, Variant
 from moe_a2a.one_sided._kernels import CFT, GENERAL
+from moe_a2a.one_sided._routed.abi import ROUTED
 
 RELEASE, ACQUIRE = "fence.release.sys", "fence.acquire.sys"
 FAULT = "st.release.sys.global.u32"  # The watchdog's record.
@@ -47,7 +48,7 @@ LAYERS = {
 ALL_REDUCE = {"pipelined.*TwoShot": {PUBLISH, ACQUIRE, ALIAS}, "": {ALIAS}}
 #: For each source, the ordering instructions of its kernels, by the first name that matches.
 ORDERINGS = {
-    "roll_call": {"": {ACQUIRE, RELEASE}},
+    "roll_call": {"": set()},
     "sentinel": {"sentinel_dispatch": {ACQUIRE, RELEASE}, "sentinel_combine": {ACQUIRE}},
     "fence_dispatch": {
         "CopyEngine": {ACQUIRE, RELEASE, *RELAY, ASYNC, ASYNC_SHARED},
@@ -57,6 +58,11 @@ ORDERINGS = {
         "in_place": {ACQUIRE, ARRIVE},
         "": {ACQUIRE, RELEASE, *RELAY, *WAVES, ARRIVE},
     },
+    "by_expert_dispatch": {"": {ACQUIRE, RELEASE, ARRIVE}},
+    "by_expert_combine": {"": {ACQUIRE, RELEASE, ARRIVE}},
+    "compact_routes": {"announce_routes": {ACQUIRE, RELEASE, *RELAY, ARRIVE}, "": set()},
+    "compact_dispatch": {"": {ACQUIRE, RELEASE, *RELAY, *WAVES, ARRIVE}},
+    "compact_combine": {"": {ACQUIRE, RELEASE, *RELAY, *WAVES, ARRIVE}},
     "cft": {"cft_dispatch": {ACQUIRE, RELEASE, *PUTS, ASYNC}, "": {ACQUIRE, *PUTS, ARRIVE}},
     "two_sided": {"8exchange": {PUBLISH, "ld.acquire.sys.global.u64"}, "": set()},
     **{it: {"": {ACQUIRE, RELEASE, ARRIVE, ASYNC_SHARED, *TILES}} for it in LAYERS},
@@ -77,6 +83,7 @@ SOURCES = {
     for library in (
         GENERAL,
         CFT,
+        ROUTED,
         *two_sided.kernel_libraries(),
         abi.LIBRARY,
     )
@@ -85,7 +92,9 @@ SOURCES = {
     name: dataclasses.replace(it.library(), sources=it.library().sources[1:])
     for name, it in LAYERS.items()
 }
-FLAGGED = ["sentinel", "fence_dispatch", "fence_combine", "cft", *LAYERS]
+BY_EXPERT = ("by_expert_dispatch", "by_expert_combine")
+STREAMS = ("compact_dispatch", "compact_combine")
+FLAGGED = ["sentinel", "fence_dispatch", "fence_combine", "cft", *LAYERS, *BY_EXPERT, *STREAMS]
 FLAG_STORE, FLAG_POLL = r"^st\..*// flag", r"^ld\..*// flag"
 BLOCK_BARRIER = r"\bbar(rier)?\.(sync|arrive|red)"
 DATA_STORE = r"^st\.(?!param|local)(?!.*// flag)"
@@ -131,7 +140,7 @@ def test_each_kernel_orders_memory_at_the_scopes_of_its_protocol(source):
         assert narrow <= {"ld.relaxed.gpu.global.u32"}, kernel.name
 
 
-@pytest.mark.parametrize("source", [tiered(it) for it in FLAGGED])
+@pytest.mark.parametrize("source", [tiered(it) for it in (*FLAGGED, "compact_routes")])
 def test_a_release_stands_between_every_flag_and_what_it_publishes(source):
     publishers = [it for it in compiled(source) if it.count(RELEASE) or it.count(FLAG_STORE)]
     assert publishers
@@ -143,7 +152,8 @@ def test_a_release_stands_between_every_flag_and_what_it_publishes(source):
 
 @pytest.mark.parametrize(
     ("source", "name"),
-    [tiered(it, "") for it in FLAGGED] + [("all_reduce_bfloat16", "pipelined.*TwoShot")],
+    [tiered(it, "") for it in FLAGGED]
+    + [("compact_routes", "announce_routes"), ("all_reduce_bfloat16", "pipelined.*TwoShot")],
 )
 def test_an_acquire_follows_every_poll_before_another_warp_is_told(source, name):
     for kernel in compiled(source, name):
@@ -166,6 +176,29 @@ def test_fence_combine_releases_what_its_workers_have_released():
         assert_all_are(kernel.last_before(releases, r"^ld\.acquire\.cta"), "ld.acquire.cta")
         # A worker passes a wave to the gate, and the control warp passes one to the workers.
         assert kernel.count(r"^st\.release\.cta") == kernel.count(r"^ld\.acquire\.cta") == 2
+
+
+@pytest.mark.parametrize("source", BY_EXPERT)
+def test_a_team_releases_after_all_its_blocks_have_stored(source):
+    for kernel in compiled(source):
+        stored = rf"{BLOCK_BARRIER}|^st\.global"
+        assert_all_are(kernel.last_before(f"{RELEASE}|{ARRIVE}", stored), "bar.sync")
+        assert_all_are(kernel.first_after(ARRIVE, rf"{RELEASE}|{FLAG_STORE}|vote\."), "vote.sync")
+
+
+@pytest.mark.parametrize("source", STREAMS)
+def test_a_stream_passes_each_wave_through_the_gate_and_the_control_warp(source):
+    for kernel in compiled(source):
+        releases = rf"{RELEASE}|^st\.release\.gpu"
+        assert_all_are(kernel.last_before(releases, r"^ld\.acquire\.cta"), "ld.acquire.cta")
+        given = kernel.last_before(r"^st\.release\.cta", r"bar\.warp|^st\.(global\.)?v4")
+        assert_all_are(given, "bar.warp.sync")
+
+
+def test_routes_are_released_after_the_whole_block_has_announced_them():
+    (kernel,) = compiled("compact_routes", "announce_routes")
+    stored = rf"{BLOCK_BARRIER}|^st\.global"
+    assert_all_are(kernel.last_before(rf"{RELEASE}|^st\.release\.gpu", stored), "bar.sync")
 
 
 def test_cft_orders_its_puts_with_ordinary_accesses():

@@ -1,133 +1,35 @@
 """DeepEP's interface, against what one process works out from every rank's inputs."""
 
+import itertools
 import time
 
 import pytest
 import torch
-from reference import assert_same_bits, block_fp8, raw
+from deep_ep_support import (
+    BF16,
+    MOST,
+    Batch,
+    check_tokens,
+    low_latency_buffer,
+    normal_dispatch,
+    on_ranks,
+)
+from reference import assert_same_bits, block_fp8
 from variants import TIMEOUT_SEC
 
-from ep_backends import NVLinkOneSidedAlltoAll, deep_ep
+from ep_backends import deep_ep
 from ep_backends.deep_ep import Buffer, Config, ElasticBuffer
 from mnnvl_memory import PeerMismatchError, formats
 from mnnvl_memory.local import RankContext, run_ranks
 from mnnvl_memory.timing import capture_graph
+from moe_a2a.one_sided._routed import by_expert_cuda
 
-BF16 = torch.bfloat16
-MOST = 12
 RANKS = pytest.mark.parametrize("ranks", [2, 4, pytest.param(8, marks=pytest.mark.slow)])
 
 
 @pytest.fixture(autouse=True)
 def _bounded(monkeypatch):
     monkeypatch.setenv("MNNVL_TIMEOUT_SEC", str(TIMEOUT_SEC))
-
-
-def on_ranks(function, ranks, device):
-    """A first launch of torch's could block behind a peer's wait, so one rank rehearses alone."""
-    if device == "cuda":
-        run_ranks(function, 1, device=device)
-    return run_ranks(function, ranks, device=device)
-
-
-@pytest.fixture
-def _rounds_apart(monkeypatch, device):
-    """The normal mode's torch kernels depend on the rows received, so no rehearsal loads them all.
-
-    Ranks that share a process must not load one while a peer waits.
-    """
-
-    def apart(step):
-        def run(backend, *arguments, **options):
-            context = RankContext(backend._owner.workspace.comm, backend.device)
-            context.synchronize()
-            result = step(backend, *arguments, **options)
-            context.synchronize()
-            return result
-
-        return run
-
-    for name in ("dispatch", "combine") * (device == "cuda"):
-        step = getattr(NVLinkOneSidedAlltoAll, name)
-        monkeypatch.setattr(NVLinkOneSidedAlltoAll, name, apart(step))
-
-
-class Batch:
-    """Every rank's tokens, of which the second rank has none. Expert e multiplies by e + 1."""
-
-    def __init__(self, context, seed, hidden=256, top_k=4, most=MOST, active=None):
-        self.rank, self.ranks, self.device = context.rank, context.world_size, context.device
-        self.experts, self.hidden, self.top_k, self.most = 40, hidden, top_k, most
-        self.active = range(self.ranks) if active is None else active
-        self.each = self.experts // self.ranks
-        self.local = range(self.rank * self.each, (self.rank + 1) * self.each)
-        self.x, self.ids, self.weights = (it.to(self.device) for it in self._draw(seed))
-
-    def redraw(self, seed):
-        for tensor, new in zip((self.x, self.ids, self.weights), self._draw(seed), strict=True):
-            tensor.copy_(new)
-
-    def _draw(self, seed):
-        generator, self.all = torch.Generator().manual_seed(seed), []
-        for rank in range(self.ranks):
-            tokens = 0 if rank == 1 else self.most - rank % 3
-            x = torch.randn(tokens, self.hidden, generator=generator).to(BF16)
-            ids = torch.rand(tokens, self.experts, generator=generator).topk(self.top_k).indices
-            ids[torch.rand(ids.shape, generator=generator) < 0.15] = -1
-            self.all.append((x, ids, torch.rand(ids.shape, generator=generator)))
-        return self.all[self.rank]
-
-    def sent_to(self, experts, column=0):
-        """The rows, ids or weights of the tokens that picked one of `experts`, in order."""
-        wanted = torch.tensor(experts)
-        parts = [self.all[rank] for rank in self.active]
-        return torch.cat([it[column][torch.isin(it[1], wanted).any(1)] for it in parts])
-
-    def expert_outputs(self):
-        """In the low-latency layout, with NaN where there is no row."""
-        shape = self.each, self.ranks * self.most, self.hidden
-        outputs = torch.full(shape, torch.nan, dtype=BF16)
-        for output, expert in zip(outputs, self.local, strict=True):
-            rows = self.sent_to([expert])
-            output[: len(rows)] = rows * (expert + 1)
-        return outputs.to(self.device)
-
-    def combined(self, weighted=True):
-        """Each rank's picks are summed in FP32 and rounded, and then the ranks' sums."""
-        x, ids, weights = self.all[self.rank]
-        total = torch.zeros(x.shape)
-        for rank in self.active:
-            partial = torch.zeros(x.shape)
-            for pick, weight in zip(ids.split(1, 1), weights.split(1, 1), strict=True):
-                term = (x.float() * (pick + 1)).to(BF16).float() * (weight if weighted else 1)
-                partial += torch.where((pick >= 0) & (pick // self.each == rank), term, 0)
-            total += partial.to(BF16).float()
-        return total.to(BF16)
-
-    def check_received(self, rows, counts, quantize=None, scales=None):
-        assert counts.dtype == torch.int32
-        assert rows.shape[:2] == (self.each, self.ranks * self.most)
-        for index, expert in enumerate(self.local):
-            expected = self.sent_to([expert])
-            assert counts[index] == len(expected)
-            if quantize is not None and len(expected):
-                expected, expected_scales = quantize(expected)
-                got = scales(index, expected_scales.shape[1])[: len(expected)]
-                assert torch.equal(raw(got), raw(expected_scales)), "scales"
-            assert torch.equal(raw(rows[index].cpu()[: len(expected)]), raw(expected)), "rows"
-
-    def dispatch(self, buffer, **options):
-        options.setdefault("use_fp8", False)
-        return buffer.low_latency_dispatch(self.x, self.ids, self.most, self.experts, **options)
-
-    def combine(self, buffer, outputs, handle, **options):
-        return buffer.low_latency_combine(outputs, self.ids, self.weights, handle, **options)
-
-
-def low_latency_buffer(context, hidden=256, **options):
-    size = Buffer.get_low_latency_rdma_size_hint(MOST, hidden, context.world_size, 40)
-    options.update(low_latency_mode=True, num_qps_per_rank=5, device=context.device)
-    return Buffer(context.process_group or context.comm, 0, size, **options)
 
 
 def read_tiles(scales, rows):
@@ -166,12 +68,13 @@ def test_low_latency_rounds_in_every_format(device, ranks):
         else:
             batch.check_received(got, counts)
         assert hook is None
+        batch.check_handle(handle)
         assert torch.equal(seen.cpu(), counts.cpu() + 1)
         assert_same_bits(combined.cpu(), batch.combined(), "sum")
 
     def on_rank(context):
         buffer = low_latency_buffer(context, 2880)
-        scale = torch.full((3,), 3.5, device=context.device)
+        scale = torch.full((40 // context.world_size,), 3.5, device=context.device)
         formats_ = [({}, None), *(({"use_fp8": True, **it}, how) for it, how in FP8)]
         nvfp4 = {"use_nvfp4": True, "x_global_scale": scale}
         formats_.append((nvfp4, lambda x: formats.quantize_nvfp4(x, 3.5)))
@@ -306,104 +209,225 @@ def test_a_late_rank_is_masked_and_can_return(device, phase, monkeypatch, caplog
             round(4, active)
 
     on_ranks(on_rank, 4, device)
-    assert f"rank 0 has lost rank 2 in the {phase} phase of round 2" in caplog.text
-
-
-def sum_locally(rows, ids, first_expert):
-    """What a rank's experts make of rows with local ids, unweighted."""
-    total = torch.zeros(rows.shape, device=rows.device)
-    for pick in ids.split(1, 1):
-        total += torch.where(pick >= 0, (rows.float() * (pick + first_expert + 1)).to(BF16), 0)
-    return total.to(BF16)
-
-
-def check_tokens(batch, rows, ids, weights):
-    expected = batch.sent_to(batch.local, 1) - batch.local.start
-    is_local = (expected >= 0) & (expected < batch.each)
-    assert_same_bits(rows.cpu(), batch.sent_to(batch.local), "rows")
-    assert torch.equal(ids.cpu(), torch.where(is_local, expected, -1))
-    assert torch.equal(weights.cpu(), batch.sent_to(batch.local, 2) * is_local)
+    assert (
+        f"rank 0 has lost rank 2 in the roll call phase of round {3 + (phase == 'combine')}"
+        in caplog.text
+    )
 
 
 @RANKS
-@pytest.mark.parametrize("budget", [0, 1 << 24], ids=["in_chunks", "at_once"])
-@pytest.mark.usefixtures("_rounds_apart")
-def test_normal_rounds(device, ranks, budget):
+@pytest.mark.parametrize(
+    ("budget", "hidden", "most"), [(0, 2048, 100), (1 << 26, 200, 50), (1 << 26, 45, 40)]
+)
+def test_normal_rounds(device, ranks, budget, hidden, most):
+    """The smallest inbox is passed many times over, and two of the widths need padding."""
+
     def on_rank(context):
         buffer = Buffer(context.comm, budget, device=context.device)
-        batches = [Batch(context, seed, 200, 6, most=50) for seed in range(2)]
-        options, results = {"config": Config(4), "async_finish": True}, []
+        batches = [Batch(context, seed, hidden, 6, most) for seed in range(2)]
+        quantized = [tuple(it.to(context.device) for it in block_fp8(b.x.cpu())) for b in batches]
+        outputs = [it.partials() for it in batches]
+        options, layouts, firsts, seconds = {"config": Config(4), "async_finish": True}, [], [], []
         context.synchronize()
         for batch in batches:
-            per_rank, none, per_expert, goes_to, event = buffer.get_dispatch_layout(
+            *layout, event = buffer.get_dispatch_layout(
                 batch.ids, batch.experts, Buffer.capture(), True
             )
-            layout = None, per_rank, none, goes_to, per_expert, batch.ids, batch.weights, 8
-            results.append(buffer.dispatch(batch.x, *layout, previous_event=event, **options))
-            results[-1][-1].current_stream_wait()
-            owners = batch.ids.cpu() // batch.each
-            assert per_rank.tolist() == [(owners == it).any(1).sum() for it in range(batch.ranks)]
-        for batch, (rows, ids, weights, counts, handle, _) in zip(batches, results, strict=True):
-            quantized = tuple(it.to(context.device) for it in block_fp8(batch.x.cpu()))
-            again, *nothing, event = buffer.dispatch(quantized, handle, config=Config(2))
-            outputs = sum_locally(rows, ids, batch.local.start)
-            combined, summed, event = buffer.combine(outputs, handle, weights, batch.x, **options)
+            per_rank, none, per_expert, goes_to = layout
+            given = None, per_rank, none, goes_to, per_expert, batch.ids, batch.weights, 8
+            firsts.append(buffer.dispatch(batch.x, *given, previous_event=event, **options))
+            firsts[-1][-1].current_stream_wait()
+            layouts.append(layout)
+        for batch, first, x, y in zip(batches, firsts, quantized, outputs, strict=True):
+            again = buffer.dispatch(x, first[4], config=Config(16))
+            *sums, event = buffer.combine(y, first[4], first[2], (batch.x, batch.x), **options)
             with event:
-                pass
-            context.synchronize()
+                seconds.append((again, sums))
+        context.synchronize()
+        for batch, layout, first, second in zip(batches, layouts, firsts, seconds, strict=True):
+            (rows, ids, weights, counts, handle, _), (again, (combined, summed)) = first, second
+            check_layout(batch, layout, handle)
             check_tokens(batch, rows, ids, weights)
             assert counts == [-(-len(batch.sent_to([it])) // 8) * 8 for it in batch.local]
-            assert nothing == [None] * 4
-            for got, expected in zip(again, block_fp8(rows.cpu()), strict=True):
+            assert again[1:5] == (None,) * 4
+            for got, expected in zip(again[0], block_fp8(rows.cpu()), strict=True):
                 assert_same_bits(got.cpu(), expected, "with a cached handle")
-            assert_same_bits(combined.cpu(), batch.combined(False) + batch.x.cpu(), "sum")
+            assert_same_bits(combined.cpu(), batch.combined(False, 2 * batch.x.cpu()), "sum")
             assert torch.equal(summed.cpu(), batch.weights.cpu() * (batch.ids.cpu() >= 0))
         buffer.destroy()
 
     on_ranks(on_rank, ranks, device)
 
 
+def check_layout(batch, layout, handle):
+    per_rank, _, per_expert, goes_to = (it if it is None else it.cpu() for it in layout)
+    goes = [
+        (it[1][..., None] // batch.each == torch.arange(batch.ranks)).any(1) for it in batch.all
+    ]
+    own, ids = goes[batch.rank], batch.ids.cpu()
+    assert torch.equal(goes_to, own)
+    assert per_rank.tolist() == own.sum(0).tolist()
+    assert per_expert.tolist() == ids[ids >= 0].bincount(minlength=batch.experts).tolist()
+    prefix_matrix, _, _, tokens, in_rank, heads = (it.cpu() for it in handle)
+    assert prefix_matrix.tolist() == torch.stack([it.sum(0) for it in goes]).cumsum(0).tolist()
+    assert tokens.tolist() == torch.cat([it[:, batch.rank].nonzero()[:, 0] for it in goes]).tolist()
+    assert torch.equal(in_rank, own)
+    assert heads.tolist() == torch.where(own, own.cumsum(0) - 1, -1).tolist()
+
+
 @pytest.mark.parametrize("syncs", [False, True])
-def test_the_elastic_buffer(device, syncs):
+@pytest.mark.parametrize("top_k", [4, 11])
+def test_the_elastic_buffer(device, syncs, top_k):
     def on_rank(context):
-        sizes = {"num_max_tokens_per_rank": MOST, "hidden": 256, "num_topk": 4}
-        buffer, batch = (
-            ElasticBuffer(context.comm, **sizes, device=context.device),
-            Batch(context, 0),
-        )
+        size = ElasticBuffer.get_buffer_size_hint(context.comm, MOST, 256)
+        buffer = ElasticBuffer(context.comm, size, 0, MOST, device=context.device)
+        batch = Batch(context, 0, top_k=top_k)
         options = {"num_experts": batch.experts, "do_cpu_sync": syncs, "expert_alignment": 8}
         quantized = tuple(it.to(context.device) for it in block_fp8(batch.x.cpu()))
+        seen = torch.ones(batch.each, dtype=torch.int32, device=context.device)
+        count, partials = len(batch.sent_to(batch.local)), batch.partials().cpu()
+        outputs = torch.full((count if syncs else batch.ranks * MOST, 256), torch.nan, dtype=BF16)
+        outputs[:count] = partials
+        outputs, ids_given = outputs.to(context.device), batch.ids.clone()
+        ids_given.fill_(-1).copy_(batch.ids)
         context.synchronize()
         rows, ids, weights, handle, _ = buffer.dispatch(
-            batch.x, batch.ids, batch.weights, **options
+            batch.x, ids_given, batch.weights, seen, **options
         )
-        options.update(do_expand=True, use_tma_aligned_col_major_sf=True)
-        picks, _, by_row, expanded, _ = buffer.dispatch(
-            quantized, batch.ids, batch.weights, **options
+        ids_given.fill_(-1)
+        again, ids_again, _, same, _ = buffer.dispatch(
+            batch.x, None, None, seen, handle=handle, num_sms=3
         )
-        combined = buffer.combine(sum_locally(rows, ids, batch.local.start), handle)[0]
+        expands = {"do_expand": True, "use_tma_aligned_col_major_sf": True}
+        first = buffer.dispatch(quantized, batch.ids, batch.weights, **options, **expands)
+        expanded = first[3]
+        *second, event = buffer.dispatch(
+            quantized,
+            None,
+            batch.weights,
+            handle=expanded,
+            async_with_compute_stream=True,
+            **expands,
+        )
+        event.current_stream_wait()
+        sums = [buffer.combine(outputs, handle, weights)[:2] for _ in range(2)]
+        buffer.barrier()
         context.synchronize()
-        count = int(handle.psum_num_recv_tokens_per_scaleup_rank[-1])
-        assert len(rows) == (count if syncs else context.world_size * MOST)
+        assert same is handle
+        assert len(rows) == len(outputs) == handle.num_recv_tokens
+        assert handle.psum_num_recv_tokens_per_scaleup_rank.tolist()[-1] == count
         check_tokens(batch, rows[:count], ids[:count], weights[:count])
-        assert_same_bits(combined.cpu(), batch.combined(False), "sum")
+        check_tokens(batch, again[:count], ids_again[:count], weights[:count])
+        assert (ids.cpu()[count:] == -1).all()
+        picks = [len(batch.sent_to([it])) for it in batch.local]
+        aligned = [-(-it // 8) * 8 for it in picks]
+        assert seen.tolist() == [2 * it + 1 for it in picks]
+        assert handle.num_recv_tokens_per_expert_list == (aligned if syncs else [])
+        assert handle.psum_num_recv_tokens_per_expert.tolist() == [*itertools.accumulate(aligned)]
+        origins = expanded.recv_src_metadata.cpu()[:count]
+        for row, number in zip(rows.cpu(), origins[:, 0].tolist(), strict=False):
+            assert torch.equal(row, batch.all[number // MOST][0][number % MOST])
+        assert torch.equal(origins[:, 2:] >= 0, ids.cpu()[:count] >= 0)
 
-        outputs, start = torch.full(picks[0].shape, torch.nan, dtype=BF16), 0
-        ends = expanded.psum_num_recv_tokens_per_expert.tolist()
-        for expert, end in zip(batch.local, ends, strict=True):
-            sent, its_ids, its_weights = (batch.sent_to([expert], it) for it in range(3))
-            for got, expected in zip(picks, block_fp8(sent), strict=True):
-                assert_same_bits(got.cpu()[start:end], expected, "expanded")
-            assert torch.equal(by_row.cpu()[start:end], its_weights[its_ids == expert])
-            outputs[start:end], start = sent * (expert + 1), -(-end // 8) * 8
-        assert picks[1].stride(0) == 1
-        assert handle.psum_num_recv_tokens_per_expert[-1] == start
-        outputs = outputs.to(context.device)
+        for got, no_ids, by_row, *_ in (first, second):
+            assert no_ids is None
+            assert got[1].stride(0) == 1
+            outputs = check_expanded(batch, got, by_row.cpu(), expanded).to(context.device)
         context.synchronize()
-        assert_same_bits(buffer.combine(outputs, expanded)[0].cpu(), batch.combined(False), "sum")
+        sums.append(buffer.combine(outputs, expanded, first[2])[:2])
+        context.synchronize()
+        for combined, summed in sums:
+            assert_same_bits(combined.cpu(), batch.combined(False), "sum")
+            assert torch.equal(summed.cpu(), batch.weights.cpu() * (batch.ids.cpu() >= 0))
+        places = handle.dst_buffer_slot_idx.cpu()
+        owners = batch.ids.cpu() // batch.each
+        assert places[(owners == 0) & (places >= 0)].tolist() == [
+            *range((owners == 0).any(1).sum())
+        ]
         buffer.destroy()
 
     on_ranks(on_rank, 4, device)
+
+
+def check_expanded(batch, got, weights, handle):
+    """Returns the experts' outputs, with NaN in the padding."""
+    outputs, start = torch.full(got[0].shape, torch.nan, dtype=BF16), 0
+    got = [it.cpu() for it in got]
+    for expert, end in zip(
+        batch.local, handle.psum_num_recv_tokens_per_expert.tolist(), strict=True
+    ):
+        sent, its_ids, its_weights = (batch.sent_to([expert], it) for it in range(3))
+        following = -(-end // 8) * 8
+        for part, expected in zip(got, block_fp8(sent), strict=True):
+            assert_same_bits(part[start:end], expected, "expanded")
+            assert not part[end:following].float().any()
+        assert torch.equal(weights[start:end], its_weights[its_ids == expert])
+        assert not weights[end:following].any()
+        outputs[start:end], start = sent * (expert + 1), following
+    return outputs
+
+
+@pytest.mark.parametrize("ranks", [2, pytest.param(5, marks=pytest.mark.slow)])
+def test_long_steps_give_the_same_bits_with_and_without_a_hook(device, ranks, monkeypatch):
+    """On a GPU, ranks that wait at once add up their picks before these cross the link."""
+    monkeypatch.setattr(by_expert_cuda, "_PRESUM_BYTES_PER_SM", 1)
+
+    def on_rank(context):
+        size = Buffer.get_low_latency_rdma_size_hint(70, 1032, context.world_size, 40)
+        buffer = Buffer(context.comm, 0, size, True, device=context.device)
+        for top_k in (8, 11, 32):
+            batch = Batch(context, top_k, 1032, top_k, 70)
+            outputs, picks = batch.expert_outputs(), batch.ids.cpu().flip(1)
+            picks[::3, 1] = -1
+            ids, sums = picks.to(context.device), []
+            context.synchronize()
+            rows, counts, handle, *_ = batch.dispatch(buffer)
+            for hooks in (False, True, context.rank == 2):
+                combined, _, hook = buffer.low_latency_combine(
+                    outputs, ids, batch.weights, handle, return_recv_hook=hooks
+                )
+                sums.append(combined)
+                if hooks:
+                    hook()
+            context.synchronize()
+            batch.check_received(rows, counts)
+            for combined in sums:
+                assert_same_bits(combined.cpu(), batch.combined(picks=picks), "sum")
+
+    on_ranks(on_rank, ranks, device)
+
+
+@pytest.mark.slow
+def test_more_ranks_than_a_warp_has_lanes(device, monkeypatch):
+    """Such a group also relays its flags. No GPU has so many lanes, so ranks get plain streams."""
+    monkeypatch.setenv("MNNVL_NUM_SMS", "3")
+    monkeypatch.setenv("MNNVL_TIMEOUT_SEC", str(4 * TIMEOUT_SEC))
+
+    def in_turn(context, call, *arguments):
+        """Streams share hardware queues, so nothing may be queued behind a kernel that waits."""
+        context.synchronize()
+        result = call(*arguments)
+        context.synchronize()
+        return result
+
+    def on_rank(context):
+        if device == "cuda":
+            context = RankContext(context.comm, torch.device("cuda", 0))
+            torch.cuda.set_stream(torch.cuda.Stream(priority=-(context.rank % 2)))
+        batch = Batch(context, 0, 512, 8, 40, experts=2 * context.world_size)
+        size = Buffer.get_low_latency_rdma_size_hint(40, 512, batch.ranks, batch.experts)
+        buffer = Buffer(context.comm, 1 << 24, size, True, device=context.device)
+        rows, counts, handle, *_ = in_turn(context, batch.dispatch, buffer)
+        weighted = in_turn(context, batch.combine, buffer, batch.expert_outputs(), handle)[0]
+        sent = batch.x, batch.ids, batch.experts, batch.weights
+        *got, _, handle, _ = in_turn(context, normal_dispatch, buffer, *sent)
+        plain = in_turn(context, buffer.combine, batch.partials(), handle)[0]
+        batch.check_received(rows, counts)
+        check_tokens(batch, *got)
+        assert_same_bits(weighted.cpu(), batch.combined(), "sum")
+        assert_same_bits(plain.cpu(), batch.combined(False), "sum")
+
+    run_ranks(on_rank, 34, device="cpu")
 
 
 def _round_in_a_gloo_group(context):
@@ -417,6 +441,7 @@ def _round_in_a_gloo_group(context):
     assert torch.equal(batch.combine(buffer, batch.expert_outputs(), handle)[0], batch.combined())
 
 
+@pytest.mark.slow
 def test_a_gloo_group():
     run_ranks(_round_in_a_gloo_group, 2, mode="processes", device="cpu")
 
@@ -444,8 +469,10 @@ def test_a_refused_call_sends_nothing():
         }.items():
             with pytest.raises((ValueError, NotImplementedError), match=message):
                 batch.combine(buffer, outputs, handle, **options)
-        with pytest.raises(NotImplementedError, match="num_worst_tokens"):
-            buffer.dispatch(batch.x, num_worst_tokens=9)
+        with pytest.raises(ValueError, match="ask the size hint for the largest shape"):
+            buffer.low_latency_dispatch(batch.x, batch.ids, 100 * MOST, batch.experts)
+        with pytest.raises(ValueError, match="topk_weights must be"):
+            normal_dispatch(buffer, batch.x, batch.ids, batch.experts, stats)
         with pytest.raises(RuntimeError, match="enable_shrink=True"):
             buffer.low_latency_clean_mask_buffer()
         assert torch.equal(
@@ -458,19 +485,6 @@ def test_a_refused_call_sends_nothing():
             low_latency_buffer(context, enable_shrink=context.rank)
 
     run_ranks(on_rank, 2, device="cpu")
-
-
-def test_global_scales_that_differ_give_nan():
-    def on_rank(context):
-        batch, scales = Batch(context, 0), torch.tensor([1.0, 2.0])
-        got, counts, *_ = batch.dispatch(
-            low_latency_buffer(context), use_nvfp4=True, x_global_scale=scales
-        )
-        first_rows = got[1][0, 0, 0].float()  # [4, column tiles, experts]
-        assert first_rows[..., counts > 0].isnan().all()
-        assert counts.any()
-
-    run_ranks(on_rank, 1, device="cpu")
 
 
 def test_ranks_in_several_domains_are_refused(monkeypatch):

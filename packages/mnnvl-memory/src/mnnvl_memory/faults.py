@@ -49,6 +49,8 @@ class Fault(enum.IntEnum):
     INTERRUPTED = 4
     #: This process was forked from the workspace's. No reset ends that.
     FORKED = 5
+    #: An argument that only a kernel can check is wrong.
+    MISUSE = 6
 
 
 class _FaultRecord(ctypes.Structure):
@@ -127,13 +129,14 @@ class FaultMonitor:
         phases: Sequence[str],
         *,
         must_match: str = "the shape of the round",
+        misuse: str = "an argument is wrong",
         rank: int | None = None,
         name: str = "workspace",
     ) -> None:
         self.timeout_sec = resolve_timeout(timeout_sec)
         self._warn_sec = settings.WARN_SEC.read()
         self._phases = phases
-        self._must_match = must_match
+        self._must_match, self._misuse = must_match, misuse
         self._notice_sec = min(self._warn_sec, NOTICE_SEC)
         self._rank, self._kind, self._name = rank, name, name
         self._own = identify(None, rank or 0)
@@ -358,6 +361,8 @@ class FaultMonitor:
                 f"be equal on all ranks{note}"
             )
         note = self.note_on()
+        if record.kind == Fault.MISUSE:
+            return RuntimeError(f"{self._misuse}, {where}{note}")
         if record.kind == Fault.INTERRUPTED:
             return RuntimeError(
                 f"a call was interrupted {where}: all ranks must call recover{note}"

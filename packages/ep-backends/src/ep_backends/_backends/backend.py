@@ -429,20 +429,19 @@ class Backend(MoEEpCommunication, Generic[R]):
         received = self._open(
             x, ids, weights, scale, stats, rows, quantize, global_scale, wait, layout=layout
         )
-        groups = self._group(received, None, ids, weights is not None)
+        groups = self._group(received, ids, weights is not None)
         return _grouping.grouped_result(groups, received)
 
     def _group(
         self,
         received: MoEEpDispatchResult,
-        layout: GroupLayout | None,
         ids: torch.Tensor,
         has_weights: bool,
     ) -> Groups:
-        """Make the open round a grouped one, by default in its plan's layout."""
+        """Make the open round a grouped one, in its plan's layout."""
         round = self._owner.workspace.rounds.open
         assert round is not None
-        layout = layout or round.plan.layout
+        layout = round.plan.layout
         assert layout is not None
         try:
             if not (has_weights or self._sums_picks):  # Late weights will be routed by them.

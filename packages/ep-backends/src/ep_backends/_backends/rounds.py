@@ -59,8 +59,6 @@ class OpenRound:
     #: Where the rows went, for a backend that does not keep that in its memory.
     routes: Any = None
     grouped: GroupedRound | None = None
-    #: For an adapter, such as the handle that it has given out for this round.
-    holder: object = None
 
     def once_received(self, action: Callable[[], object]) -> None:
         """Do `action` now, or after the wait if the dispatch has only been sent."""

@@ -1,4 +1,4 @@
-"""DeepEP's interface over the one-sided backend, within one NVLink domain: docs/deep-ep.md."""
+"""DeepEP's interface, for ranks in one NVLink domain: docs/deep-ep.md."""
 
 import torch
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,21 +12,21 @@ from mnnvl_memory.devices import DeviceLike
 from mnnvl_memory.settings import flag, whole_number
 from mnnvl_memory.sizes import round_up
 from mnnvl_memory.votes import require_equal
-from moe_a2a import ExpertPlacement, SfLayout
-from moe_a2a.tensors import SUMMABLE_DTYPES, check_device, check_output, check_rows
+from mnnvl_memory.workspace import Workspace
+from moe_a2a import SfLayout
+from moe_a2a.one_sided import ByExpertExchange, CompactRoutes, CompactRows, PickCounts, Room
+from moe_a2a.tensors import check_output, check_rows
 
-from .._backends.one_sided.backend import get_workspace_size_per_rank
-from .._backends.one_sided.low_latency import ShrinkingBackend
-from .._checks import check_weights
 from . import _low_latency, _normal
 from ._events import CommStream, EventHandle, EventOverlap, event_if
-from ._low_latency import Hook, LowLatency, Shape, as_tiles
-from ._normal import Config, Normal
-from ._ranks import Bias, Ranks, Rows, biases, localized, refuse, split_rows
+from ._low_latency import as_tiles
+from ._normal import Config
+from ._ranks import Bias, Held, HeldCompact, Ranks, Rows, biases, joined, refuse, split_rows
 
 Tensor = torch.Tensor
-#: What each size hint was for. A buffer is told only the size, and can then allocate at creation.
-_hinted_shapes: dict[tuple[int, int], Shape] = {}
+Hook = Callable[[], None] | None
+#: The most tokens per rank with `num_worst_tokens`, where no host learns how many there are.
+_MOST_UNCOUNTED_TOKENS = 1 << 16
 
 
 class Buffer:
@@ -32,9 +34,9 @@ class Buffer:
 
     Args:
         group: A process group or one of our communicators. Otherwise `comm` is mpi4py's.
-        num_nvl_bytes: About how much memory the normal mode takes, from its first call on.
-        num_rdma_bytes: The result of `get_low_latency_rdma_size_hint`. With any other size, the
-            low-latency mode allocates in its first call.
+        num_nvl_bytes: The most memory that the normal mode takes, for any number of tokens.
+        num_rdma_bytes: The memory of the low-latency mode: `get_low_latency_rdma_size_hint` of
+            the largest shape. With zero, the first call allocates for its own shape.
         enable_shrink: A rank that is late by half of `MNNVL_TIMEOUT_SEC` is masked, and the
             others go on.
 
@@ -66,22 +68,32 @@ class Buffer:
         self.low_latency_mode = flag("low_latency_mode", low_latency_mode)
         self.enable_shrink = flag("enable_shrink", enable_shrink)
         self.explicitly_destroy = explicitly_destroy
-        hinted = _hinted_shapes.get((num_rdma_bytes, ranks.size)) if self.low_latency_mode else None
         shared = ("num_nvl_bytes", "num_rdma_bytes", "low_latency_mode", "enable_shrink")
-        arguments = {name: getattr(self, name) for name in shared}
-        require_equal(ranks.comm, "the buffer's arguments", {**arguments, "size hint": hinted})
-        self._is_destroyed = False
+        require_equal(
+            ranks.comm, "the buffer's arguments", {it: getattr(self, it) for it in shared}
+        )
+        for name in shared[:2]:
+            whole_number(name, getattr(self, name), 0, 1 << 62)
         self._stream = CommStream(ranks.device)
-        self._normal = Normal(ranks, whole_number("num_nvl_bytes", num_nvl_bytes, 0, 1 << 62))
-        self._low_latency = LowLatency(ranks, self.enable_shrink)
-        if hinted is not None:
-            self._low_latency.slots_for(hinted)
+        self._channel_starts = torch.zeros(ranks.size, 1, dtype=torch.int32, device=ranks.device)
+        self._normal = HeldCompact(ranks, num_nvl_bytes)
+        self._low_latency: Held[ByExpertExchange] = Held(
+            ranks,
+            functools.partial(
+                ByExpertExchange,
+                rank=ranks.rank,
+                sms=ranks.sms,
+                drops_late_ranks=self.enable_shrink,
+            ),
+        )
+        if self.low_latency_mode and num_rdma_bytes:
+            least = ByExpertExchange.size_for(ranks.size, 1, 1, ranks.size)
+            self._low_latency.ready(lambda: max(num_rdma_bytes, least))
 
     def destroy(self) -> None:
         """Free the workspaces. Repeatable, and never waits for another rank."""
-        self._is_destroyed = True
-        for backend in (*self._normal, *self._low_latency):
-            backend.destroy()
+        self._normal.destroy()
+        self._low_latency.destroy()
 
     @staticmethod
     def is_sm90_compiled() -> bool:
@@ -109,7 +121,7 @@ class Buffer:
         return Config(Buffer.num_sms)
 
     def get_comm_stream(self) -> torch.cuda.Stream | None:
-        """The stream of the normal mode. CPU ranks have none."""
+        """The stream of the calls with `async_finish` in the normal mode. CPU ranks have none."""
         return self._stream.stream
 
     def get_local_buffer_tensor(
@@ -134,13 +146,9 @@ class Buffer:
         allocate_on_comm_stream: bool = False,
     ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
         """Tokens for each rank, None, tokens for each expert, `is_token_in_rank` and an event."""
-        (per_rank, per_expert, goes_to), event = self._stream.run(
-            lambda: _normal.dispatch_layout(topk_idx, num_experts, self._ranks),
-            (topk_idx,),
-            previous_event,
-            async_finish,
-        )
-        return per_rank, None, per_expert, goes_to, event
+        count = functools.partial(self._normal.exchange().count, topk_idx, num_experts)
+        counts, event = self._stream.run(count, (topk_idx,), previous_event, async_finish)
+        return counts.per_rank, None, counts.per_expert, counts.goes_to, event
 
     def dispatch(
         self,
@@ -163,46 +171,32 @@ class Buffer:
 
         Returns the received rows in order of source and token, their ids (local, or -1) and
         weights, each local expert's picks rounded up to `expert_alignment`, a handle and an event.
-        With a `handle`, only the rows and the event.
+        With a `handle`, only the rows and the event. With `num_worst_tokens` there are that many
+        rows, the spare ones have the ids -1, and the list is empty. Otherwise the host waits once.
         """
-        refuse(num_worst_tokens=num_worst_tokens)
-        sms, device = self._normal_sms(config), self._ranks.device
-        alignment = whole_number("expert_alignment", expert_alignment, 1, 1 << 30)
-        rows, scales = split_rows(x)
-        named = {"x": rows, "scales": scales, "topk_idx": topk_idx, "topk_weights": topk_weights}
-        payloads = {name: tensor for name, tensor in named.items() if tensor is not None}
-        for name, tensor in payloads.items():
-            check_rows(name, tensor, len(rows), device)
-        if handle is not None and (topk_idx is not None or topk_weights is not None):
-            raise ValueError("with a handle, pass neither topk_idx nor topk_weights")
-        if topk_weights is not None:
-            if topk_idx is None:
-                raise ValueError("topk_weights needs topk_idx")
-            check_weights(topk_weights, len(rows), topk_idx.shape[1], device)
+        exchange, sms = self._normal.exchange(), self._sms(config)
+        given = CompactRows(*split_rows(x), topk_idx, topk_weights)
+        if handle is not None:
+            if topk_idx is not None or topk_weights is not None:
+                raise ValueError("with a handle, pass neither topk_idx nor topk_weights")
+            cached = _normal.routes_of(handle)
+            again = functools.partial(exchange.dispatch, cached, given, sms)
+            got, event = self._stream.run(again, (given, cached), previous_event, async_finish)
+            return joined(got.rows, got.scales), None, None, None, None, event
+        if num_tokens_per_rank is None or is_token_in_rank is None or num_tokens_per_expert is None:
+            raise ValueError("pass a handle, or what get_dispatch_layout has returned")
+        counts = PickCounts(num_tokens_per_rank, num_tokens_per_expert, is_token_in_rank)
+        room = Room(_MOST_UNCOUNTED_TOKENS, num_worst_tokens) if num_worst_tokens else None
 
-        def send() -> tuple[Rows, Tensor | None, Tensor | None, list[int] | None, Any]:
-            sent, counts, made = list(payloads.values()), None, None
-            if handle is not None:
-                tensors = self._normal.dispatch_again(sent, handle, sms)
-            elif is_token_in_rank is None or num_tokens_per_expert is None:
-                raise ValueError("pass a handle, or what get_dispatch_layout has returned")
-            else:
-                check_device("num_tokens_per_expert", num_tokens_per_expert, device)
-                layout = is_token_in_rank, num_tokens_per_expert
-                tensors, totals, made = self._normal.dispatch(sent, *layout, sms)
-                experts = ExpertPlacement(len(totals), self.group_size).experts_of(self.rank)
-                counts = [round_up(totals[expert], alignment) for expert in experts]
-            got = dict(zip(payloads, tensors, strict=True))
-            ids, weights = got.get("topk_idx"), got.get("topk_weights")
-            if ids is not None:
-                ids = localized(ids, experts)
-                weights = None if weights is None else weights.masked_fill_(ids < 0, 0)
-            received = got["x"] if scales is None else (got["x"], got["scales"])
-            return received, ids, weights, counts, made
+        def send() -> tuple[CompactRoutes, CompactRows]:
+            sent = exchange.checked(given, len(counts.goes_to), SfLayout.layout_linear)
+            routes = exchange.route(counts, sms, alignment=expert_alignment, room=room)
+            return routes, exchange.dispatch(routes, sent, sms)
 
-        inputs = (*payloads.values(), is_token_in_rank, num_tokens_per_expert)
-        results, event = self._stream.run(send, inputs, previous_event, async_finish)
-        return (*results, event)
+        (routes, got), event = self._stream.run(send, (given, counts), previous_event, async_finish)
+        per_expert = [round_up(count, routes.alignment) for count in routes.counts or ()]
+        made = _normal.Handle.of(routes, counts, self._channel_starts)
+        return joined(got.rows, got.scales), got.ids, got.weights, per_expert, made, event
 
     def combine(
         self,
@@ -217,30 +211,14 @@ class Buffer:
     ) -> tuple[Tensor, Tensor | None, EventOverlap]:
         """For each token the sum of its rows, unweighted, plus `bias`; that of its `topk_weights`;
         and an event."""
-        sms = self._normal_sms(config)
-        if not isinstance(handle, _normal.Handle):
-            raise TypeError(f"handle must come from dispatch, not be a {type(handle).__name__}")
-        for name, tensor in {"x": x, "topk_weights": topk_weights}.items():
-            if tensor is not None:
-                check_rows(name, tensor, handle.received, self._ranks.device)
-                room = handle.params.combine_bytes_per_token
-                if tensor.dtype not in SUMMABLE_DTYPES or tensor.shape[1] * tensor.itemsize > room:
-                    raise ValueError(
-                        f"{name} must be BF16, FP16 or FP32, in up to {room} bytes a row"
-                    )
-        addends = biases(bias, (len(handle.routes), x.shape[1]))
-
-        def send() -> tuple[Tensor, Tensor | None]:
-            combined = self._normal.combine(x, handle, sms)
-            if addends:
-                combined = sum(addends, combined.float()).to(x.dtype)
-            if topk_weights is None:
-                return combined, None
-            return combined, self._normal.combine(topk_weights, handle, sms)
-
-        inputs = (x, topk_weights, *addends)
-        results, event = self._stream.run(send, inputs, previous_event, async_finish)
-        return (*results, event)
+        exchange, routes, addends = self._normal.exchange(), _normal.routes_of(handle), biases(bias)
+        sums, event = self._stream.run(
+            lambda: exchange.combine(routes, x, self._sms(config), topk_weights, addends),
+            (routes, x, topk_weights, addends),
+            previous_event,
+            async_finish,
+        )
+        return (*sums, event)
 
     # The low-latency mode.
 
@@ -249,15 +227,16 @@ class Buffer:
         num_max_dispatch_tokens_per_rank: int, hidden: int, num_ranks: int, num_experts: int
     ) -> int:
         """The bytes that the low-latency mode takes on each rank, for `num_rdma_bytes`."""
-        shape = Shape(num_max_dispatch_tokens_per_rank, hidden, num_experts)
-        size = 2 * get_workspace_size_per_rank(num_ranks, shape.params())
-        _hinted_shapes[size, num_ranks] = shape
-        return size
+        return ByExpertExchange.size_for(
+            num_ranks, num_max_dispatch_tokens_per_rank, hidden, num_experts
+        )
 
     def clean_low_latency_buffer(
         self, num_max_dispatch_tokens_per_rank: int, hidden: int, num_experts: int
     ) -> None:
-        """Nothing: the two modes share no memory."""
+        """With `enable_shrink`, mask any rank that does not come. No memory needs cleaning."""
+        if self.enable_shrink:
+            self._by_expert(num_max_dispatch_tokens_per_rank, hidden, num_experts).call_roll()
 
     def low_latency_dispatch(
         self,
@@ -285,21 +264,25 @@ class Buffer:
         """
         refuse(dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats)
         check_rows("x", x, None, self._ranks.device)
-        received, handle, _, hook = self._in_low_latency_mode().dispatch(
-            Shape(num_max_dispatch_tokens_per_rank, x.shape[1], num_experts),
+        most, hidden = num_max_dispatch_tokens_per_rank, x.shape[1]
+        options = _low_latency.format_options(
+            use_fp8, round_scale, use_ue8m0, use_nvfp4, x_global_scale
+        )
+        (rows, scales, _, counts, routes), hook = self._by_expert(
+            most, hidden, num_experts
+        ).dispatch(
             x,
             topk_idx,
-            cumulative_local_expert_recv_stats,
-            return_recv_hook,
-            **_low_latency.format_options(
-                use_fp8, round_scale, use_ue8m0, use_nvfp4, x_global_scale
-            ),
+            most,
+            num_experts,
+            cumulative_counts=cumulative_local_expert_recv_stats,
+            wait=not return_recv_hook,
+            **options,
         )
-        rows, scales = received.hidden_states, received.hidden_states_scale
         if use_nvfp4 and scales is not None:
             rows, scales = rows.permute(1, 2, 0), as_tiles(scales, rows.shape[1])
-        packed = rows if scales is None else (rows, scales)
-        return packed, received.expert_counts, handle, event_if(async_finish), hook
+        handle = _low_latency.Handle.of(routes, hidden)
+        return joined(rows, scales), counts, handle, event_if(async_finish), hook
 
     def low_latency_dispatch_fp4(
         self,
@@ -315,36 +298,31 @@ class Buffer:
         return_recv_hook: bool = False,
     ) -> tuple[tuple[Tensor, ...], Tensor, Any, EventOverlap, Hook]:
         """The same for rows that are NVFP4 already. It returns their `per_token_scale` too."""
-        device = self._ranks.device
-        check_rows("x", x, None, device)
-        check_rows("topk_idx", topk_idx, len(x), device)
-        as_weights = None
-        if per_token_scale is not None:
-            check_output("per_token_scale", per_token_scale, (len(x),), torch.float32, device)
-            as_weights = per_token_scale[:, None].expand(topk_idx.shape)
-        received, handle, slot, hook = self._in_low_latency_mode().dispatch(
-            Shape(num_max_dispatch_tokens_per_rank, 2 * x.shape[1], num_experts),
+        check_rows("x", x, None, self._ranks.device)
+        most, hidden = num_max_dispatch_tokens_per_rank, 2 * x.shape[1]
+        got, hook = self._by_expert(most, hidden, num_experts).dispatch(
             x,
             topk_idx,
-            None,
-            return_recv_hook,
-            topk_weights=as_weights,
-            hidden_states_scale=x_scales,
+            most,
+            num_experts,
+            scales=x_scales,
+            token_scales=per_token_scale,
             sf_layout=SfLayout.layout_128x4 if swizzle_scales else SfLayout.layout_linear,
+            wait=not return_recv_hook,
         )
-        rows, scales = received.hidden_states, received.hidden_states_scale
-        assert scales is not None
-        packed = [rows, as_tiles(scales, rows.shape[1]) if swizzle_scales else scales]
-        if per_token_scale is not None:
-            packed.append(slot.take_row_weights(handle.rows))
-        return tuple(packed), received.expert_counts, handle, event_if(async_finish), hook
+        assert got.scales is not None
+        scales = as_tiles(got.scales, got.rows.shape[1]) if swizzle_scales else got.scales
+        packed = tuple(it for it in (got.rows, scales, got.token_scales) if it is not None)
+        handle = _low_latency.Handle.of(got.routes, hidden)
+        return packed, got.counts, handle, event_if(async_finish), hook
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
         """BF16 memory for the expert output, which `low_latency_combine(zero_copy=True)` reads."""
-        if handle.combine_buffer is None:
-            like: dict[str, Any] = {"dtype": torch.bfloat16, "device": self._ranks.device}
-            handle.combine_buffer = torch.empty(*handle.rows, handle.shape.hidden, **like)
-        return handle.combine_buffer  # type: ignore[no-any-return]
+        held = _low_latency.checked(handle)
+        origins, _, _, hidden, _ = held
+        if held.combine_buffer is None:
+            held.combine_buffer = origins.new_empty(*origins.shape, hidden, dtype=torch.bfloat16)
+        return held.combine_buffer
 
     def low_latency_combine(
         self,
@@ -370,64 +348,57 @@ class Buffer:
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """The weighted sum of each token's expert outputs, an event and a hook.
 
-        With `return_recv_hook`, leave `x` alone until `hook()`, after which the sum is valid.
+        `x` is free when this returns. With `return_recv_hook`, the sum is valid after `hook()`.
         `overlap` is refused, and the arguments after it matter only with it.
         """
         refuse(use_logfmt=use_logfmt, overlap=overlap)
         refuse(combine_wait_recv_cost_stats=combine_wait_recv_cost_stats)
-        if not isinstance(handle, _low_latency.Handle):
-            raise TypeError("handle must come from low_latency_dispatch")
+        held = _low_latency.checked(handle)
         if zero_copy:
-            if handle.combine_buffer is None:
+            if held.combine_buffer is None:
                 raise ValueError(
                     "zero_copy needs get_next_low_latency_combine_buffer(handle) first"
                 )
-            x = handle.combine_buffer
-        combined, hook = self._in_low_latency_mode().combine(
-            handle, x, topk_idx, topk_weights, out, return_recv_hook
+            x = held.combine_buffer
+        combined, hook = self._by_expert(*held[2:]).combine(
+            held.routes, x, topk_idx, topk_weights, out, wait=not return_recv_hook
         )
         return combined, event_if(async_finish), hook
 
     def low_latency_query_mask_buffer(self, mask_status: Tensor) -> None:
         """Write 1 for each masked rank, without synchronising. After a fault, all are masked."""
-        slots = self._shrinking_slots()
-        check_output("mask_status", mask_status, (self.group_size,), torch.int32, slots[0].device)
-        mask_status.zero_()
-        for slot in slots:
-            mask_status |= slot.left_out()
+        exchange, device = self._shrinking().rounds, self._ranks.device
+        check_output("mask_status", mask_status, (self.group_size,), torch.int32, device)
+        with torch.inference_mode():  # There any tensor can be written, as by a kernel.
+            mask_status.copy_(exchange.left_out())
 
     def low_latency_update_mask_buffer(self, rank_to_mask: int, mask: bool = False) -> None:
         """Mask or unmask a rank, in captured graphs too."""
-        for slot in self._shrinking_slots():
-            slot.leave_out(rank_to_mask, flag("mask", mask))
+        self._shrinking().rounds.leave_out(rank_to_mask, flag("mask", mask))
 
     def low_latency_clean_mask_buffer(self) -> None:
         """Unmask all ranks, and forget all rounds and faults. Graphs stay valid.
 
         It waits for no other rank, but every rank that is to go on must call it equally often.
         """
-        for slot in self._shrinking_slots():
-            slot.restart()
+        workspace = self._shrinking()
+        workspace.restart_alone(workspace.rounds.restart)
 
-    def _normal_sms(self, config: Config | None) -> int:
-        self._require_alive()
+    def _sms(self, config: Config | None) -> int:
         return self.num_sms if config is None else config.num_sms
 
-    def _in_low_latency_mode(self) -> LowLatency:
-        self._require_alive()
+    def _by_expert(self, max_tokens: int, hidden: int, num_experts: int) -> ByExpertExchange:
         if not self.low_latency_mode:
             raise RuntimeError("this call needs a Buffer with low_latency_mode=True")
-        return self._low_latency
+        return self._low_latency.ready(
+            lambda: ByExpertExchange.size_for(self.group_size, max_tokens, hidden, num_experts)
+        )
 
-    def _shrinking_slots(self) -> list[ShrinkingBackend]:
-        slots = [it for it in self._in_low_latency_mode() if isinstance(it, ShrinkingBackend)]
-        if not slots:
+    def _shrinking(self) -> Workspace[ByExpertExchange]:
+        owner = self._low_latency.owner
+        if owner is None or not self.enable_shrink:
             raise RuntimeError(
-                "the mask needs a Buffer with enable_shrink=True, whose num_rdma_bytes is the size "
-                "hint or which has dispatched"
+                "the mask needs a Buffer with low_latency_mode=True and enable_shrink=True, which "
+                "was given num_rdma_bytes or has dispatched"
             )
-        return slots
-
-    def _require_alive(self) -> None:
-        if self._is_destroyed:
-            raise RuntimeError("the buffer is destroyed")
+        return owner.workspace

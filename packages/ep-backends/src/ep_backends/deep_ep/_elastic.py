@@ -1,56 +1,84 @@
-"""The part of DeepEP's `ElasticBuffer` that the engines use."""
+"""DeepEP's `ElasticBuffer`, as far as it serves expert parallelism."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import dataclasses
 from typing import Any
 
 import torch
 
+from mnnvl_memory.comm import as_comm
 from mnnvl_memory.devices import DeviceLike
+from mnnvl_memory.settings import whole_number
 from mnnvl_memory.sizes import round_up
-from moe_a2a import SfLayout, grouping
-from moe_a2a.tensors import as_bytes, check_rows
+from mnnvl_memory.votes import require_equal
+from moe_a2a import ExpertPlacement, SfLayout
+from moe_a2a.one_sided import CompactExchange, CompactRoutes, CompactRows, Room
+from moe_a2a.tensors import check_output
 
-from .._backends.one_sided.backend import get_workspace_size_per_rank
-from .._backends.one_sided.low_latency import LowLatencyBackend
-from .._params import MoEEpCommParams, MoEEpDispatchResult
-from ._events import EventOverlap, event_if, wait_for
-from ._normal import count_picks
-from ._ranks import Bias, Ranks, Rows, biases, localized, refuse, split_rows
-from ._slots import Slots
+from ._events import CommStream, EventHandle, EventOverlap, event_if, wait_for
+from ._ranks import Bias, HeldCompact, Ranks, Rows, biases, joined, refuse, split_rows
 
 Tensor = torch.Tensor
+Event = EventOverlap | EventHandle | None
+_SMS_BESIDE_COMPUTE, _SMS_ALONE = 32, 64
+_SIZE_ALIGNMENT = 2 << 20
 
 
-@dataclass(eq=False)
 class EPHandle:
-    """What a dispatch has received. The sums are inclusive, int32 and on the device."""
+    """The routes of a dispatch. The sums are inclusive, int32 and on the device."""
 
-    #: Of the tokens from each rank.
-    psum_num_recv_tokens_per_scaleup_rank: Tensor
-    #: Where each local expert's rows end. Each begins at a multiple of the alignment; only with
-    #: `do_expand` may it end between two.
-    psum_num_recv_tokens_per_expert: Tensor
-    _slots: Slots
-    _ids: Tensor
-    #: The backend's row for each received row, unless they are expanded.
-    _rows: Tensor | None
+    def __init__(
+        self, routes: CompactRoutes, topk_idx: Tensor, num_max_tokens_per_rank: int, num_sms: int
+    ) -> None:
+        self._routes = routes
+        self.topk_idx, self.num_sms = topk_idx, num_sms
+        self.num_max_tokens_per_rank = num_max_tokens_per_rank
+        self.num_experts, self.expert_alignment = routes.num_experts, routes.alignment
+        self.do_expand, self.num_recv_tokens = routes.slots is not None, routes.room.rows
+        #: Of the tokens from each rank.
+        self.psum_num_recv_tokens_per_scaleup_rank = routes.source_ends
+        #: Where each local expert's rows end. Each begins at a multiple of the alignment; only
+        #: with `do_expand` may it end between two.
+        self.psum_num_recv_tokens_per_expert = routes.expert_ends
+        #: Rounded up to the alignment. Without `do_cpu_sync` it is empty.
+        self.num_recv_tokens_per_expert_list = [
+            round_up(count, routes.alignment) for count in routes.counts or ()
+        ]
+        #: For each received token: source × token maximum + token, its source, and with
+        #: `do_expand` the row of each of its picks or -1.
+        self.recv_src_metadata = routes.origins
+
+    @property
+    def dst_buffer_slot_idx(self) -> Tensor:
+        """For a token's first pick on each rank, its place among our tokens there; else -1."""
+        positions = self._routes.positions
+        owners = ExpertPlacement(self.num_experts, positions.shape[1]).owners(self.topk_idx)
+        is_repeated = (owners[:, :, None] == owners[:, None, :]).tril(-1).any(2)
+        return positions.gather(1, owners.clamp(min=0)).masked_fill(is_repeated | (owners < 0), -1)
 
 
 class ElasticBuffer:
-    """Rounds of up to `num_max_tokens_per_rank` tokens, on the current stream. Collective.
+    """Dispatch and combine among the ranks of `group`, which share one NVLink domain. Collective.
 
-    The arguments after `num_topk` tune DeepEP, and have no effect.
+    Args:
+        num_bytes: The most memory that it takes, for any number of tokens. By default,
+            `get_buffer_size_hint` of the next arguments.
+        num_max_tokens_per_rank: The default of `dispatch`.
+        prefer_overlap_with_compute: Whether calls use 32 SMs by default, or 64.
+        num_gpu_timeout_secs: It bounds every wait. By default, `MNNVL_TIMEOUT_SEC`.
+
+    Results are always deterministic. The other arguments tune DeepEP, and have no effect.
     """
 
     def __init__(
         self,
         group: Any,
-        *,
-        num_max_tokens_per_rank: int,
-        hidden: int,
-        num_topk: int,
+        num_bytes: int | None = None,
+        num_cpu_bytes: int = 0,
+        num_max_tokens_per_rank: int = 0,
+        hidden: int = 0,
+        num_topk: int = 0,
         use_fp8_dispatch: bool = False,
         deterministic: bool = False,
         allow_hybrid_mode: bool = True,
@@ -58,97 +86,167 @@ class ElasticBuffer:
         prefer_overlap_with_compute: bool = True,
         sl_idx: int = 3,
         num_allocated_qps: int = 0,
+        num_cpu_timeout_secs: float | None = None,
+        num_gpu_timeout_secs: float | None = None,
         explicitly_destroy: bool = False,
+        *,
         device: DeviceLike = None,
     ) -> None:
-        self._ranks = Ranks(group, None, device)
-        self.group, self.num_max_tokens_per_rank = group, num_max_tokens_per_rank
-        self._capacities = num_topk, num_max_tokens_per_rank, hidden
-        params = MoEEpCommParams(num_topk, *self._capacities)
-        #: What its first dispatch allocates.
-        self.num_bytes = 2 * get_workspace_size_per_rank(self._ranks.size, params)
-        self._by_experts: dict[int, Slots] | None = {}
+        self._ranks = ranks = Ranks(group, None, device)
+        sizes = {"num_bytes": num_bytes, "num_cpu_bytes": num_cpu_bytes, "hidden": hidden}
+        sizes["num_max_tokens_per_rank"] = num_max_tokens_per_rank
+        require_equal(ranks.comm, "the buffer's arguments", sizes)
+        refuse(num_cpu_bytes=num_cpu_bytes)
+        if num_bytes is None:
+            num_bytes = _size_hint(ranks.size, num_max_tokens_per_rank, hidden)
+        self.group, self.rank_idx, self.num_ranks = group, ranks.rank, ranks.size
+        self.num_bytes = whole_number("num_bytes", num_bytes, 1, 1 << 62)
+        self.num_max_tokens_per_rank, self.deterministic = num_max_tokens_per_rank, deterministic
+        self.allow_hybrid_mode = allow_hybrid_mode
+        self.allow_multiple_reduction = allow_multiple_reduction
+        self.prefer_overlap_with_compute = prefer_overlap_with_compute
+        self.num_allocated_qps, self.explicitly_destroy = num_allocated_qps, explicitly_destroy
+        self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
+        self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
+        self.scaleout_rank_idx, self.scaleup_rank_idx = 0, ranks.rank
+        self._stream = CommStream(ranks.device)
+        self._held = HeldCompact(ranks, self.num_bytes, num_gpu_timeout_secs)
 
     def destroy(self) -> None:
-        """Free the workspaces. Repeatable, and never waits for another rank."""
-        by_experts, self._by_experts = self._by_experts or {}, None
-        for slots in by_experts.values():
-            for slot in slots:
-                slot.destroy()
+        """Free the workspace. Repeatable, and never waits for another rank."""
+        self._held.destroy()
+
+    @staticmethod
+    def get_buffer_size_hint(
+        group: Any,
+        num_max_tokens_per_rank: int,
+        hidden: int,
+        num_topk: int = 0,
+        use_fp8_dispatch: bool = False,
+        allow_hybrid_mode: bool = True,
+        allow_multiple_reduction: bool = True,
+    ) -> int:
+        """The `num_bytes` that suit these rounds. Local. It stops growing with the batch."""
+        return _size_hint(as_comm(group).Get_size(), num_max_tokens_per_rank, hidden)
 
     @staticmethod
     def capture() -> EventOverlap:
         """An event on the current stream, for `previous_event`."""
         return event_if(True)
 
-    def get_theoretical_num_sms(self, num_experts: int, num_topk: int) -> int:
-        """Zero: no kernel runs beside the caller's, so none of its SMs need be set aside."""
+    def get_comm_stream(self) -> torch.cuda.Stream | None:
+        """The stream of the calls with `async_with_compute_stream`. CPU ranks have none."""
+        return self._stream.stream
+
+    def get_logical_domain_size(self) -> tuple[int, int]:
+        """One domain, and the ranks in it."""
+        return 1, self.num_ranks
+
+    def get_physical_domain_size(self) -> tuple[int, int]:
+        """The same."""
+        return self.get_logical_domain_size()
+
+    def get_theoretical_num_sms(
+        self, num_experts: int, num_topk: int, *args: float, **bandwidths: float
+    ) -> int:
+        """The SMs of a call that names none."""
+        wanted = _SMS_BESIDE_COMPUTE if self.prefer_overlap_with_compute else _SMS_ALONE
+        return min(wanted, self._ranks.sms)
+
+    def get_theoretical_num_qps(self, num_sms: int) -> int:
+        """Zero: nothing travels by RDMA."""
         return 0
+
+    def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False) -> None:
+        """Later work on the current stream waits until every rank's has come this far."""
+        exchange, device = self._held.exchange(), self._ranks.device
+        nothing = torch.empty(0, 1, dtype=torch.int64, device=device)
+        room = None if with_cpu_sync else Room(1, 1)
+        exchange.route(exchange.count(nothing, 1), 1, room=room)
 
     def dispatch(
         self,
         x: Rows,
-        topk_idx: Tensor,
+        topk_idx: Tensor | None = None,
         topk_weights: Tensor | None = None,
-        *,
-        num_experts: int,
+        cumulative_local_expert_recv_stats: Tensor | None = None,
+        num_experts: int | None = None,
         num_max_tokens_per_rank: int | None = None,
-        expert_alignment: int = 1,
+        expert_alignment: int | None = None,
         num_sms: int = 0,
         num_qps: int = 0,
-        previous_event: EventOverlap | None = None,
+        previous_event: Event = None,
+        previous_event_before_epilogue: Event = None,
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
         handle: EPHandle | None = None,
-        do_cpu_sync: bool = True,
+        do_handle_copy: bool = True,
+        do_cpu_sync: bool | None = None,
         do_expand: bool = False,
+        do_zero_padding: bool = False,
         use_tma_aligned_col_major_sf: bool = False,
     ) -> tuple[Rows, Tensor | None, Tensor | None, EPHandle, EventOverlap]:
         """The received rows, their ids (local, or -1) and weights, a handle and an event.
 
-        With `do_expand` there is a row and a weight for each pick, grouped by expert, and no ids.
-        Without `do_cpu_sync`, the results have room for the worst case.
+        With `do_expand` there is a row and a weight for each pick, grouped by expert, and no ids;
+        the padding between experts is always zero. Without `do_cpu_sync`, the results have room
+        for the worst case. A `handle` takes the place of `topk_idx`, and then no host waits.
         """
-        refuse(handle=handle)
+        exchange, sms = self._held.exchange(), num_sms or self.get_theoretical_num_sms(0, 0)
         rows, scales = split_rows(x)
-        slots = self._slots_for(num_experts)
-        slot = slots.for_dispatch()
         by_columns = scales is not None and use_tma_aligned_col_major_sf
         sf_layout = SfLayout.layout_column_major if by_columns else SfLayout.layout_linear
-        layout = grouping.GroupLayout(slot.local_experts, expert_alignment, sf_layout).checked()
-        if scales is not None:
-            grouping.scale_matrix(scales, 0, sf_layout)  # Raises if the layout does not suit.
-        wait_for(previous_event)
-        received = slot.dispatch(
-            rows,
-            topk_idx,
-            topk_weights,
-            hidden_states_scale=scales,
-            runtime_max_tokens_per_rank=num_max_tokens_per_rank,
+        counted, cached = cumulative_local_expert_recv_stats, None
+        if handle is not None:
+            if topk_idx is not None or do_cpu_sync:
+                raise ValueError("with a handle, pass neither topk_idx nor do_cpu_sync")
+            cached = _routes_again(
+                handle,
+                do_expand,
+                num_experts=num_experts,
+                expert_alignment=expert_alignment,
+                num_max_tokens_per_rank=num_max_tokens_per_rank,
+            )
+            topk_idx = handle.topk_idx
+        elif topk_idx is None or num_experts is None:
+            raise ValueError("pass a handle, or topk_idx and num_experts")
+        most = num_max_tokens_per_rank or (handle or self).num_max_tokens_per_rank
+        if len(rows) > whole_number(
+            "num_max_tokens_per_rank", most, 1, (1 << 31) // self.num_ranks
+        ):
+            raise ValueError(f"{len(rows)} tokens exceed the maximum of {most}")
+        given = CompactRows(rows, scales, topk_idx, topk_weights)
+
+        def send() -> tuple[CompactRoutes, CompactRows, Tensor]:
+            wait_for(previous_event_before_epilogue)
+            sent = exchange.checked(given, None, sf_layout)
+            if cached is not None:
+                if counted is not None:
+                    like = cached.expert_counts.shape, torch.int32, self._ranks.device
+                    check_output("cumulative_local_expert_recv_stats", counted, *like)
+                    with torch.inference_mode():
+                        counted.add_(cached.expert_counts)
+                return cached, exchange.dispatch(cached, sent, sms, sf_layout), topk_idx
+            assert sent.ids is not None
+            assert num_experts is not None
+            routes = exchange.route(
+                exchange.count(sent.ids, num_experts),
+                sms,
+                alignment=expert_alignment or 1,
+                room=None if do_cpu_sync in (None, True) else Room(most, self.num_ranks * most),
+                origin_columns=2 + sent.ids.shape[1],
+                origin_stride=most,
+                expands=sent.ids if do_expand else None,
+                cumulative_counts=counted,
+            )
+            kept = topk_idx.clone() if do_handle_copy else topk_idx
+            return routes, exchange.dispatch(routes, sent, sms, sf_layout), kept
+
+        (routes, got, kept), event = self._stream.run(
+            send, (given, cached, counted), previous_event, async_with_compute_stream
         )
-        local_ids = localized(received.topk_ids, slot.local_experts)
-        holds_token = (local_ids >= 0).any(1)
-        by_rank = holds_token.view(self._ranks.size, -1).sum(1).cumsum(0, dtype=torch.int32)
-        counts = count_picks(local_ids, slot.num_local_experts)
-        padded = counts + -counts % layout.alignment
-        ends = padded.cumsum(0, dtype=torch.int32)
-        order = ids = None
-        if do_expand:
-            if do_cpu_sync:
-                layout = layout._replace(
-                    max_rows=round_up(max(int(padded.sum()), 1), layout.alignment)
-                )
-            grouped = slot.group(received, layout, topk_idx)
-            rows, scales, ends = grouped.rows, grouped.scales, ends - padded + counts
-            weights = None if topk_weights is None else slot.take_row_weights((len(rows),))
-        else:
-            order = (~holds_token).argsort(stable=True)[: int(by_rank[-1]) if do_cpu_sync else None]
-            ids = local_ids[order]
-            rows, scales, weights = _gather(received, order, ids, sf_layout)
-        made = EPHandle(by_rank, ends, slots, topk_idx, order)
-        slots.hold(slot, made)
-        packed = rows if scales is None else (rows, scales)
-        return packed, ids, weights, made, event_if(async_with_compute_stream)
+        handle = handle or EPHandle(routes, kept, most, sms)
+        return joined(got.rows, got.scales), got.ids, got.weights, handle, event
 
     def combine(
         self,
@@ -156,52 +254,43 @@ class ElasticBuffer:
         handle: EPHandle,
         topk_weights: Tensor | None = None,
         bias: Bias = None,
-        *,
         num_sms: int = 0,
         num_qps: int = 0,
-        previous_event: EventOverlap | None = None,
+        previous_event: Event = None,
+        previous_event_before_epilogue: Event = None,
         async_with_compute_stream: bool = False,
         allocate_on_comm_stream: bool = False,
-    ) -> tuple[Tensor, None, EventOverlap]:
-        """For each token the unweighted sum of its rows plus `bias`, None, and an event.
+    ) -> tuple[Tensor, Tensor | None, EventOverlap]:
+        """For each token the sum of its rows, unweighted, plus `bias`; that of its `topk_weights`;
+        and an event. The SMs are by default those of the dispatch."""
+        exchange, routes, addends = self._held.exchange(), _routes_of(handle), biases(bias)
 
-        `topk_weights` has no effect: their sums, which only training needs, are not returned.
-        """
-        slot = handle._slots.holding(handle)
-        if slot is None:
-            raise RuntimeError("a handle can be combined once, and only two can be live at once")
-        check_rows("x", x, None if handle._rows is None else len(handle._rows), slot.device)
-        addends = biases(bias, (len(handle._ids), x.shape[1]))
-        wait_for(previous_event)
-        combined = (
-            slot.combine_grouped(x) if handle._rows is None else _scatter(slot, x, handle._rows)
-        )
-        if addends:
-            combined = sum(addends, combined.float()).to(x.dtype)
-        return combined, None, event_if(async_with_compute_stream)
+        def send() -> tuple[Tensor, Tensor | None]:
+            wait_for(previous_event_before_epilogue)
+            return exchange.combine(routes, x, num_sms or handle.num_sms, topk_weights, addends)
 
-    def _slots_for(self, num_experts: int) -> Slots:
-        if self._by_experts is None:
-            raise RuntimeError("the buffer is destroyed")
-        if num_experts not in self._by_experts:
-            params = MoEEpCommParams(num_experts, *self._capacities)
-            self._by_experts[num_experts] = Slots(self._ranks, params)
-        return self._by_experts[num_experts]
+        inputs = routes, x, topk_weights, addends
+        sums, event = self._stream.run(send, inputs, previous_event, async_with_compute_stream)
+        return (*sums, event)
 
 
-def _gather(
-    received: MoEEpDispatchResult, order: Tensor, ids: Tensor, sf_layout: SfLayout
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    rows, scales, weights = received.hidden_states, received.hidden_states_scale, None
-    if received.topk_weights is not None:
-        weights = received.topk_weights[order].masked_fill_(ids < 0, 0)
-    if scales is not None:
-        matrix = grouping.scale_matrix(scales, len(order), sf_layout)
-        buffer = order.new_zeros(matrix.size, dtype=torch.uint8)
-        scales = matrix.view(buffer).copy_(as_bytes(scales)[order].view(scales.dtype))
-    return as_bytes(rows)[order].view(rows.dtype), scales, weights
+def _size_hint(ranks: int, max_tokens: int, hidden: int) -> int:
+    max_tokens = whole_number("num_max_tokens_per_rank", max_tokens, 1, 1 << 31)
+    batch_bytes = ranks * max_tokens * 2 * whole_number("hidden", hidden, 1, 1 << 31)
+    return round_up(CompactExchange.size_for(ranks, _SMS_ALONE, batch_bytes), _SIZE_ALIGNMENT)
 
 
-def _scatter(slot: LowLatencyBackend, x: Tensor, rows: Tensor) -> Tensor:
-    partials = slot.get_combine_input_buffer(x.dtype, hidden_size=x.shape[1])
-    return slot.combine(partials.index_copy_(0, rows, x.detach()))
+def _routes_of(handle: object) -> CompactRoutes:
+    if not isinstance(handle, EPHandle):
+        raise TypeError(f"handle must come from dispatch, not be a {type(handle).__name__}")
+    return handle._routes
+
+
+def _routes_again(handle: EPHandle, expands: bool, **repeated: int | None) -> CompactRoutes:
+    routes = _routes_of(handle)
+    for name, value in repeated.items():
+        if value not in (None, getattr(handle, name)):
+            raise ValueError(f"{name} must be the handle's, {getattr(handle, name)}, not {value}")
+    if expands and not handle.do_expand:
+        raise ValueError("do_expand needs a handle from a dispatch with do_expand")
+    return routes if expands else dataclasses.replace(routes, expanded_rows=None)

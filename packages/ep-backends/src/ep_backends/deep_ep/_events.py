@@ -7,6 +7,8 @@ from typing import Any, Self, TypeVar
 
 import torch
 
+from moe_a2a.one_sided import CompactRoutes
+
 T = TypeVar("T")
 
 
@@ -30,10 +32,12 @@ class EventOverlap:
         self.event = event
         self.extra_tensors = extra_tensors
 
-    def current_stream_wait(self) -> None:
-        """Make the current stream wait for the call."""
+    def current_stream_wait(self, release_handle: bool = False) -> None:
+        """Make the current stream wait for the call, and then forget its event if asked."""
         if self.event is not None:
             self.event.current_stream_wait()
+        if release_handle:
+            self.event = None
 
     def __enter__(self) -> Self:
         return self
@@ -54,13 +58,15 @@ def wait_for(event: EventOverlap | EventHandle | None) -> None:
 def _tensors_in(value: object) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor) and value.is_cuda:
         yield value
-    elif isinstance(value, tuple):
+    elif isinstance(value, CompactRoutes):
+        yield from value.tensors
+    elif isinstance(value, tuple | list):
         for member in value:
             yield from _tensors_in(member)
 
 
 class CommStream:
-    """All rounds of the normal mode run here, so they keep their order whoever calls."""
+    """Asynchronous calls of the normal mode run here, and the others on the caller's stream."""
 
     def __init__(self, device: torch.device) -> None:
         self.stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
@@ -69,14 +75,15 @@ class CommStream:
         self,
         call: Callable[[], T],
         inputs: tuple[object, ...],
-        previous_event: EventOverlap | None,
+        previous_event: EventOverlap | EventHandle | None,
         async_finish: bool,
     ) -> tuple[T, EventOverlap]:
         """`call`, after `previous_event` or else after the work on the current stream."""
-        if self.stream is None:
+        if self.stream is None or not async_finish:
+            wait_for(previous_event)
             return call(), event_if(async_finish)
         caller = torch.cuda.current_stream(self.stream.device)
-        start = getattr(previous_event, "event", None) or EventHandle()
+        start = getattr(previous_event, "event", previous_event) or EventHandle()
         for tensor in _tensors_in(inputs):
             tensor.record_stream(self.stream)
         with torch.cuda.stream(self.stream):
@@ -84,6 +91,4 @@ class CommStream:
             outputs, end = call(), EventHandle()
         for tensor in _tensors_in(outputs):
             tensor.record_stream(caller)
-        if not async_finish:
-            end.current_stream_wait()
-        return outputs, EventOverlap(end if async_finish else None)
+        return outputs, EventOverlap(end)

@@ -184,10 +184,6 @@ class GroupArgs(Structure):
     )
 
 
-class RollCallArgs(Structure):
-    _fields_ = (("step", Step), ("phase", c_int32), ("patience_ns", c_int64))
-
-
 class SanitizeArgs(Structure):
     _fields_ = (("step", Step), ("ids", c_void_p), ("invalid_id", c_int32))
 
@@ -204,7 +200,6 @@ MIRRORS: dict[str, type[Structure]] = {
         DispatchArgs,
         CombineArgs,
         GroupArgs,
-        RollCallArgs,
         SanitizeArgs,
     )
 }

@@ -10,7 +10,7 @@ import torch
 
 from mnnvl_memory import BuildError
 from mnnvl_memory.kernels import BoundKernel, LoadedKernels
-from mnnvl_memory.sizes import ceil_div, round_up
+from mnnvl_memory.sizes import ceil_div
 
 from .._scale_structs import Quantizer
 from ..grouping import Groups
@@ -81,13 +81,6 @@ class CudaRank:
 
     def plan_grouping(self, like: Groups, options: Options) -> CudaGrouping:
         return CudaGrouping(self._general, options.sms, options.pdl, like)
-
-    def bind_roll_call(self, phase: str, step: _abi.Step, options: Options) -> BoundKernel | None:
-        if not options.drops_late_ranks:
-            return None
-        args = _abi.RollCallArgs(step, _abi.PHASES.index(phase), step.watchdog.timeout_ns // 2)
-        threads = round_up(step.rank_count, _abi.WARP_SIZE)
-        return self._general.bind("roll_call", args, 1, threads, 0, options.pdl)
 
     def bind(
         self, protocol: Protocol, launch: _grid.Launch, args: Any, options: Options, **shape: int
@@ -180,7 +173,6 @@ class CudaDispatch:
         ]
         received = rank.memory.addresses_before_combine()
         self._received = received.start, received.stop  # Asking a range takes twice as long.
-        self._roll_call = rank.bind_roll_call("dispatch", args.step, options)
         self._shape = shape
 
     def __call__(
@@ -215,8 +207,6 @@ class CudaDispatch:
                 args.stats = stats.data_ptr()
             if self._quantizer is not None:
                 _set_global_scale(self._quantizer, global_scale)
-            if self._roll_call is not None:
-                self._roll_call()
         self._launch()
 
 
@@ -265,7 +255,6 @@ class CudaCombine:
         first_unsafe = self._region if cut.chunk_bytes is None else self._received.start
         self._unsafe = range(first_unsafe, own + layout.size)
         self._source: torch.Tensor | None = None
-        self._roll_call = rank.bind_roll_call("combine", args.step, options)
 
     def __call__(
         self,
@@ -306,8 +295,6 @@ class CudaCombine:
             args.output_scales = output_scales.data_ptr()
             _set_global_scale(self._quantizer, global_scale)
         launch, step.workers = self._staging if args.stages else self._in_place
-        if self._roll_call is not None and step.sends:
-            self._roll_call()
         launch()
         # The waiting half reads this rank's own rows from the source, which may be a copy.
         self._source = None if halves[1] else partials

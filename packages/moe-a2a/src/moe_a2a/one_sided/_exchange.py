@@ -105,7 +105,6 @@ class Exchange:
             self._counters = CounterReader(memory)
         self._addresses = range(workspace.data_ptr(), workspace[-1].data_ptr() + layout.size)
         self._active = (1 << layout.world_size) - 1
-        self._epoch = 0
         self._state = _IDLE
         self._unfinished: tuple[object, ...] = ()
         #: The dispatch of the open round.
@@ -127,20 +126,7 @@ class Exchange:
                         self._memory.region(f"{protocol}_{phase}")[self.rank].fill_(byte)
         self._state, self.round, self._unfinished = _IDLE, None, ()
         self._write_active_ranks(regrouped=False)
-        self._epoch = 0
         self._end.reset()
-
-    def restart(self) -> None:
-        """`reset` with all ranks, where late ranks are dropped. It needs no barrier.
-
-        Two ranks take part in each other's rounds only if they have restarted equally often.
-        """
-        epoch = self._epoch + 1
-        self.reset(range(self.layout.world_size))
-        self._epoch = epoch
-        with torch.inference_mode(False):
-            for counts in (_abi.Control.roll_calls, _abi.Control.finished_rounds):
-                self._memory.control(counts, torch.int64).fill_(epoch * _abi.EPOCH_ROUNDS)
 
     def load_exact_kernels(self, geometry: Geometry) -> bool:
         """Compile and load the kernels for one geometry. False if the general ones must do."""
@@ -166,22 +152,6 @@ class Exchange:
             raise RuntimeError("the active ranks cannot change while a graph is being captured")
         self._active = mask
         self._write_active_ranks(regrouped=True)
-
-    def left_out(self) -> torch.Tensor:
-        """For each rank, on the device: int32 1 if it takes no part. After a fault, none does."""
-        words = self._memory.control(_abi.Control.active, torch.int32)
-        bits = words[:, None] >> torch.arange(32, dtype=torch.int32, device=self.device)
-        return ~bits.flatten()[: self.layout.world_size] & 1 | self._monitor.tripped
-
-    def leave_out(self, rank: int, left_out: bool) -> None:
-        """Where late ranks are dropped, do the same to `rank` between two rounds, or undo it."""
-        rank = whole_number("rank", rank, 0, self.layout.world_size - 1)
-        if left_out:
-            self._check_own_bit(~(1 << rank))
-        self.require_idle("changing the active ranks")
-        with torch.inference_mode(False):
-            byte, bit = self._memory.control(_abi.Control.active, torch.uint8)[rank // 8], rank % 8
-            byte.bitwise_and_(0xFF ^ 1 << bit) if left_out else byte.bitwise_or_(1 << bit)
 
     def counters(self) -> Counters:
         return self._counters.read()

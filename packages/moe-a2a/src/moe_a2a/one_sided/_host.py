@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import time
 from collections import Counter
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -29,7 +29,6 @@ from .._placement import ExpertPlacement
 from ..quantization import GlobalScale, SfLayout
 from ..tensors import as_bytes
 from . import _abi
-from ._host_roll_call import call_roll
 from ._kernels import Geometry
 from ._protocols._options import Options
 from ._rank import GroupingStep, Halves, RankMemory, received_input_error
@@ -100,26 +99,11 @@ class HostRank:
     def round(self) -> int:
         return int(self.control.finished_rounds[self.memory.rank])
 
-    def open_round(self, rank_mask: int, drops_late_ranks: bool) -> None:
+    def open_round(self, rank_mask: int) -> None:
         mask = rank_mask & int.from_bytes(self.control.active, "little")
-        before = self.peers
         self.peers = [peer for peer in range(self.memory.layout.world_size) if mask >> peer & 1]
         self.control.finished_rounds[self.memory.rank] += 1
-        if drops_late_ranks:
-            self.drop_late_ranks(_DISPATCH, returning=set(self.peers) - set(before))
         self._post_and_expect()
-
-    def drop_late_ranks(self, phase: int, returning: Container[int] = ()) -> None:
-        def forget_old_posts(peer: int) -> None:
-            if peer in returning:
-                self._owed.pop(peer, 0)
-                while self._signals.poll(peer):
-                    pass
-
-        for peer in call_roll(self.memory, self.peers, phase, self.round, forget_old_posts):
-            self.peers.remove(peer)
-            self._owed.pop(peer, 0)
-            self.destinations[:, peer] = False
 
     def close_round(self) -> None:
         self.control.regrouped = False
@@ -214,7 +198,7 @@ class HostDispatch:
         holds_back: bool,
     ) -> None:
         rank, shape = self._rank, self._shape
-        rank.open_round(shape.rank_mask, self._options.drops_late_ranks)
+        rank.open_round(shape.rank_mask)
         ids, payloads = shape.with_narrow_ids(ids, payloads)
         rank.control.steps[_DISPATCH][0] += 1
         destinations = torch.zeros(shape.rows, self._ranks, dtype=torch.bool)
@@ -304,7 +288,6 @@ class HostCombine:
     ) -> None:
         self._rank, self._memory, self._shape = rank, rank.memory, shape
         self._rows, self._top_k = dispatched.rows, dispatched.top_k
-        self._drops_late_ranks = options.drops_late_ranks
         self._header = signature(dispatched.rows, shape.shared)
 
     def __call__(
@@ -324,8 +307,6 @@ class HostCombine:
                     self._weights()[rank.peers, self._memory.rank, : len(weights)] = weights
                     rank.post(rank.peers, _COMBINE, self._header)
                 sends = waits
-            if sends and self._drops_late_ranks:
-                rank.drop_late_ranks(_COMBINE)
             if sends:
                 if weights is not None:
                     rank.wait(_COMBINE, self._header)

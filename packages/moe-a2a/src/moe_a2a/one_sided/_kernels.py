@@ -30,7 +30,6 @@ GENERAL = _library(
     "protocols/sentinel",
     "protocols/fence_dispatch",
     "received_rows",
-    "roll_call",
 )
 CFT = dataclasses.replace(
     _library("moe_a2a_cft", "protocols/cft"),

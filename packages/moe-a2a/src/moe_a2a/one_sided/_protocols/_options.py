@@ -35,9 +35,6 @@ class Options(NamedTuple):
     #: Whether other streams run rounds too. The next kernel then starts only when a step has ended,
     #: so that it cannot take the SMs that such a round needs.
     shares_gpu: bool = False
-    #: Whether a peer that is late by half the timeout is left out from then on, and the others go
-    #: on. It needs the fence protocol, and a call that sends then waits for its peers to begin.
-    drops_late_ranks: bool = False
     #: How many workers' buffers fit in a block's shared memory, if that is a limit. Each rank fills
     #: it in for its own GPU.
     most_buffers: int | None = None

@@ -27,7 +27,7 @@ constexpr int kVectorBytes = sizeof(uint4);
 constexpr int kStageBytes = 4096;
 constexpr int kCounterStride = 256;  // Of CFT's byte counters.
 constexpr int kGroupTokens = 16;     // The tokens that one presence word speaks for.
-constexpr uint64_t kEpochRounds = uint64_t{1} << 36;  // See roll_call.cu.
+constexpr uint64_t kEpochRounds = uint64_t{1} << 36;  // See _routed/csrc/roll_call.cu.
 
 enum Phase : int32_t { kDispatch = 0, kCombine = 1, kPhases };
 enum Protocol : int32_t { kFence = 0, kSentinel = 1, kCft = 2 };
@@ -279,12 +279,6 @@ struct GroupArgs {
   ScaleMatrix scales;
   Divisor scale_rows;  // In one such matrix; they follow one another.
   int64_t scale_bytes;
-};
-
-struct RollCallArgs {
-  Step step;
-  Phase phase;
-  int64_t patience_ns;
 };
 
 struct SanitizeArgs {

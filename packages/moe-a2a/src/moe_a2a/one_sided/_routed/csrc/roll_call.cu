@@ -5,10 +5,11 @@
 //   2. Each says whether it heard in time. They go on only if both did, so neither writes to a rank
 //      that has given up on it.
 //
-// Calls are counted for each pair, and a restart begins a new epoch of counts and rounds. So a rank
+// Calls are counted for each pair, and a restart begins a new epoch of counts. So a rank
 // may restart alone: old words match nothing, and it gets no rows until it has answered a call.
 #include <mnnvl/registry.cuh>
-#include "warps.cuh"
+#include "../../csrc/warps.cuh"
+#include "args.cuh"
 
 namespace moe_a2a {
 namespace {
@@ -36,52 +37,23 @@ __device__ __forceinline__ bool call(const RollCallArgs& args, int peer) {
     const int64_t waited = ptx::global_timer_ns() - started;
     if (waited > args.patience_ns) return say(kTooLate), false;
   }
-  if (number % kEpochRounds == 1) {  // Headers hold too little of the round to tell epochs apart.
-    ptx::fence_acquire_sys();
-    step.control->headers[kDispatch][peer] = step.control->headers[kCombine][peer] = 0;
-    ptx::fence_release_sys();
-  }
   say(kHeard);
-  const Awaited awaited = {peer, args.phase, step.control->finished_rounds[peer] + 1};
+  const Awaited awaited = {peer, kRollCall, step.control->finished_rounds[peer] + 1};
   return step.watchdog.wait(awaited, [&] { return has_said(kHeard); }) &&
          said % kAnswers != kTooLate;
 }
 
-// A peer that is lost between dispatch and combine adds nothing to this round's sums.
-__device__ __forceinline__ void drop_from_open_round(const Step& step, int peer) {
-  Control& control = *step.control;
-  if (lane() == 0) {
-    control.finished_rounds[peer] = control.open_rounds[peer];
-    control.open_rounds[peer] = control.pulling_blocks[peer] = 0;
-  }
-  for (int token = lane(); token < step.tokens; token += kWarpSize) {
-    int16_t* targets = step.targets(token);
-    int kept = 0, index = 0;
-    for (; index < step.max_targets() && targets[index] >= 0; ++index) {
-      if (targets[index] != peer) targets[kept++] = targets[index];
-    }
-    if (kept < index) targets[kept] = -1;
-  }
-}
-
 // Thread i speaks to peer i.
 __global__ void __launch_bounds__(kMaxRanks) roll_call(const __grid_constant__ RollCallArgs args) {
-  __shared__ uint32_t lost[kMaxRanks / kWarpSize];
   enter_grid(args);
   const Step& step = args.step;
   const int peer = threadIdx.x;
   uint32_t& active = step.control->active[peer / kWarpSize];
-  const bool takes_part =
-      args.phase == kDispatch ? active >> lane() & 1 : step.control->open_rounds[peer] != 0;
-  const bool is_called = takes_part && peer != step.rank && !step.watchdog.has_tripped();
+  const bool is_called = active >> lane() & 1 && peer != step.rank && !step.watchdog.has_tripped();
   const uint32_t missing = __ballot_sync(kWholeWarp, is_called && !call(args, peer));
-  if (lane() == 0) lost[peer / kWarpSize] = missing, active &= ~missing;
+  if (lane() == 0) active &= ~missing;
   if (missing >> lane() & 1) {
-    step.watchdog.report_left_out({peer, args.phase, step.control->finished_rounds[peer] + 1});
-  }
-  if (!__syncthreads_or(missing) || args.phase == kDispatch || !is_control_warp()) return;
-  for (int other = 0; other < step.ranks(); ++other) {
-    if (lost[other / kWarpSize] >> other % kWarpSize & 1) drop_from_open_round(step, other);
+    step.watchdog.report_left_out({peer, kRollCall, step.control->finished_rounds[peer] + 1});
   }
 }
 

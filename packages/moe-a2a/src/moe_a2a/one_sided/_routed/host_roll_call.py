@@ -5,15 +5,15 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterable
 
-from . import _abi
-from ._rank import RankMemory
+from .. import _abi
+from .memory import RoutedMemory
 
 _HERE, _HEARD, _TOO_LATE, _ANSWERS = range(1, 5)
 _NAP_SEC = 0.0002
 
 
 def call_roll(
-    memory: RankMemory,
+    memory: RoutedMemory,
     peers: Iterable[int],
     phase: int,
     round: int,
