@@ -50,7 +50,7 @@ from .reference import verify
 _Way = Callable[[dict[str, Tensor]], Callable[[], object]]
 
 
-class Backend(enum.StrEnum):
+class BackendName(enum.StrEnum):
     AUTO = "auto"
     MNNVL = "mnnvl"
     TRTLLM = "trtllm"
@@ -170,7 +170,7 @@ def _time(
 def _measure(
     context: RankContext,
     work: _Workload,
-    backend: Backend,
+    backend: BackendName,
     in_switch: bool,
     scatter: bool,
     against: bool,
@@ -225,7 +225,7 @@ def bench(
     tokens: TokensOption = None,
     hidden_size: HiddenSizeOption = 7168,
     dtype: Dtype = Dtype.BFLOAT16,
-    backend: Backend = Backend.AUTO,
+    backend: BackendName = BackendName.AUTO,
     strategy: Strategy = Strategy.AUTO,
     in_switch: Annotated[
         bool, typer.Option("--in-switch", help="Let the switch add, where there is multicast.")

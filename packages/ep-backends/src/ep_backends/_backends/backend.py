@@ -1,45 +1,35 @@
 """The one dispatch and combine of our backends: tracing, checks, plans and the open round.
 
-A backend says how its workspace is made and how rows travel. Whatever else it has no kernel for is
-done here by torch, or refused here.
+A backend says how rows travel. What it has no kernel for is done here by torch, or refused.
 """
 
 from __future__ import annotations
 
 import abc
-import logging
-from collections.abc import Hashable, Iterable
 from functools import partial
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from mnnvl_memory import CommBackend, nvtx
-from mnnvl_memory.comm import as_comm
-from moe_a2a import Counters, SfLayout
+from mnnvl_memory import nvtx
+from moe_a2a import SfLayout
 from moe_a2a.grouping import GroupLayout, Groups
-from moe_a2a.one_sided import check_same_mask, mask_bits, mask_tensor
+from moe_a2a.one_sided import check_same_mask, mask_bits
 from moe_a2a.quantization import GlobalScale, Quantization, check_global_scale, output_quantization
 from moe_a2a.tensors import check_output, int32_ids, overlap
 
 from .. import _grouping, _operators
 from .._checks import Request, check_combine, check_dispatch, not_offered, round_size
-from .._contract import MoEEpCommunication
-from .._gradients.recorder import Recorder, refusal_of
+from .._gradients.recorder import refusal_of
 from .._params import (
-    BootstrapConfig,
-    MoEEpCommParams,
     MoEEpDispatchResult,
     MoEEpGroupedResult,
     as_quant_format,
 )
 from . import by_torch
-from .agreement import Agreement, agree_on_config
-from .owner import WorkspaceOwner
+from .instance import BackendInstance
 from .rounds import BackendRounds, GroupedPicks, OpenRound, ReturnPlan, RoundPlan
-
-logger = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=BackendRounds)
 
@@ -49,33 +39,11 @@ _NO_MASK = mask_bits(None, enabled=False)
 _INTERRUPTED = "a call was interrupted"
 
 
-class Backend(MoEEpCommunication, Generic[R]):
+class Backend(BackendInstance[R]):
     combine_reads_only_local_expert_rows = True
-    _config_type: ClassVar[Any]
     _takes_int64_ids: ClassVar[bool] = False
     #: Whether `_return` sums grouped rows itself, under weights that may be given only then.
     _sums_picks: ClassVar[bool] = False
-    #: The most bytes that a token may take in dispatch, and the most statistics.
-    _room: tuple[int, int]
-
-    def __init__(self, bootstrap: BootstrapConfig, params: MoEEpCommParams, config: Any) -> None:
-        config = config or self._config_type()
-        measure = partial(self._measure, params)
-        agreement = agree_on_config(bootstrap, params, config, self._resolve, measure)
-        super().__init__(bootstrap, params, config)
-        self._identity = object()  # A round that held the instance would keep it alive.
-        self._plans: dict[Hashable, RoundPlan] = {}
-        self._owner = self._join(agreement)
-        is_rounded = bool(getattr(agreement.config, "use_low_precision_combine", False))
-        refusal = refusal_of({"use_low_precision_combine": is_rounded})
-        handles = self._handle, self._owner.handle
-        self._recorder = Recorder(handles, params.invalid_expert_id, refusal)
-        try:
-            kind = self._start(agreement)
-        except BaseException:
-            self.destroy()
-            raise
-        self._plans = self._owner.workspace.rounds.plans.setdefault((params, kind), {})
 
     @nvtx.annotate
     def dispatch(
@@ -190,73 +158,7 @@ class Backend(MoEEpCommunication, Generic[R]):
         """Memory for the expert output that saves `combine` a copy, if the backend has any."""
         return None
 
-    def active_rank_mask(
-        self, ranks: Iterable[int] | None = None, *, active_ranks: Iterable[int] | None = None
-    ) -> torch.Tensor:
-        """The `active_rank_mask` argument in which only `ranks`, or `active_ranks`, take part."""
-        given = [it for it in (ranks, active_ranks) if it is not None]
-        if len(given) != 1:
-            raise TypeError("pass either ranks or active_ranks")
-        return mask_tensor(given[0], self.ep_size)
-
-    def set_active_ranks(self, ranks: Iterable[int]) -> None:
-        """Leave ranks out between rounds. Only the one-sided backends can."""
-        raise not_offered(self.backend_name, "set_active_ranks")
-
-    def counters(self) -> Counters:
-        """Rounds by protocol, rows sent and time waited. Only the one-sided backends count."""
-        raise not_offered(self.backend_name, "counters")
-
-    def recover(self, active_ranks: Iterable[int], comm_backend: CommBackend) -> None:
-        """Start afresh with `active_ranks`, whatever state their rounds were left in.
-
-        Collective over `comm_backend`, a communicator or process group of exactly those ranks.
-        Graphs stay valid, and no other rank can write to them: it gets nothing, is not awaited and
-        adds zero. A rank that was left out rejoins by taking part in another recovery.
-        """
-        self._owner.recover(active_ranks, as_comm(comm_backend))
-        self._traced_round = None
-        lost = sorted(set(range(self.ep_size)) - set(self._owner.workspace.connected_ranks))
-        if gone := [expert for rank in lost for expert in self.placement.experts_of(rank)]:
-            logger.warning("experts %s are gone with ranks %s: their picks add zero", gone, lost)
-
-    def checkpoint_prepare(self) -> None:
-        """Free the physical memory and keep the addresses. Collective; only between rounds."""
-        self._owner.checkpoint_prepare()
-
-    def checkpoint_restore(self, comm_backend: CommBackend) -> None:
-        """Undo `checkpoint_prepare`. Graphs captured before it replay correctly. Collective."""
-        self._owner.checkpoint_restore(comm_backend)
-
-    def check(self) -> None:
-        self._owner.check()
-
-    def destroy(self) -> None:
-        if self._owner.is_destroyed:
-            return
-        if getattr(self._owner.workspace.rounds.open, "opener", None) is self._identity:
-            self._abandon_round()
-        self._plans = {}
-        self._owner.destroy()
-
     # What a backend supplies.
-
-    @classmethod
-    def _resolve(cls, config: Any) -> Any:
-        """`config`, checked, with the environment's choices where it leaves them open."""
-        return config
-
-    @classmethod
-    def _measure(cls, params: MoEEpCommParams, device: torch.device, config: Any) -> Any:
-        """Raise unless this rank can run the backend. The others are told the result."""
-
-    @abc.abstractmethod
-    def _join(self, agreement: Agreement) -> WorkspaceOwner[R]:
-        """Find or create the workspace, and set `_room`. Collective."""
-
-    def _start(self, agreement: Agreement) -> Hashable:
-        """Finish creation. Instances that return equal values share their plans. Collective."""
-        return self._room
 
     def _plan_dispatch(self, request: Request) -> RoundPlan:
         return RoundPlan(request.quantized_by_torch(), request.rows)
@@ -310,11 +212,6 @@ class Backend(MoEEpCommunication, Generic[R]):
 
     def _mask_bits(self, mask: torch.Tensor) -> int:
         raise not_offered(self.backend_name, "active_rank_mask")
-
-    def _abandon_round(self) -> None:
-        self._owner.fail(
-            "an instance that shares the workspace was destroyed in the middle of a round"
-        )
 
     # The rest is the same for all.
 
@@ -521,8 +418,3 @@ class Backend(MoEEpCommunication, Generic[R]):
                 self._owner.fail(_INTERRUPTED)
             raise
         return output
-
-
-def workspace_owner(backend: Backend[R]) -> WorkspaceOwner[R]:
-    """For the parts of this package that are built on a backend. It is no part of the API."""
-    return backend._owner

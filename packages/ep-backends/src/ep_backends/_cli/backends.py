@@ -28,18 +28,18 @@ from .. import (
 from .experts import SeededExperts
 
 
-class Backend(enum.StrEnum):
+class BackendName(enum.StrEnum):
     ONE_SIDED = "nvlink_one_sided"
     CAKE = "cake"
     TWO_SIDED = "nvlink_two_sided"
     TORCH_DISTRIBUTED = "torch_distributed"
 
 
-_CONFIGS: dict[Backend, Any] = {
-    Backend.ONE_SIDED: NVLinkOneSidedConfig,
-    Backend.CAKE: CakeAlltoAllConfig,
-    Backend.TWO_SIDED: NVLinkTwoSidedConfig,
-    Backend.TORCH_DISTRIBUTED: TorchDistributedConfig,
+_CONFIGS: dict[BackendName, Any] = {
+    BackendName.ONE_SIDED: NVLinkOneSidedConfig,
+    BackendName.CAKE: CakeAlltoAllConfig,
+    BackendName.TWO_SIDED: NVLinkTwoSidedConfig,
+    BackendName.TORCH_DISTRIBUTED: TorchDistributedConfig,
 }
 
 
@@ -49,7 +49,7 @@ def bootstrap_of(context: RankContext) -> BootstrapConfig:
     )
 
 
-def config_of(context: RankContext, backend: Backend, **options: Any) -> Any:
+def config_of(context: RankContext, backend: BackendName, **options: Any) -> Any:
     """Options that the backend's config lacks are left out."""
     known = {field.name for field in dataclasses.fields(_CONFIGS[backend])}
     options = {name: value for name, value in options.items() if name in known}
@@ -57,7 +57,7 @@ def config_of(context: RankContext, backend: Backend, **options: Any) -> Any:
 
 
 def create_backend(
-    context: RankContext, backend: Backend, params: MoEEpCommParams, **options: Any
+    context: RankContext, backend: BackendName, params: MoEEpCommParams, **options: Any
 ) -> MoEEpCommunication:
     config = config_of(context, backend, **options)
     return create_communication(bootstrap_of(context), params, config)

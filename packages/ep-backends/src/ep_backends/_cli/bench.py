@@ -36,7 +36,7 @@ from mnnvl_memory.local import RankContext
 
 from . import peers
 from . import tune as tuner
-from .backends import Backend
+from .backends import BackendName
 from .measure import Measurement, Workload, timer_for
 from .workload import Format
 
@@ -108,7 +108,7 @@ def _measure(
 
 
 def bench(
-    backend: Annotated[Backend, typer.Option(help="What to time.")] = Backend.ONE_SIDED,
+    backend: Annotated[BackendName, typer.Option(help="What to time.")] = BackendName.ONE_SIDED,
     tokens: TokensOption = None,
     hidden_size: HiddenSizeOption = 7168,
     num_experts: Annotated[int, typer.Option(min=1)] = 256,
@@ -150,8 +150,8 @@ def bench(
     work = Workload(
         backend, *shape, row_format, extra_payload_bytes, expert_size, copied, validate, layer
     )
-    if backend != Backend.ONE_SIDED and (tune or cft == Cft.ON):
-        raise ValueError(f"--tune and --cft on need --backend {Backend.ONE_SIDED}")
+    if backend != BackendName.ONE_SIDED and (tune or cft == Cft.ON):
+        raise ValueError(f"--tune and --cft on need --backend {BackendName.ONE_SIDED}")
     if tune and expert_size:
         raise ValueError("--tune times the exchange alone: leave out --expert-size")
     if tune and (against or save):
@@ -163,7 +163,7 @@ def bench(
         tuned = run_on_ranks(tuner.tune, *job, ranks=ranks, device=device, processes=processes)[0]
         tuner.show(tuned, json, plot)
         return
-    processes = processes or against or backend == Backend.TORCH_DISTRIBUTED
+    processes = processes or against or backend == BackendName.TORCH_DISTRIBUTED
     options = (work, cft, against, against_timeout_sec)
     report = run_on_ranks(_measure, *options, ranks=ranks, device=device, processes=processes)[0]
     report.publish(json=json, save=save, plot=plot)

@@ -19,7 +19,14 @@ from mnnvl_memory.votes import vote
 from moe_a2a import ExpertPlacement
 
 from .. import MoEEpCommParams, MoEEpCommunication, MoELayer
-from .backends import Backend, config_of, create_backend, create_layer, experts_for, protocols_of
+from .backends import (
+    BackendName,
+    config_of,
+    create_backend,
+    create_layer,
+    experts_for,
+    protocols_of,
+)
 from .experts import GroupedMmExperts, relative_error
 from .workload import QUANT_FORMATS, Format, KnownRound, Tokens, no_pause
 
@@ -28,7 +35,7 @@ _Round = Callable[[Callable[[], None]], None]  # Given what to do between its st
 
 @dataclass(frozen=True)
 class Workload:
-    backend: Backend
+    backend: BackendName
     tokens: tuple[int, ...]
     hidden_size: int
     num_experts: int
@@ -44,7 +51,7 @@ class Workload:
     layer: bool = False
 
     def __post_init__(self) -> None:
-        if self.extra_payload_bytes and self.backend == Backend.TWO_SIDED:
+        if self.extra_payload_bytes and self.backend == BackendName.TWO_SIDED:
             raise ValueError(f"{self.backend} takes no --extra-payload-bytes")
         is_fp8_layer = self.layer and self.format == Format.BLOCK_FP8
         takes_format = is_fp8_layer or self.format == Format.BF16
@@ -223,7 +230,7 @@ def timer_for(context: RankContext, work: Workload, **options: Any) -> Iterator[
     """The timer of a new backend or layer, whichever `work` asks for. Collective."""
     if work.layer:
         choice, own = config_of(context, work.backend, **options), {}
-        if work.backend == Backend.ONE_SIDED and all(it is None for it in options.values()):
+        if work.backend == BackendName.ONE_SIDED and all(it is None for it in options.values()):
             choice, own = "auto", {"comm_backend": context.comm}  # What users get.
         with create_layer(context, work.params, work.expert_size, choice, **own) as layer:
             yield Timer(context, cast(MoEEpCommunication, layer.exchange), work, layer)

@@ -13,14 +13,14 @@ from mnnvl_memory.commands import FlashInfer
 from mnnvl_memory.local import RankContext
 
 from .. import MoEEpCommunication, MoEEpDispatchResult
-from .backends import Backend, bootstrap_of
+from .backends import BackendName, bootstrap_of
 from .measure import Timer, Workload, timer_for
 from .workload import QUANT_FORMATS
 
 _FLASHINFER_CONFIGS = {
-    Backend.ONE_SIDED: "NVLinkOneSidedConfig",
-    Backend.CAKE: "CakeAlltoAllConfig",
-    Backend.TWO_SIDED: "NVLinkTwoSidedConfig",
+    BackendName.ONE_SIDED: "NVLinkOneSidedConfig",
+    BackendName.CAKE: "CakeAlltoAllConfig",
+    BackendName.TWO_SIDED: "NVLinkTwoSidedConfig",
 }
 
 
@@ -69,7 +69,7 @@ def time_flashinfer(context: RankContext, work: Workload) -> Iterator[tuple[floa
     if work.expert_size:
         raise ValueError("FlashInfer has no grouped dispatch, which --expert-size times")
     if work.backend not in _FLASHINFER_CONFIGS:
-        work = replace(work, backend=Backend.ONE_SIDED)
+        work = replace(work, backend=BackendName.ONE_SIDED)
     flashinfer = FlashInfer(context.device)
     theirs = _create_theirs(flashinfer, context, work)
     timer = Timer(context, _FlashInferRounds(context, work, theirs), work)
@@ -79,7 +79,7 @@ def time_flashinfer(context: RankContext, work: Workload) -> Iterator[tuple[floa
 
 def time_torch_distributed(context: RankContext, work: Workload) -> Iterator[tuple[float, str]]:
     """`all_to_all_single`, with the packing and summing around it in plain torch."""
-    work = replace(work, backend=Backend.TORCH_DISTRIBUTED)
+    work = replace(work, backend=BackendName.TORCH_DISTRIBUTED)
     transport = "NCCL" if "nccl" in dist.get_backend_config(context.process_group) else "gloo"
     with timer_for(context, work) as timer:
         for count in work.tokens:

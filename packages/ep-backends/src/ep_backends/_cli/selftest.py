@@ -25,7 +25,7 @@ from mnnvl_memory.timing import capture_graph
 from mnnvl_memory.votes import vote
 
 from .. import MoEEpCommParams
-from .backends import Backend, create_backend, protocols_of
+from .backends import BackendName, create_backend, protocols_of
 from .workload import Format, KnownRound, Tokens
 
 _JSON_VERSION = 1
@@ -45,23 +45,23 @@ _ROUNDS = (
 @dataclass(frozen=True)
 class _Path:
     name: str
-    backend: Backend
+    backend: BackendName
     options: dict[str, Any] = field(default_factory=dict)
     #: The protocol that this path exists to exercise.
     protocol: str | None = None
 
 
 def _paths(device: torch.device) -> Iterator[_Path]:
-    yield _Path("one-sided", Backend.ONE_SIDED)
+    yield _Path("one-sided", BackendName.ONE_SIDED)
     if device.type == "cuda":  # The host has one protocol.
         for protocol in ("fence", "sentinel"):
             options = {"sync_protocol": protocol, "cft": False}
-            yield _Path(f"one-sided, {protocol}", Backend.ONE_SIDED, options, protocol)
-        yield _Path("one-sided, CFT", Backend.ONE_SIDED, {"cft": True}, "cft")
-        yield _Path("one-sided, no PDL", Backend.ONE_SIDED, {"enable_pdl": False})
-    yield _Path("cake", Backend.CAKE)
-    yield _Path("two-sided", Backend.TWO_SIDED)
-    yield _Path("torch.distributed", Backend.TORCH_DISTRIBUTED)
+            yield _Path(f"one-sided, {protocol}", BackendName.ONE_SIDED, options, protocol)
+        yield _Path("one-sided, CFT", BackendName.ONE_SIDED, {"cft": True}, "cft")
+        yield _Path("one-sided, no PDL", BackendName.ONE_SIDED, {"enable_pdl": False})
+    yield _Path("cake", BackendName.CAKE)
+    yield _Path("two-sided", BackendName.TWO_SIDED)
+    yield _Path("torch.distributed", BackendName.TORCH_DISTRIBUTED)
 
 
 @dataclass

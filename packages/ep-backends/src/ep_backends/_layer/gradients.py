@@ -18,7 +18,8 @@ from torch.compiler import is_dynamo_compiling
 from mnnvl_memory.operators import define, detached, inference_only, new_handle, owner_of
 from moe_a2a.experts import ExpertGradients, why_no_gradient
 
-from .._backends.backend import Backend, workspace_owner
+from .._backends.backend import Backend
+from .._backends.instance import workspace_owner
 from .._backends.owner import WorkspaceOwner
 from .._gradients.recorder import SECOND_DERIVATIVE, as_output, needs_gradient, refusal_of
 from .._gradients.replay import Replay, backward_name, number_call

@@ -10,7 +10,8 @@ from torch import Tensor
 from mnnvl_memory import CommBackend
 from mnnvl_memory.votes import vote
 
-from .._backends.backend import Backend, workspace_owner
+from .._backends.backend import Backend
+from .._backends.instance import workspace_owner
 from .local import LocalExperts
 from .path import LayerPath
 
