@@ -2,17 +2,20 @@
 
     python -m benchmarks.decode compare [--layers 6] [--batches 1,32] [--formats bf16,mxfp4]
 
-The model has Qwen3-30B's shape and random weights, and one rank has the whole GPU. Each contender
-is a process, so that all compile at once. They then take turns, and the prompt's time is left out.
+The model has Qwen3-30B's shape and random weights, and one rank has the whole GPU. The contenders
+take turns, and the prompt's time is left out.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,8 +25,7 @@ import typer
 import ep_backends as ep
 from ep_backends import hf
 from mnnvl_memory import ThreadBackend
-from mnnvl_memory.commands import CommandLine, JsonOption, token_counts
-from mnnvl_memory.local import RankContext, run_ranks
+from mnnvl_memory.commands import CommandLine, JsonOption
 
 from .harness import Row, publish
 
@@ -39,7 +41,7 @@ LAYOUTS: dict[str, tuple[dict[str, Any], str, str]] = {
     "block_fp8": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "", "_scale_inv"),
     "mxfp4": ({"quant_method": "mxfp4"}, "_blocks", "_scales"),
 }
-PROMPT, FEW, MANY, TURNS = 16, 4, 68, 3
+PROMPT, FEW, MANY, TURNS = 16, 4, 68, 5
 
 app = CommandLine(help=__doc__ or "")
 
@@ -70,29 +72,28 @@ def _save_quantized(model: Any, format: str, folder: str) -> None:
     save_file(tensors, Path(folder, "model.safetensors"))
 
 
-def _contender(name: str, layers: int, batch: int, device: torch.device) -> tuple[Any, str]:
-    """The model, and the path that its experts take."""
+def _contender(name: str, whole: Any, capacity: int) -> tuple[Any, str]:
+    """A model with the weights of `whole`, and the path that its experts take."""
+    model = copy.deepcopy(whole, {id(it): it for it in whole.parameters()})
     if name in BASELINES:
-        model = _random_model(layers, device, experts_implementation=name)
+        model.set_experts_implementation(name)
         # transformers 5.17 would decode with batched_mm in place of grouped_mm, at any batch.
         model._optimize_model_for_decode = contextlib.nullcontext
         return model, "transformers"
-    model, alone = _random_model(layers, device), ThreadBackend.create(1)[0]
+    options = {"max_tokens_per_rank": capacity, "device": whole.device}
     with tempfile.TemporaryDirectory() as folder:
         if name in LAYOUTS:
-            _save_quantized(model, name, folder)
-            model = _random_model(layers, "meta")
-            model.config.quantization_config = LAYOUTS[name][0]
-        source = folder if name in LAYOUTS else None
-        capacity = max(batch, 256)
-        sharded = hf.shard_experts(
-            model, alone, max_tokens_per_rank=capacity, device=device, checkpoint=source
-        )
+            _save_quantized(whole, name, folder)
+            model = _random_model(whole.config.num_hidden_layers, "meta")
+            model.config.quantization_config, options["checkpoint"] = LAYOUTS[name][0], folder
+        sharded = hf.shard_experts(model, ThreadBackend.create(1)[0], **options)
     return model, sharded.backends[0].backend_name
 
 
 def _seconds_per_step(model: Any, prompts: torch.Tensor) -> float:
     """After the first few, in which a graph is captured for the new cache."""
+    import transformers
+
     times = []
 
     def read_clock(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
@@ -102,49 +103,50 @@ def _seconds_per_step(model: Any, prompts: torch.Tensor) -> float:
         return scores
 
     options = {"cache_implementation": "static", "do_sample": False}
+    options["compile_config"] = transformers.CompileConfig(dynamic=False)
     model.generate(prompts, max_new_tokens=MANY + 1, logits_processor=[read_clock], **options)
     return (times[1] - times[0]) / (MANY - FEW)
 
 
-def _measure(context: RankContext, entries: list[tuple[str, int]], layers: int) -> Row:
-    name, batch = entries[context.rank]
-    device = torch.device("cuda", 0)
-    torch.cuda.set_device(device)
-    model, path = _contender(name, layers, batch, device)
-    torch.cuda.empty_cache()
-    prompts = torch.randint(1, 100_000, (batch, PROMPT), generator=torch.Generator()).to(device)
-    _seconds_per_step(model, prompts)
-    steps = []
-    for turn in range(TURNS * context.world_size):
-        context.comm.barrier()
-        if turn % context.world_size == context.rank:
-            steps.append(_seconds_per_step(model, prompts))
-    context.comm.barrier()
-    step = statistics.median(steps)
-    spread = (max(steps) - min(steps)) / step
-    row = {"batch": batch, "experts": name, "path": path, "step_us": step * 1e6, "spread": spread}
-    return row | {"tokens_per_s": batch / step}
+def compiled(
+    layers: int, batches: list[int], formats: list[str], device: Any
+) -> list[tuple[Row, Callable[[], float]]]:
+    """Each contender at each batch, and what times it once."""
+    torch._dynamo.config.recompile_limit = 256  # All share transformers' code.
+    whole, entries = _random_model(layers, device), []
+    for name in (*BASELINES, *formats):
+        model, path = _contender(name, whole, max(256, *batches))
+        for batch in (it for it in batches if it <= BASELINES.get(name, it)):
+            ids = torch.randint(QWEN3["vocab_size"], (batch, PROMPT), generator=torch.Generator())
+            timer = partial(_seconds_per_step, model, ids.to(device))
+            timer()
+            entries.append(({"batch": batch, "experts": name, "path": path}, timer))
+    return sorted(entries, key=lambda it: it[0]["batch"])
+
+
+def timed(entries: list[tuple[Row, Callable[[], float]]], turns: int) -> list[Row]:
+    samples = zip(*([timer() for _, timer in entries] for _ in range(turns)), strict=True)
+    rows = []
+    for (row, _), seconds in zip(entries, samples, strict=True):
+        step = statistics.median(seconds)
+        spread = (max(seconds) - min(seconds)) / step
+        rows.append(row | {"tokens_per_s": row["batch"] / step, "spread": spread})
+    for row in rows:
+        rivals = (it for it in rows if it["experts"] in BASELINES and it["batch"] == row["batch"])
+        row["speed_up"] = row["tokens_per_s"] / max(it["tokens_per_s"] for it in rivals)
+    return rows
 
 
 @app.command()
 def compare(
-    layers: Annotated[
-        int, typer.Option(min=1, help="Qwen3-30B has 48. Each takes 1.2 GB per contender.")
-    ] = 6,
+    layers: Annotated[int, typer.Option(min=1, help="Qwen3-30B has 48.")] = 6,
     batches: Annotated[str, typer.Option(help="Sequences that are decoded together.")] = "1,32",
     formats: Annotated[str, typer.Option(help="Of our experts.")] = "bf16,block_fp8,mxfp4",
     json: JsonOption = False,
 ) -> None:
     """Tokens per second of a compiled decoding step."""
-    entries = []
-    for batch in token_counts(batches):
-        names = [it for it, most in BASELINES.items() if batch <= most] + formats.split(",")
-        entries += [(it, batch) for it in names]
-    options: Any = {"mode": "processes", "device": "cuda", "timeout_sec": 3600}
-    rows = run_ranks(_measure, len(entries), entries, layers, **options)
-    for row in rows:
-        rivals = (it for it in rows if it["experts"] in BASELINES and it["batch"] == row["batch"])
-        row["speed_up"] = min(it["step_us"] for it in rivals) / row["step_us"]
+    sizes = [int(it) for it in batches.split(",")]
+    rows = timed(compiled(layers, sizes, formats.split(","), "cuda"), TURNS)
     sms = torch.cuda.get_device_properties(0).multi_processor_count
     title = f"Decoding {layers} layers of Qwen3-30B's shape"
     publish(title, [{"lane_sms": sms} | it for it in rows], json)
