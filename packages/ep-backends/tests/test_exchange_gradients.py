@@ -1,6 +1,7 @@
 """Gradients through dispatch and combine, against FP64 autograd of the same layer on one rank."""
 
 import contextlib
+import functools
 
 import pytest
 import torch
@@ -147,6 +148,35 @@ def test_backward_passes_in_different_orders_get_an_error():
             check_gradients(context, layer)
 
     run_ranks(on_rank, 2, device="cpu")
+
+
+def _reach_two_instances_in_different_orders(context, variant):
+    with create(context, variant, PARAMS) as first, create(context, variant, PARAMS) as second:
+        losses = [loss_of(functools.partial(plain, it), 0, 0, GAINS)[0] for it in (first, second)]
+        with pytest.raises(PeerMismatchError):
+            losses[context.rank].backward()
+
+
+@every(on("cpu", "auto", "two_sided", "torch_distributed"))
+def test_so_do_backward_passes_through_different_instances(variant, device):
+    mode = "processes" if variant == "torch_distributed" else "threads"
+    run_ranks(_reach_two_instances_in_different_orders, 2, variant, device=device, mode=mode)
+
+
+def test_weights_count_as_they_were_at_the_dispatch():
+    def on_rank(context):
+        x, ids, weights = (
+            torch.ones(1, HIDDEN, requires_grad=True),
+            torch.zeros(1, 1).int(),
+            torch.ones(1, 1),
+        )
+        with create(context, "auto", PARAMS) as backend:
+            rows = backend.dispatch_grouped(x, ids, weights).hidden_states
+            weights.fill_(7)
+            backend.combine_grouped(rows).sum().backward()
+        assert x.grad.unique().tolist() == [1]
+
+    run_ranks(on_rank, 1, device="cpu")
 
 
 def test_what_has_no_gradient_says_why():

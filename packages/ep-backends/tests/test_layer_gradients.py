@@ -1,15 +1,18 @@
 """A layer's gradients, against FP64 autograd of the same layer on one rank."""
 
+import contextlib
 import dataclasses
 from unittest import mock
 
 import pytest
 import torch
 from format_support import PackedModel, random_pack
+from layer_support import among
 from torch.utils.checkpoint import checkpoint
 
+from ep_backends._backends.instance import workspace_owner
 from ep_backends._layer import local
-from mnnvl_memory import PeerMismatchError
+from mnnvl_memory import PeerMismatchError, SetupError
 from mnnvl_memory.local import run_ranks
 from moe_a2a import ExpertPlacement
 
@@ -211,9 +214,12 @@ def test_backward_passes_in_different_orders_get_an_error_until_a_recovery():
 
     def on_rank(context):
         layer, *_ = create(context, model)
-        outputs = [layer(*model.batch(4, seed)) for seed in range(2)]
-        with pytest.raises(PeerMismatchError):
-            outputs[context.rank].sum().backward()
+        for _ in range(2):  # The first backward pass makes an exchange, which later ones use.
+            outputs = [layer(*model.batch(4, seed)) for seed in range(3)]
+            with pytest.raises(PeerMismatchError):
+                outputs[context.rank].sum().backward()
+            with contextlib.suppress(PeerMismatchError):
+                outputs[2].sum().backward()
         with pytest.raises(PeerMismatchError):
             layer.check()
         layer.recover([0, 1], context.comm)
@@ -221,6 +227,39 @@ def test_backward_passes_in_different_orders_get_an_error_until_a_recovery():
         layer.destroy()
 
     run_ranks(on_rank, 2, device="cpu")
+
+
+def test_the_first_backward_pass_keeps_to_the_timeout():
+    model = model_of()
+
+    def on_rank(context):
+        world = among(context, [0, 1])
+        layer, *_ = create(world, model, timeout_sec=2)
+        output = layer(*model.batch(4, 0))
+        if context.rank == 0:
+            with pytest.raises(SetupError, match="within 2 s"):
+                output.sum().backward()
+            world.comm.abort()
+        context.comm.barrier()
+        layer.destroy()
+
+    run_ranks(on_rank, 2, device="cpu")
+
+
+def test_one_layers_checkpoint_frees_the_workspace_of_all_backward_passes():
+    model = model_of()
+
+    def on_rank(context):
+        (first, *_), (second, *_) = (create(context, model) for _ in range(2))
+        with first, second:
+            second(*model.batch(4, 0)).sum().backward()
+            workspace = workspace_owner(second._backward._exchange).workspace
+            first.checkpoint_prepare()
+            assert not workspace.has_memory
+            first.checkpoint_restore(context.comm)
+            second(*model.batch(4, 0)).sum().backward()
+
+    run_ranks(on_rank, 1, device="cpu")
 
 
 def test_what_has_no_gradient_says_why():
@@ -239,6 +278,10 @@ def test_what_has_no_gradient_says_why():
             refused("redundant_experts", layer(x, ids, weights))
         with model.create(context, weights=pack._replace(w2=pack.w2.float().bfloat16())) as layer:
             refused("w2 was computed from other tensors", layer(x, ids, weights))
+        with model.create(context, weights=pack) as layer:
+            pack.w2.data = 2 * pack.w2.data
+            layer.update_weights(model.whole)
+            refused("was not passed to update_weights", layer(x, ids, weights))
         x.requires_grad_()
         with packed.create(context) as layer:
             refused("mxfp4 weights have no gradient", layer(x, ids, weights))

@@ -101,6 +101,24 @@ def test_a_transpose_at_the_same_address_and_a_change_through_another_view_are_n
     run_ranks(on_rank, 1, device="cpu")
 
 
+@pytest.mark.parametrize("spare", [0, 1])
+def test_a_rebound_parameter_is_noticed_through_a_slice_of_it(spare):
+    def on_rank(context):
+        w13, w2 = (nn.Parameter(it.clone()) for it in (OLD.whole.w13, OLD.whole.w2))
+        with OLD.create(
+            context, weights=ep.MoEWeightPack(w13[:], w2[:]), redundant_experts=spare
+        ) as layer:
+            rebind(ep.MoEWeightPack(w13, w2), own_pack(NEW, context))
+            assert layer.weights_changed
+            layer.update_weights(ep.MoEWeightPack(w13[:], w2[:]))
+            with torch.no_grad():
+                NEW.verify([run(context, layer, OLD.batch(8, 0))])
+                w2.mul_(2)
+            assert layer.weights_changed
+
+    run_ranks(on_rank, 1, device="cpu")
+
+
 def test_weights_that_the_layer_has_copied_can_be_freed():
     def on_rank(context):
         pack = own_pack(OLD, context)
@@ -110,6 +128,9 @@ def test_weights_that_the_layer_has_copied_can_be_freed():
             w2.data = w2.new_empty(0)
             assert storage() is None
             OLD.verify([run(context, layer, OLD.batch(8, 0))])
+            w2.set_()
+            del w2
+            assert not layer.weights_changed
 
     run_ranks(on_rank, 1, device="cpu")
 

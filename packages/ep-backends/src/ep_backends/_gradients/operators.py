@@ -24,7 +24,7 @@ def _replay(
 ) -> Replay:
     """`cells` are the handles of the backend and of its owner, and the number of the call."""
     backend, owner = map(owner_of, cells[:2])
-    name = f"{backward_name(owner, cells[2])}: {what}"
+    name = f"{backward_name(owner, cells[2])} of instance {owner.label}: {what}"
     options = {name: it or None for name, it in zip(_LAYOUT_OPTIONS, layout, strict=False)}
     return Replay(backend, owner, name, ids, rows, options or None)
 

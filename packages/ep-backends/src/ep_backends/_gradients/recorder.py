@@ -119,7 +119,7 @@ class Recorder:
         counts = layout.alignment, layout.rows_per_expert or 0, layout.max_rows or 0
         ids, routes = ids.clone(), self._routes(most_tokens, counts)
         rows, link = _Dispatched.apply(x, rows, is_used[..., None], "hidden_states", ids, routes)  # type: ignore[no-untyped-call]
-        self.tape = _Tape((link,), "", ids, routes, weights)
+        self.tape = _Tape((link,), "", ids, routes, None if weights is None else weights.clone())
         return dataclasses.replace(grouped, hidden_states=rows)
 
     def tie_combine(

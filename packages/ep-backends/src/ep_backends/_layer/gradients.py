@@ -15,7 +15,10 @@ import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from mnnvl_memory import PeerMismatchError
+from mnnvl_memory.faults import resolve_timeout
 from mnnvl_memory.operators import define, detached, inference_only, new_handle, owner_of
+from mnnvl_memory.votes import allgather
 from moe_a2a.experts import ExpertGradients, why_no_gradient
 
 from .._backends.backend import Backend
@@ -26,6 +29,14 @@ from .._gradients.replay import Replay, backward_name, number_call
 from .._params import BootstrapConfig
 from .choice import PathChoice
 from .local import SHARED_PREFIX, LocalExperts
+
+_OTHER_WEIGHTS = (
+    "a tensor that the layer was created with has been rebound, and was not passed to "
+    "update_weights, so it does not hold the weights that the layer computes with"
+)
+# The layers that share each workspace, and so the workspace of their backward passes too.
+_sharing: weakref.WeakKeyDictionary[object, weakref.WeakSet[BackwardPass]]
+_sharing = weakref.WeakKeyDictionary()
 
 
 def _refusal_for(local: LocalExperts, given: Mapping[str, Tensor], low_precision: bool) -> str:
@@ -70,7 +81,11 @@ class BackwardPass:
             self._freeable = [weakref.ref(it) for it in given.values()]
             with torch.inference_mode(False):
                 self._parameters = [torch.empty(0, requires_grad=needs_gradient(*given.values()))]
+        #: False after an update that has left a rebound tensor with other values than the layer's.
+        self.has_the_weights = True
         self._exchange: Backend[Any] | None = None
+        self._siblings = _sharing.setdefault(owner.workspace, weakref.WeakSet())
+        self._siblings.add(self)
         self._handle = new_handle(self)
 
     def tie(
@@ -85,7 +100,8 @@ class BackwardPass:
         inputs = [*arguments, *self._parameters, *(it() for it in self._freeable)]
         if not needs_gradient(result, *inputs):
             return result
-        if refusal := self._refusal or refusal_of({"output=": is_given}):
+        refusal = self._refusal or ("" if self.has_the_weights else _OTHER_WEIGHTS)
+        if refusal := refusal or refusal_of({"output=": is_given}):
             return inference_only(result, *inputs, reason=refusal)
         if not is_dynamo_compiling():  # Autograd cannot save what `inference_mode` has made.
             inputs = [it.clone() if it is not None and it.is_inference() else it for it in inputs]
@@ -96,14 +112,14 @@ class BackwardPass:
         if self._exchange is not None:
             self._exchange.check()
 
-    def drop_exchange(self) -> None:
-        """Free it, and forget its faults. The next backward pass makes another."""
-        exchange, self._exchange = self._exchange, None
-        if exchange is not None:
-            exchange.destroy()
+    def free_workspace(self) -> None:
+        """That of the backward passes, with its faults. The next backward pass makes another."""
+        for it in self._siblings:
+            it._drop_exchange()
 
     def destroy(self) -> None:
-        self.drop_exchange()
+        self._drop_exchange()
+        self._siblings.discard(self)
         self._parameters = []
 
     def run(
@@ -120,7 +136,7 @@ class BackwardPass:
         `inputs` are x, the ids, the router's weights and the parameters. Not all are `wanted`.
         """
         name = f"{backward_name(self._owner, number)} of layer {self._label}"
-        exchange = self._exchange = self._exchange or self._create_exchange()
+        exchange = self._exchange = self._exchange or self._create_exchange(name)
         capacity = self._round.max_tokens_per_rank
         x, ids, weights, *tensors = inputs
         x, gradient = x.contiguous(), gradient.contiguous()
@@ -154,14 +170,25 @@ class BackwardPass:
         of_parameters = [found.get(name, x.new_empty(0)) for name in self._names]
         return [total, torch.cat(of_weights), of_shared_weights, *of_parameters]
 
-    def _create_exchange(self) -> Backend[Any]:
+    def _create_exchange(self, name: str) -> Backend[Any]:
+        # A creation would wait for a rank for much longer than a round does.
+        comm, timeout_sec = (
+            self._owner.workspace.comm,
+            resolve_timeout(self._choice.option("timeout_sec")),
+        )
+        if len(set(allgather(comm, "the first backward pass", name, timeout_sec))) > 1:
+            raise PeerMismatchError(
+                "the ranks' backward passes reach their calls in different orders"
+            )
         # A row of its combine also carries an FP32 value for each pick.
         hidden = max(self._round.hidden_size, 2 * self._round.top_k)
-        params, comm = (
-            dataclasses.replace(self._round, hidden_size=hidden),
-            self._owner.workspace.comm,
-        )
+        params = dataclasses.replace(self._round, hidden_size=hidden)
         return self._choice.create_exchange(comm, self._bootstrap, params, "gradients")
+
+    def _drop_exchange(self) -> None:
+        exchange, self._exchange = self._exchange, None
+        if exchange is not None:
+            exchange.destroy()
 
     def _of(
         self, prefix: str, tensors: Sequence[Tensor], wanted: Sequence[bool]

@@ -171,13 +171,15 @@ class MoELayer:
 
         Args:
             weights: This rank's own experts, as at creation, on any device. If they are the tensors
-                given then, and have been rebound, they are pointed back at the layer's memory.
+                given then, and have been rebound, they are pointed back at the layer's memory,
+                whose earlier values are lost: keep a clone of those, not an alias.
             shared_expert: New weights for it, given on all ranks or on none.
             load_expert: As in `recover`, for the copies of a lost rank's experts.
         """
         self._membership.update_weights(weights, shared_expert, load_expert)
         new = tensors_of(weights, shared_expert)
         self._given.accept(new, are_read_in_place=not self._has_spare_slots)
+        self._backward.has_the_weights = self._given.are_read
 
     def expert_load(self) -> Tensor:
         """The picks that each slot has served since the last rebalance or recovery. Collective.
@@ -225,13 +227,13 @@ class MoELayer:
         if any(it.is_new for it in meeting.members):
             # A new rank gets its workspace by a creation, in which all must take part.
             self._choice.create(comm, self.bootstrap, self._local).destroy()
-        self._backward.drop_exchange()
+        self._backward.free_workspace()
         self._membership.resume(meeting, load_expert)
 
     def checkpoint_prepare(self) -> None:
         """Free the exchange's physical memory, but not the weights. Collective."""
         self._owner.checkpoint_prepare()
-        self._backward.drop_exchange()
+        self._backward.free_workspace()
 
     def checkpoint_restore(self, comm_backend: CommBackend) -> None:
         """Undo `checkpoint_prepare`. Graphs captured before it replay correctly. Collective."""
