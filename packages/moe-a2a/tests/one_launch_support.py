@@ -58,6 +58,7 @@ KINDS = [
     Kind("tensor_fp8", "block_fp8"),
     Kind("mxfp4", bias=True),
     Kind("mxfp4", activation="situ"),
+    Kind("mxfp4", "block_fp8"),
     Kind("mxfp4", "block_fp8", bias=True),
     Kind("int4"),
     Kind("int4_128"),

@@ -17,14 +17,16 @@ class TensorMap(ctypes.Structure):
 
     @classmethod
     def of_bytes(cls, tensor: torch.Tensor, box: Sequence[int]) -> TensorMap:
-        """For boxes of one-byte values. Rows of 128 bytes are swizzled in shared memory.
+        """For boxes of bytes, with rows of 64, or of 128 that are swizzled in shared memory.
 
         `box` is in the tensor's order of dimensions. A kernel's coordinates are in the reverse.
         """
-        modes = cu.CUtensorMapSwizzle
-        swizzle = (
-            modes.CU_TENSOR_MAP_SWIZZLE_128B if box[-1] == 128 else modes.CU_TENSOR_MAP_SWIZZLE_NONE
-        )
+        swizzles, fetches = cu.CUtensorMapSwizzle, cu.CUtensorMapL2promotion
+        # L2 fetches the next box's rows along with a box's own.
+        swizzle, fetch = {
+            64: (swizzles.CU_TENSOR_MAP_SWIZZLE_NONE, fetches.CU_TENSOR_MAP_L2_PROMOTION_L2_128B),
+            128: (swizzles.CU_TENSOR_MAP_SWIZZLE_128B, fetches.CU_TENSOR_MAP_L2_PROMOTION_L2_256B),
+        }[box[-1]]
         with context_of(tensor.device):
             encoded = call(
                 "cuTensorMapEncodeTiled",
@@ -37,7 +39,7 @@ class TensorMap(ctypes.Structure):
                 [cu.cuuint32_t(1)] * tensor.dim(),
                 cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
                 swizzle,
-                cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                fetch,
                 cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
             )
         return cls.from_buffer_copy(cls.from_address(encoded.getPtr()))

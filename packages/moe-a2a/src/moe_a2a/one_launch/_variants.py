@@ -50,7 +50,7 @@ class Variant(NamedTuple):
     def max_starts(self) -> int:
         """The scales of 4-bit weights take shared memory from this table."""
         products = self.routed, self.shared or self.routed
-        has_four_bits = any("4" in it.weights for it in products)
+        has_four_bits = any(it.weights.startswith(("Mxfp4", "Int4", "Nvfp4")) for it in products)
         return _abi.MAX_STARTS // (2 if has_four_bits else 1)
 
     def library(self) -> KernelLibrary:

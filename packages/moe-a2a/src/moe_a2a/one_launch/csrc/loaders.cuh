@@ -32,6 +32,15 @@ class GroupScaleLoader {
       const int row = tile.weight_row(args, i / 4, i % 4 * kWarpSize + lane());
       starts_[i] = min(row, rows - 1) * pitch_;
     }
+    // The small copies then wait for L2 only. Interleaved boxes lie within the tile's 256 rows.
+#pragma unroll
+    for (int box = 0; box < 2; ++box) {
+      const int first =
+          tile.run(args) == 0 ? tile.weight_row(args, box, 0) : (2 * tile.column + box) * kBlock;
+      if (kBytes > 0 && lane() == 0 && first < rows) {
+        ptx::bulk_prefetch_to_l2(scales_ + first * pitch_, min(rows - first, kBlock) * pitch_);
+      }
+    }
   }
 
   __device__ __forceinline__ void copy(int step, Scales<P>& scales) const {

@@ -6,6 +6,32 @@
 
 namespace moe_a2a::one_launch {
 
+// Makes the two warpgroups start their products in turn, so that one adds while the other
+// multiplies. Each waits at a barrier of its own, at which the other arrives.
+template <bool kIsUsed>
+class Alternation {
+ public:
+  __device__ Alternation() : own_(kFirstBarrier + uniform(warpgroup())) {
+    if (own_ != kFirstBarrier) pass();
+  }
+  __device__ ~Alternation() {
+    if (own_ == kFirstBarrier) await();
+  }
+
+  __device__ __forceinline__ void await() const {
+    if (kIsUsed) asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(kMathThreads) : "memory");
+  }
+  __device__ __forceinline__ void pass() const {
+    if (kIsUsed) asm volatile("bar.arrive %0, %1;" ::"r"(own_ ^ 1), "n"(kMathThreads) : "memory");
+  }
+
+ private:
+  static constexpr int kFirstBarrier = kMathBarrier + 1;
+  static_assert(kFirstBarrier % 2 == 0);
+
+  const int own_;
+};
+
 template <class P>
 class Fp8Multiplier {
  public:
@@ -47,9 +73,6 @@ class Fp8Multiplier {
   }
 
  private:
-  // Beside all the sums, the registers hold the products of so many rows.
-  static constexpr int kRowsAtOnce = 64;
-
   __device__ __forceinline__ static float block_scale(const Scales<P>& scales, int quarter) {
     if constexpr (P::Weights::kHasBlockScales) return scales.blocks[quarter];
     return 1;
@@ -88,6 +111,10 @@ class Fp8Multiplier {
     }
     __device__ __forceinline__ float of_sum(int i) const {
       return i % 2 ? pairs[i / 4].y : pairs[i / 4].x;
+    }
+    __device__ __forceinline__ void add(const float* products, float* sums) const {
+#pragma unroll
+      for (int i = 0; i < kWidth / 2; ++i) sums[i] = fmaf(products[i], of_sum(i), sums[i]);
     }
   };
 
@@ -130,8 +157,9 @@ class Fp8Multiplier {
 #pragma unroll
       for (int i = 0; i < kWidth / 4; ++i) sums[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2] *= factor;
     };
-    constexpr int kRest = kWidth % kRowsAtOnce;
-    float products[kRowsAtOnce / 2] = {}, products_of_rest[std::max(kRest / 2, 1)] = {};
+    constexpr bool kHoldsBoth = kWidth <= 64;  // Whether the registers hold both halves' products.
+    float products[1 + kHoldsBoth][kWidth / 2] = {};
+    const Alternation<!kHoldsBoth> turns;
 #pragma unroll 1
     for (const uint32_t end = stage.count + steps_of<P>(depth); stage.count != end; ++stage.count) {
       const Operands<P>& operands = await_step<P>(stage);
@@ -148,9 +176,8 @@ class Fp8Multiplier {
         for (int row = 0; row < 4; ++row)
           scale_sums(row, unpackers[row].make_room_for(exponents[row]));
       }
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        uint32_t weights[8][2];  // By vector and row.
+      uint32_t weights[2][8][2];  // By half, vector and row.
+      const auto unpack = [&](int half) {
 #pragma unroll
         for (int which = 0; which < 2; ++which) {
           Codes<P::Weights::kBits> codes;
@@ -158,16 +185,38 @@ class Fp8Multiplier {
           load_codes(operands, quarters.weight_row(half, which), codes);
           unpackers[2 * half + which].unpack(codes, exponents[2 * half + which], values);
 #pragma unroll
-          for (int vector = 0; vector < 8; ++vector) weights[vector][which] = values[vector];
+          for (int vector = 0; vector < 8; ++vector) weights[half][vector][which] = values[vector];
         }
-        ptx::pin<16>(weights[0]);
+        ptx::pin<16>(weights[half][0]);
+      };
+      const float* row_scales = shared().scales[stage.place()].of<P>().rows;
+      if constexpr (kHoldsBoth) {
 #pragma unroll
-        for (int first = 0; first < kWidth - kRest; first += kRowsAtOnce) {
-          add_rows(sums[half], products, weights, stage, first,
-                   half == 1 && first + kRowsAtOnce == kWidth);
+        for (int half = 0; half < 2; ++half) {
+          unpack(half);
+          start_product(products[half], weights[half], operands.rows[0][0]);
         }
-        if constexpr (kRest > 0) {
-          add_rows(sums[half], products_of_rest, weights, stage, kWidth - kRest, half == 1);
+        const RowScales<kWidth> of_rows(row_scales);
+        ptx::wgmma_wait<1>();
+        ptx::pin<kWidth / 2>(products[0]);
+        of_rows.add(products[0], sums[0]);
+        finish_product(products[1]);
+        stage.signal(shared().drained);
+        of_rows.add(products[1], sums[1]);
+      } else {
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          unpack(half);
+          turns.await();
+          start_product(products[0], weights[half], operands.rows[0][0]);
+          turns.pass();
+          // In the widest tiles, the scales need the registers that the weights leave.
+          constexpr bool kScalesWait = kWidth > 96;
+          if (kScalesWait) finish_product(products[0]);
+          const RowScales<kWidth> of_rows(row_scales);
+          if (!kScalesWait) finish_product(products[0]);
+          if (half == 1) stage.signal(shared().drained);
+          of_rows.add(products[0], sums[half]);
         }
       }
     }
@@ -175,28 +224,18 @@ class Fp8Multiplier {
     for (int row = 0; row < 4; ++row) scale_sums(row, unpackers[row].unit());
   }
 
-  // Adds the step's products of one quarter with 2 N rows.
   template <int N>
-  __device__ __forceinline__ static void add_rows(float* sums, float (&products)[N],
-                                                  const uint32_t (&weights)[8][2],
-                                                  const Turn<kStages>& stage, int first_row,
-                                                  bool ends_step) {
-    const Operands<P>& operands = shared().operands[stage.place()].of<P>();
-    const uint64_t rows = ptx::swizzled_matrix(operands.rows[0][first_row]);
+  __device__ __forceinline__ static void start_product(float (&products)[N],
+                                                       const uint32_t (&weights)[8][2],
+                                                       const uint4* rows) {
+    const uint64_t b = ptx::swizzled_matrix(rows);
     ptx::pin<N>(products);
     ptx::wgmma_fence();
 #pragma unroll
     for (int vector = 0; vector < kLineVectors; vector += kVectorsDeep) {
-      ptx::Wgmma<2 * N>::e5m2(products, weights[vector], rows + vector, vector > 0);
+      ptx::Wgmma<2 * N>::e5m2(products, weights[vector], b + vector, vector > 0);
     }
     ptx::wgmma_commit();
-    const RowScales<2 * N> of_rows(shared().scales[stage.place()].of<P>().rows + first_row);
-    finish_product(products);
-    if (ends_step) stage.signal(shared().drained);
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      sums[first_row / 2 + i] = fmaf(products[i], of_rows.of_sum(i), sums[first_row / 2 + i]);
-    }
   }
 };
 

@@ -55,8 +55,9 @@ struct Mxfp4 : PlainWeights {
       const uint32_t large = field > 0 ? 0x0e0c0a08 + field * 0x04040404 : 0;
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const uint32_t word = codes[i / 2];
-        const uint32_t sizes = pick_bytes(small, large, (word & 0x77777777) >> i % 2 * 16);
+        const uint32_t word = codes[i / 2], unsigned_codes = word & 0x77777777;
+        const uint32_t sizes =
+            pick_bytes(small, large, i % 2 ? pick_bytes(unsigned_codes, 0, 0x32) : unsigned_codes);
         const uint32_t signs = pick_bytes(word << 4, word, i % 2 ? 0x7362 : 0x5140);
         values[i] = masked_into(signs, 0x80808080, sizes);
       }
