@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ctypes import Structure, c_bool, c_int32, c_int64, c_uint8, c_uint32, c_uint64, c_void_p
+from ctypes import Structure, c_bool, c_int32, c_int64, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 
 from mnnvl_memory.faults import Fault
@@ -92,8 +92,6 @@ class ByExpertCombineArgs(Structure):
         ("pieces_per_worker", c_int32),
         ("has_wide_ids", c_bool),
         ("presums", c_bool),
-        ("sends_own", c_bool),
-        ("prefetches", c_uint8),
     )
 
 

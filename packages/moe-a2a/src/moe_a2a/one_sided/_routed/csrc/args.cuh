@@ -100,8 +100,6 @@ struct ByExpertCombineArgs {
   int32_t pieces_per_worker;  // Of the sums.
   bool has_wide_ids;
   bool presums;
-  bool sends_own;
-  uint8_t prefetches;
 };
 
 struct RollCallArgs {

@@ -20,6 +20,8 @@ using Args = ByExpertCombineArgs;
 using CombineTurn = Turn<kCombine>;
 
 constexpr int kPieceBytes = kWarpSize * kVectorBytes;
+constexpr int kPiecesInFlight = 4;
+constexpr int kSumsInFlight = 6;  // They need no second accumulator.
 
 // A pick as the combine names it: which pick of the dispatch it is (-1: none), and its weight.
 struct alignas(8) Choice {
@@ -147,39 +149,19 @@ struct Answer {
   }
 };
 
-// Unless they are summed on the way, own rows are read from where they lie, if that is still there.
+// With both halves in one launch, own rows are summed from where they lie.
 __device__ __forceinline__ bool skips_own_rows(const Args& args) {
-  return args.step.sends && args.step.waits && !(args.presums && args.sends_own);
+  return args.step.sends && args.step.waits;
 }
 
-// Calls run(tasks, bits) for this worker's tasks that have a row to send, as sift_tasks does.
-template <class Run>
-__device__ __forceinline__ void sift_answers(const Args& args, const CombineTurn& turn, int limit,
-                                             Run run) {
-  const Step& step = args.step;
-  const int count = min(args.schedule.kept.most_tokens(), step.rows.value) * step.ranks();
-  const auto has_row = [&](int task) {
-    const Answer answer(args, task);
-    if (!turn.takes_part(answer.source)) return false;
-    if (answer.source == step.rank && skips_own_rows(args)) return false;
-    int32_t all = -1;
+__device__ __forceinline__ bool has_row(const Args& args, const CombineTurn& turn,
+                                        const Answer& answer) {
+  if (!turn.takes_part(answer.source)) return false;
+  if (answer.source == args.step.rank && skips_own_rows(args)) return false;
+  int32_t all = -1;
 #pragma unroll 8
-    for (int pick = 0; pick < step.top_k(); ++pick) all &= answer.slots(args)[pick];
-    return all >= 0;
-  };
-  sift_tasks(worker_share(step), min(count * args.spans.value, limit), has_row, run);
-}
-
-// In an answer, each lane has one piece of one pick.
-__device__ __forceinline__ void prefetch_rows(const Args& args, const Answer& answer) {
-  const auto [part, pick] = args.picks_per_token.divide(lane());
-  const uint32_t slot = answer.slots(args)[pick];
-  const int start = answer.first_piece * kPieceBytes;
-  if (part == 0 && slot < args.source_rows) {
-    ptx::bulk_prefetch_to_l2(args.source + int64_t{slot} * args.row_bytes + start,
-                             min(args.span * kPieceBytes, args.row_bytes - start));
-  }
-  __syncwarp();
+  for (int pick = 0; pick < args.step.top_k(); ++pick) all &= answer.slots(args)[pick];
+  return all >= 0;
 }
 
 __device__ __forceinline__ Choice choice_of(const Args& args, const CombineTurn& turn,
@@ -190,7 +172,8 @@ __device__ __forceinline__ Choice choice_of(const Args& args, const CombineTurn&
   return *args.step.local<Choice>(turn.bank_offset() + offset);
 }
 
-template <class T, int kDepth>
+// Each lane describes one piece of one pick, and the warp moves them in turn.
+template <class T>
 __device__ __forceinline__ void send_answer(const Args& args, const CombineTurn& turn,
                                             const Answer& answer, Choice choice, bool presums) {
   const Step& step = args.step;
@@ -214,7 +197,7 @@ __device__ __forceinline__ void send_answer(const Args& args, const CombineTurn&
       lane() +
       step.peers.at<uint4>(answer.source, turn.bank_offset() + inbox_offset(args, answer.token, 0));
   Sum<T> sum;
-  load_then_use<kDepth>(
+  load_then_use<kPiecesInFlight>(
       items,
       [&](int holder) {
         const uint4* vector = source + __shfl_sync(kWholeWarp, from, holder);
@@ -231,28 +214,21 @@ __device__ __forceinline__ void send_answer(const Args& args, const CombineTurn&
       });
 }
 
-template <class T, int kDepth>
+template <class T>
 __device__ __forceinline__ void send_rows(const Args& args, const CombineTurn& turn,
                                           const int* presuming) {
-  sift_answers(args, turn, INT32_MAX, [&](Share tasks, uint32_t left) {
-    while (left != 0) {
-      const Answer answer(args, tasks[__ffs(left) - 1]);
-      const bool presums = args.presums && presuming[answer.source];
-      const Choice choice = choice_of(args, turn, answer, presums);
-      left &= left - 1;
-      if (args.prefetches & 1 && left != 0)
-        prefetch_rows(args, Answer(args, tasks[__ffs(left) - 1]));
-      send_answer<T, kDepth>(args, turn, answer, choice, presums);
-    }
-  });
-}
-
-// While the weights travel, memory would be idle.
-__device__ __forceinline__ void prefetch_first_rows(const Args& args, const CombineTurn& turn) {
-  const int first_turns = 2 * worker_share(args.step).stride;
-  sift_answers(args, turn, first_turns, [&](Share tasks, uint32_t left) {
-    for (; left != 0; left &= left - 1) prefetch_rows(args, Answer(args, tasks[__ffs(left) - 1]));
-  });
+  const Step& step = args.step;
+  const int most = min(args.schedule.kept.most_tokens(), step.rows.value);
+  sift_tasks(
+      worker_share(step), most * step.ranks() * args.spans.value,
+      [&](int task) { return has_row(args, turn, Answer(args, task)); },
+      [&](Share tasks, uint32_t left) {
+        for (; left != 0; left &= left - 1) {
+          const Answer answer(args, tasks[__ffs(left) - 1]);
+          const bool presums = args.presums && presuming[answer.source];
+          send_answer<T>(args, turn, answer, choice_of(args, turn, answer, presums), presums);
+        }
+      });
 }
 
 // The rows that make up a token's sum, in order: lane i has the i-th.
@@ -304,7 +280,7 @@ struct Terms {
   }
 };
 
-template <class T, int kDepth>
+template <class T>
 __device__ __forceinline__ uint4 sum_piece(const Args& args, const Terms& terms, int piece) {
   const auto load = [&](int index) {
     const uintptr_t row = __shfl_sync(kWholeWarp, reinterpret_cast<uintptr_t>(terms.row), index);
@@ -312,11 +288,10 @@ __device__ __forceinline__ uint4 sum_piece(const Args& args, const Terms& terms,
   };
   Sum<T> total, of_rank;
   if (terms.are_sums) {
-    load_then_use<kDepth == 4 ? 6 : 8>(terms.present, load,
-                                       [&](int, uint4 bits) { total.add(bits); });
+    load_then_use<kSumsInFlight>(terms.present, load, [&](int, uint4 bits) { total.add(bits); });
     return total.take();
   }
-  load_then_use<kDepth>(terms.present, load, [&](int index, uint4 bits) {
+  load_then_use<kPiecesInFlight>(terms.present, load, [&](int index, uint4 bits) {
     of_rank.add(bits, __shfl_sync(kWholeWarp, terms.weight, index));
     if (terms.ends >> index & 1) total.add(of_rank.take());
   });
@@ -324,7 +299,7 @@ __device__ __forceinline__ uint4 sum_piece(const Args& args, const Terms& terms,
 }
 
 // A worker takes a run of neighbouring pieces. A failed step gives NaN.
-template <class T, int kDepth>
+template <class T>
 __device__ __forceinline__ void receive(const Args& args, const CombineTurn& turn, int* presuming) {
   const Step& step = args.step;
   int task = is_control_warp() ? 0 : worker_share(step).first * args.pieces_per_worker;
@@ -343,22 +318,15 @@ __device__ __forceinline__ void receive(const Args& args, const CombineTurn& tur
     for (int piece = task - token.index * step.pieces.value;
          piece < step.pieces.value && task < end; ++piece, ++task) {
       constexpr uint4 kNotNumbers = {~0u, ~0u, ~0u, ~0u};
-      if (args.prefetches & 4 && arrived && terms.present >> lane() & 1 && task + 1 < end &&
-          (piece + 2) * kPieceBytes <= args.row_bytes) {
-        ptx::bulk_prefetch_to_l2(terms.row + (piece + 1) * kPieceBytes, kPieceBytes);
-      }
-      __syncwarp();
       const bool is_usable = arrived && !terms.is_unusable;
-      store_piece(args, output, piece,
-                  is_usable ? sum_piece<T, kDepth>(args, terms, piece) : kNotNumbers);
+      store_piece(args, output, piece, is_usable ? sum_piece<T>(args, terms, piece) : kNotNumbers);
     }
     if (task < end) own_slot = own_slot_of(token = Token(args, token.index + 1));
   }
 }
 
-template <class T, int kDepth = 4>
-__global__ void __maxnreg__(kDepth == 4 ? 64 : 80)
-    by_expert_combine(const __grid_constant__ Args args) {
+template <class T>
+__global__ void __maxnreg__(64) by_expert_combine(const __grid_constant__ Args args) {
   __shared__ int presuming[kSignals][kMaxRanks];
   const Step& step = args.step;
   enter_grid(args);
@@ -368,20 +336,18 @@ __global__ void __maxnreg__(kDepth == 4 ? 64 : 80)
     if (args.presums) {
       if (!is_control_warp()) send_choices(args, turn);
       turn.release(kWeightsSent, true, false);
-      if (args.prefetches & 2 && !is_control_warp()) prefetch_first_rows(args, turn);
       agreed = turn.acquire(kWeightsSent, presuming[kWeightsSent]);
     } else {
       turn.say_no_weights();
     }
-    if (agreed && !is_control_warp()) send_rows<T, kDepth>(args, turn, presuming[kWeightsSent]);
+    if (agreed && !is_control_warp()) send_rows<T>(args, turn, presuming[kWeightsSent]);
     turn.release(kRowsSent, args.presums, args.presums);
   }
-  if (step.waits) receive<T, kDepth>(args, turn, presuming[kRowsSent]);
+  if (step.waits) receive<T>(args, turn, presuming[kRowsSent]);
 }
 
 const Registered registered[] = {
     {"by_expert_combine_bfloat16", by_expert_combine<__nv_bfloat16>},
-    {"by_expert_combine_deep_bfloat16", by_expert_combine<__nv_bfloat16, 8>},
     {"by_expert_combine_float16", by_expert_combine<__half>},
     {"by_expert_combine_float32", by_expert_combine<float>},
 };

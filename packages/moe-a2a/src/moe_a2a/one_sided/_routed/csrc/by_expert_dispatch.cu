@@ -2,7 +2,8 @@
 //
 //   1. A token goes once to each of its ranks, into row s·R + t of the inbox.
 //   2. Beside it goes, for each pick, its expert and its position among this source's tokens for
-//      that expert, and each expert's count. So no receiver has to sort.
+//      that expert, each expert's count and, for column-major scales, its tokens. So no receiver
+//      has to sort.
 //   3. The receiver adds up the counts, copies each row to its experts, and keeps where it put it.
 //
 // A token that names an expert twice gets one row there, so R rows for each source always suffice.
