@@ -48,6 +48,8 @@ def _create_theirs(flashinfer: FlashInfer, context: RankContext, work: Workload)
 class _FlashInferRounds(MoEEpCommunication):
     """Passes each call on, and adds the expert placement that the checks read."""
 
+    backend_name = "flashinfer"
+
     def __init__(self, context: RankContext, work: Workload, theirs: Any) -> None:
         super().__init__(bootstrap_of(context), work.params)
         self._theirs = theirs
