@@ -7,36 +7,14 @@ graph instead: after it has been compiled, and knowing which layers it holds.
 from __future__ import annotations
 
 import copy
-import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor
 
-from mnnvl_memory.modes import own_arithmetic
-
-from ._layers import Batch, ShardedLayer
-
-if TYPE_CHECKING:
-    from ._sharded import ShardedExperts
-
-# By each `ShardedLayer.build_name` that a graph holds. With a handle on the CPU, as the other
-# operators take, Inductor would cut its CUDA graph at every layer.
-_layers: weakref.WeakValueDictionary[str, ShardedLayer] = weakref.WeakValueDictionary()
-
-
-@torch.library.custom_op("ep_backends::sharded_experts", mutates_args=())
-def sharded_experts(
-    x: Tensor, ids: Tensor, weights: Tensor, shared_weights: Tensor | None, build: str, top_k: int
-) -> Tensor:
-    layer = _layers[build]
-    with torch.no_grad(), own_arithmetic(x.device):
-        return layer.exchange(Batch(x, ids, weights, shared_weights), layer.capacity)
-
-
-sharded_experts.register_fake(lambda x, *_: x.new_empty(x.shape))
+from ._layers import layers_in_graphs
+from ._sharded import ShardedExperts
 
 
 class CompiledCalls:
@@ -74,7 +52,7 @@ class CompiledCalls:
         indices = {it.build_name: index for index, it in enumerate(sharded._layers)}
         calls = tuple((indices[build], top_k) for build, top_k in held)
         layers = {build: sharded._layers[indices[build]] for build, _ in held}
-        _layers.update(layers)
+        layers_in_graphs.update(layers)
         uncompiled = torch.fx.GraphModule(graph, copy.deepcopy(graph.graph))
         compiled = _compile_as(config, graph, inputs)
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
+import weakref
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from torch import Tensor
 from mnnvl_memory import CommBackend, InvalidSetupError
 from mnnvl_memory.comm import process_group_of
 from mnnvl_memory.faults import resolve_timeout
+from mnnvl_memory.modes import own_arithmetic
 from mnnvl_memory.settings import whole_number
 from mnnvl_memory.votes import all_ranks_agree, allgather, require_equal, vote
 from moe_a2a.experts import Activation, MoEWeightPack
@@ -250,3 +252,20 @@ class ShardedLayer:
             level = logging.WARNING if rank == 0 else logging.INFO
             name = type(self.experts).__name__
             logger.log(level, "%s run the model's own code, not an MoELayer: %s", name, reason)
+
+
+# By each `ShardedLayer.build_name` that a graph holds. With a handle on the CPU, as the other
+# operators take, Inductor would cut its CUDA graph at every layer.
+layers_in_graphs: weakref.WeakValueDictionary[str, ShardedLayer] = weakref.WeakValueDictionary()
+
+
+@torch.library.custom_op("ep_backends::sharded_experts", mutates_args=())
+def sharded_experts(
+    x: Tensor, ids: Tensor, weights: Tensor, shared_weights: Tensor | None, build: str, top_k: int
+) -> Tensor:
+    layer = layers_in_graphs[build]
+    with torch.no_grad(), own_arithmetic(x.device):
+        return layer.exchange(Batch(x, ids, weights, shared_weights), layer.capacity)
+
+
+sharded_experts.register_fake(lambda x, *_: x.new_empty(x.shape))

@@ -28,8 +28,7 @@ from mnnvl_memory.modes import own_arithmetic
 from mnnvl_memory.operators import inference_only
 from mnnvl_memory.votes import allgather
 
-from ._graphs import sharded_experts
-from ._layers import Batch, ShardedLayer
+from ._layers import Batch, ShardedLayer, sharded_experts
 from ._saving import save_whole
 
 _FAILED = "an earlier exchange failed, so all ranks must call recover"
