@@ -175,7 +175,10 @@ def test_fence_combine_releases_what_its_workers_have_released():
         releases = rf"{RELEASE}|^st\.release\.gpu"
         assert_all_are(kernel.last_before(releases, r"^ld\.acquire\.cta"), "ld.acquire.cta")
         # A worker passes a wave to the gate, and the control warp passes one to the workers.
-        assert kernel.count(r"^st\.release\.cta") == kernel.count(r"^ld\.acquire\.cta") == 2
+        assert kernel.count(r"^st\.release\.cta") == 2
+        # The compiler may repeat a loop's load, so the two acquires are known by what uses them.
+        uses = kernel.first_after(r"^ld\.acquire\.cta", r"^redux|^setp")
+        assert {it.partition(".")[0] for it in uses} == {"redux", "setp"}
 
 
 @pytest.mark.parametrize("source", BY_EXPERT)
