@@ -37,7 +37,7 @@ from mnnvl_memory.local import RankContext
 from . import peers
 from . import tune as tuner
 from .backends import BackendName
-from .measure import Measurement, Workload, timer_for
+from .measure import BenchSpec, Measurement, timer_for
 from .workload import Format
 
 _TUNE_TOKENS = "1,2,4,8,16,32,64,128"  # Backends follow a table no further than this.
@@ -61,7 +61,7 @@ class _Report(BenchReport):
     @classmethod
     def _read_own_fields(cls, document: Mapping[str, Any]) -> dict[str, Any]:
         return {
-            "workload": Workload(**document["workload"]),
+            "workload": BenchSpec(**document["workload"]),
             "results": [Measurement(**it) for it in document["results"]],
             "cft": Cft(document["cft"]),
         }
@@ -77,7 +77,7 @@ class _Report(BenchReport):
         }
 
 
-def _time_ours(context: RankContext, work: Workload, cft: Cft) -> list[Measurement]:
+def _time_ours(context: RankContext, work: BenchSpec, cft: Cft) -> list[Measurement]:
     with timer_for(context, work, cft=None if cft == Cft.AUTO else cft == Cft.ON) as timer:
         if cft == Cft.ON and not getattr(timer.backend, "cft_enabled", False):
             raise RuntimeError("--cft on, but there is no CFT here: `mnnvl-memory doctor` says why")
@@ -85,7 +85,7 @@ def _time_ours(context: RankContext, work: Workload, cft: Cft) -> list[Measureme
 
 
 def _measure(
-    context: RankContext, work: Workload, cft: Cft, against: bool, against_timeout_sec: float
+    context: RankContext, work: BenchSpec, cft: Cft, against: bool, against_timeout_sec: float
 ) -> _Report:
     results = _time_ours(context, work, cft)
     theirs = []
@@ -147,7 +147,7 @@ def bench(
         tokens = _TUNE_TOKENS
     validate = validate or against
     shape = (token_counts(tokens, device), hidden_size, num_experts, top_k)
-    work = Workload(
+    work = BenchSpec(
         backend, *shape, row_format, extra_payload_bytes, expert_size, copied, validate, layer
     )
     if backend != BackendName.ONE_SIDED and (tune or cft == Cft.ON):

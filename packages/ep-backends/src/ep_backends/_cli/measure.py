@@ -34,7 +34,7 @@ _Round = Callable[[Callable[[], None]], None]  # Given what to do between its st
 
 
 @dataclass(frozen=True)
-class Workload:
+class BenchSpec:
     backend: BackendName
     tokens: tuple[int, ...]
     hidden_size: int
@@ -104,7 +104,7 @@ class Timer:
         self,
         context: RankContext,
         backend: MoEEpCommunication,
-        work: Workload,
+        work: BenchSpec,
         layer: MoELayer | None = None,
     ) -> None:
         self._layer = layer
@@ -226,7 +226,7 @@ class Timer:
 
 
 @contextmanager
-def timer_for(context: RankContext, work: Workload, **options: Any) -> Iterator[Timer]:
+def timer_for(context: RankContext, work: BenchSpec, **options: Any) -> Iterator[Timer]:
     """The timer of a new backend or layer, whichever `work` asks for. Collective."""
     if work.layer:
         choice, own = config_of(context, work.backend, **options), {}

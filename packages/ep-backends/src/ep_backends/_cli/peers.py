@@ -14,7 +14,7 @@ from mnnvl_memory.local import RankContext
 
 from .. import MoEEpCommunication, MoEEpDispatchResult
 from .backends import BackendName, bootstrap_of
-from .measure import Timer, Workload, timer_for
+from .measure import BenchSpec, Timer, timer_for
 from .workload import QUANT_FORMATS
 
 _FLASHINFER_CONFIGS = {
@@ -24,7 +24,7 @@ _FLASHINFER_CONFIGS = {
 }
 
 
-def _create_theirs(flashinfer: FlashInfer, context: RankContext, work: Workload) -> Any:
+def _create_theirs(flashinfer: FlashInfer, context: RankContext, work: BenchSpec) -> Any:
     ours = work.params
     row_format = QUANT_FORMATS[work.format].name
     params = flashinfer.create(
@@ -50,7 +50,7 @@ class _FlashInferRounds(MoEEpCommunication):
 
     backend_name = "flashinfer"
 
-    def __init__(self, context: RankContext, work: Workload, theirs: Any) -> None:
+    def __init__(self, context: RankContext, work: BenchSpec, theirs: Any) -> None:
         super().__init__(bootstrap_of(context), work.params)
         self._theirs = theirs
         for name in ("supports_cuda_graph", "combine_reads_only_local_expert_rows"):
@@ -66,7 +66,7 @@ class _FlashInferRounds(MoEEpCommunication):
         return cast(torch.Tensor, self._theirs.combine(*args, **kwargs))
 
 
-def time_flashinfer(context: RankContext, work: Workload) -> Iterator[tuple[float, str]]:
+def time_flashinfer(context: RankContext, work: BenchSpec) -> Iterator[tuple[float, str]]:
     """Its backend of the same name as ours, or else its one-sided one."""
     if work.expert_size:
         raise ValueError("FlashInfer has no grouped dispatch, which --expert-size times")
@@ -79,7 +79,7 @@ def time_flashinfer(context: RankContext, work: Workload) -> Iterator[tuple[floa
         yield timer.measure(count).microseconds, f"{flashinfer.version}, backend {work.backend}"
 
 
-def time_torch_distributed(context: RankContext, work: Workload) -> Iterator[tuple[float, str]]:
+def time_torch_distributed(context: RankContext, work: BenchSpec) -> Iterator[tuple[float, str]]:
     """`all_to_all_single`, with the packing and summing around it in plain torch."""
     work = replace(work, backend=BackendName.TORCH_DISTRIBUTED)
     transport = "NCCL" if "nccl" in dist.get_backend_config(context.process_group) else "gloo"

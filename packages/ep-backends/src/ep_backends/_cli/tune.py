@@ -23,7 +23,7 @@ from mnnvl_memory.local import RankContext
 from moe_a2a import Thresholds
 
 from .._backends.one_sided.tuning import load_thresholds, store_thresholds
-from .measure import Timer, Workload
+from .measure import BenchSpec, Timer
 
 _JSON_VERSION = 1
 _NO_LIMIT = 2**30
@@ -32,7 +32,7 @@ _NO_LIMIT = 2**30
 @dataclass(frozen=True)
 class Tuning:
     hardware: Hardware
-    workload: Workload
+    workload: BenchSpec
     #: For each setting, the time of a round at each token count.
     microseconds: dict[str, list[float]]
     thresholds: Thresholds
@@ -72,7 +72,7 @@ def find_limits(
     return limits
 
 
-def tune(context: RankContext, work: Workload, try_cft: bool) -> Tuning:
+def tune(context: RankContext, work: BenchSpec, try_cft: bool) -> Tuning:
     if context.device.type != "cuda":
         raise ValueError("--tune needs GPUs: the host has only one protocol")
     if ranks_take_turns(context):
