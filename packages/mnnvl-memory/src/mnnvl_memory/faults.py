@@ -18,6 +18,7 @@ from . import _watcher, settings
 from ._errors import PeerMismatchError, PeerTimeoutError, TransferError
 from ._identity import Identity, identify, locate, ranks_text
 from ._stalls import NOTICE_SEC, Stall
+from .counters import Tally
 from .devices import lasting_word
 
 __all__ = [
@@ -95,6 +96,7 @@ class Watchdog(ctypes.Structure):
         ("record", ctypes.c_void_p),
         ("timeout_ns", ctypes.c_uint64),
         ("warn_ns", ctypes.c_uint64),
+        ("tally", ctypes.c_void_p),
     )
 
 
@@ -117,6 +119,7 @@ class FaultMonitor:
     `phases` names the phase numbers that kernels report; `must_match` says what a mismatch is
     about. Each fault is logged once, as that of `rank`, whether or not anybody calls `check`, and
     then ends the process if `MNNVL_ON_FAULT` says so. Messages call the workspace `name`.
+    `steps` and `protocols` name what its `tally` counts.
 
     Ranks are given by their numbers in the workspace's group. Once `introduce` has said who they
     are, as a `Workspace` or a `Wire` does, messages use their numbers in the whole job.
@@ -132,6 +135,8 @@ class FaultMonitor:
         misuse: str = "an argument is wrong",
         rank: int | None = None,
         name: str = "workspace",
+        steps: Sequence[str] = ("round",),
+        protocols: Sequence[str] = ("",),
     ) -> None:
         self.timeout_sec = resolve_timeout(timeout_sec)
         self._warn_sec = settings.WARN_SEC.read()
@@ -143,9 +148,12 @@ class FaultMonitor:
         self._members: Mapping[int, Identity] = {}
         self._group = ""
         self._stall: Stall | None = None
-        #: For a host wait that cannot call `note_wait`: when it began, its peer, phase and round.
-        self.awaited: tuple[float, int, int, int] | None = None
+        # Of a host wait that cannot call `note_wait`: when it began, its peer, phase and round.
+        self._awaited: tuple[float, int, int, int] | None = None
+        #: The numbers by which callers know the group's ranks, if not their own.
+        self.numbers: Sequence[int] | None = None
         self._exits = settings.ON_FAULT.read() == "exit"
+        self.tally = Tally(device, steps, protocols)
         with torch.inference_mode(False):
             self._tripped = lasting_word(device)
             self._record_bytes = torch.zeros(
@@ -160,6 +168,7 @@ class FaultMonitor:
             self._record_bytes.data_ptr(),
             int(self.timeout_sec * 1e9),
             int(self._notice_sec * 1e9),
+            self.tally.address,
         )
         self._reporting = threading.RLock()
         self._is_reported = self._is_on_trial = False
@@ -204,6 +213,19 @@ class FaultMonitor:
         if waited_sec > self._notice_sec:
             self._record.late = _word(peer, phase, round)
 
+    @contextmanager
+    def blocked_on(self, peer: int, phase: int, round: int, began: float) -> Iterator[None]:
+        """For a part of a wait, since `began`, in which the host cannot call `note_wait`.
+
+        A `peer` of -1 may be any of the others, so the time counts for each of them.
+        """
+        self._awaited = began, peer, phase, round
+        try:
+            with self.tally.waiting_for([peer] if peer >= 0 else self._others):
+                yield
+        finally:
+            self._awaited = None
+
     def note_left_out(self, peer: int, phase: int, round: int) -> None:
         """Log that the rounds go on without `peer`."""
         self._record.left_out = _word(peer, phase, round)
@@ -234,13 +256,14 @@ class FaultMonitor:
             self._is_on_trial = False
 
     def reset(self) -> None:
-        """Forget the fault. No kernel of the workspace may be running."""
+        """Forget the fault and the counts. No kernel of the workspace may be running."""
         if self._record.kind == Fault.FORKED:
             raise self._error()
         with self._reporting:
             self.report()
             self._tripped.zero_()
             self._record_bytes.zero_()
+            self.tally.reset()
             self._is_reported = False
             self._reported_left_out.clear()
             self._stall = None
@@ -288,7 +311,12 @@ class FaultMonitor:
         """In a forked child, fail for good. Pinned memory and other threads' locks do not fork."""
         self._record = _FaultRecord(Fault.FORKED)
         self._reporting = threading.RLock()
-        self._is_reported, self.awaited = True, None
+        self._is_reported, self._awaited = True, None
+        self.tally.disown()
+
+    @property
+    def _others(self) -> set[int]:
+        return {it for it in self._members if it != self._rank}
 
     @property
     def _who(self) -> str:
@@ -302,7 +330,7 @@ class FaultMonitor:
         now, stall = time.monotonic(), self._stall
         if word := self._record.late:
             self._record.late = 0
-        elif (awaited := self.awaited) is not None and now - awaited[0] > self._notice_sec:
+        elif (awaited := self._awaited) is not None and now - awaited[0] > self._notice_sec:
             word = _word(*awaited[1:])
         if not word:
             if stall is not None and stall.is_over(now):
@@ -315,6 +343,8 @@ class FaultMonitor:
         # Warps that wait for their own rank are held up by a peer that they do not know.
         stall.see(-1 if peer == self._rank else peer, phase, now)
         peers = stall.peers
+        if self._awaited is None:
+            self.tally.note_stall([it for it in peers if it >= 0], stall.began)
         if stall.lasted_sec >= self._warn_sec and stall.logged_peers.isdisjoint(peers):
             stall.logged_peers.update(peers)
             logger.warning(
@@ -325,9 +355,7 @@ class FaultMonitor:
 
     def _wait(self, peers: list[int], phase: int, round: int, seconds: float) -> dict[str, Any]:
         # If the transport names nobody, it may be any of the others.
-        suspects = (
-            self._members.keys() - {self._rank} if -1 in peers else self._members.keys() & peers
-        )
+        suspects = self._others if -1 in peers else self._members.keys() & peers
         return {
             "for": self._named(peers),
             "suspects": [self._members[it]._asdict() for it in sorted(suspects)],
@@ -353,7 +381,8 @@ class FaultMonitor:
         peer, note = self.global_rank(record.peer), self.note_on(record.peer)
         if record.kind == Fault.TIMEOUT:
             phase = self._phases[record.phase]
-            return PeerTimeoutError(record.peer, phase, record.round, self.timeout_sec, peer, note)
+            number = self.numbers[record.peer] if self.numbers and record.peer >= 0 else record.peer
+            return PeerTimeoutError(number, phase, record.round, self.timeout_sec, peer, note)
         where = self._where(record.phase, record.round)
         if record.kind == Fault.MISMATCH:
             return PeerMismatchError(

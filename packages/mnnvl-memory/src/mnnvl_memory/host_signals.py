@@ -64,12 +64,18 @@ class HostSignals:
         return bool(_libc().sem_trywait(self._incoming[peer]) == 0)
 
     def wait(self, peers: Iterable[int], phase: int, round: int) -> None:
-        """Consume one post from each of `peers`, or raise `PeerTimeoutError`."""
+        """Consume one post from each of `peers`, or raise `PeerTimeoutError`.
+
+        The time is counted for the first of them that is still missing.
+        """
         started = time.monotonic()
         with self._monitor.all_or_failed(phase, round):
             for peer in peers:
-                while not self._nap_until_posted(peer):
-                    self._monitor.note_wait(time.monotonic() - started, peer, phase, round)
+                if self.poll(peer):
+                    continue
+                with self._monitor.tally.waiting_for([peer]):
+                    while not self._nap_until_posted(peer):
+                        self._monitor.note_wait(time.monotonic() - started, peer, phase, round)
 
     def _nap_until_posted(self, peer: int) -> bool:
         wake_up = (ctypes.c_long * 2)(*divmod(time.time_ns() + _NAP_NS, 10**9))

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import json
+import math
 import time
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -38,8 +39,8 @@ _closed: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDict
 class Wire:
     """Exchanges over `group` (default: the world), which holds the ranks of `comm`. Collective.
 
-    Tensors are on `device`. Faults go to `monitor`, and errors call the group's members by their
-    numbers in `ranks`. A single rank needs no group.
+    Tensors are on `device`. Faults, bytes sent and time waited go to `monitor`, which calls the
+    group's members by their numbers in `ranks`. A single rank needs no group.
     """
 
     def __init__(
@@ -84,17 +85,21 @@ class Wire:
         digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
         ones = [1] * self._size
         headers = [(count, digest, len(text)) for count in counts or [0] * self._size]
-        arrived = self.all_to_all(torch.tensor(headers, device="cpu"), ones, ones)
+        arrived = self._all_to_all(torch.tensor(headers, device="cpu"), ones, ones)
         told, digests, lengths = arrived.T.tolist()
         if any(it != digest for it in digests):
             mine = torch.tensor(list(text * self._size), dtype=torch.uint8, device="cpu")
-            texts = self.all_to_all(mine, [len(text)] * self._size, lengths).split(lengths)
+            texts = self._all_to_all(mine, [len(text)] * self._size, lengths).split(lengths)
             other = next(index for index, it in enumerate(digests) if it != digest)
             raise self._mismatch(own, other, json.loads(bytes(texts[other].tolist())))
         return told  # type: ignore[no-any-return]
 
     def all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         """Send each member its `sent` rows, in order. Returns the `received` rows of each."""
+        self._count_bytes(sent, math.prod(rows.shape[1:]) * rows.itemsize)
+        return self._all_to_all(rows, sent, received)
+
+    def _all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         if self._size == 1:
             return rows.clone()
         with self._exchange() as group:
@@ -109,6 +114,7 @@ class Wire:
 
     def all_gather(self, rows: Tensor) -> Tensor:
         """Every member's `rows`, which have one shape, along a new first dimension."""
+        self._count_bytes([1] * self._size, rows.nbytes)
         if self._size == 1:
             return rows[None].clone()
         with self._exchange() as group:
@@ -119,6 +125,10 @@ class Wire:
             elif rows.numel():
                 self._finish(dist.all_gather(list(incoming.unbind()), outgoing, group, True))
             return incoming.to(rows.device)
+
+    def _count_bytes(self, sent: Sequence[int], row_bytes: int) -> None:
+        for rank, count in zip(self._ranks, sent, strict=True):
+            self._monitor.tally.count_bytes(rank, count * row_bytes)
 
     def _choose(self, device: torch.device) -> None:
         if self._size == 1:
@@ -159,8 +169,6 @@ class Wire:
             except BaseException:
                 _closed.setdefault(group, _UNKNOWN)
                 raise
-            finally:
-                self._monitor.awaited = None
 
     def _swap(
         self, group: dist.ProcessGroup, outgoing: Sequence[Tensor], incoming: Sequence[Tensor]
@@ -183,9 +191,9 @@ class Wire:
         # The others are served even after one is lost, or they would blame this rank.
         for member, work in pending:
             left_sec = max(started + self._monitor.timeout_sec - time.monotonic(), _NAP_SEC)
-            self._monitor.awaited = (started, self._ranks[member], self._phase, self._round)
             try:
-                work.wait(timedelta(seconds=left_sec))
+                with self._blocked_on(member, started):
+                    work.wait(timedelta(seconds=left_sec))
             except RuntimeError:
                 lost.append(member)
         if lost:
@@ -195,15 +203,18 @@ class Wire:
         """Wait for a collective of NCCL, which does not say whom it waits for."""
         started = time.monotonic()
         member = 1 - self._index if self._size == 2 else _UNKNOWN
-        self._monitor.awaited = (started, self._rank_of(member), self._phase, self._round)
-        while not work.is_completed():
-            if (waited_sec := time.monotonic() - started) > self._monitor.timeout_sec:
-                self._give_up(member)
-            time.sleep(0 if waited_sec < _SPIN_SEC else _NAP_SEC)
+        with self._blocked_on(member, started):
+            while not work.is_completed():
+                if (waited_sec := time.monotonic() - started) > self._monitor.timeout_sec:
+                    self._give_up(member)
+                time.sleep(0 if waited_sec < _SPIN_SEC else _NAP_SEC)
         try:
             work.wait()
         except RuntimeError:
             self._give_up(member)
+
+    def _blocked_on(self, member: int, started: float) -> contextlib.AbstractContextManager[None]:
+        return self._monitor.blocked_on(self._rank_of(member), self._phase, self._round, started)
 
     def _give_up(self, member: int) -> NoReturn:
         assert self.group is not None

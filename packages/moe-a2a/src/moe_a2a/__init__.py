@@ -2,8 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from ._counters import Counters
 from ._placement import ExpertPlacement
-from .one_sided._counters import Counters
 from .one_sided._ops import (
     moe_a2a_active_rank_mask,
     moe_a2a_check,

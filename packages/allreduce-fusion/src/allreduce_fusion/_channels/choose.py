@@ -89,6 +89,7 @@ def _monitor(request: ChannelRequest) -> FaultMonitor:
         must_match=must_match,
         rank=rank,
         name="all-reduce",
+        protocols=[it.name.lower() for it in Transport],
     )
 
 

@@ -52,6 +52,7 @@ class DistributedChannel(Channel):
         own, place = self._label << 32 | plan.signature, (HANDSHAKE, self._round)
         with own_arithmetic(self._device):
             rows = source.compute()
+            self.monitor.tally.count_step(0, max(plan.tokens, plan.rows), plan.transport)
             with self.monitor.all_or_failed(*place):
                 headers = self._wire.agree(*place, {"call": "all-reduce"}, [own] * self.spec.ranks)
                 for peer, header in enumerate(headers):

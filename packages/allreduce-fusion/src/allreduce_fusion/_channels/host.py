@@ -56,6 +56,9 @@ class HostChannel(Channel):
             parts[rank].copy_(rows)
             self._signatures[rank, parity] = plan.signature
             self._signals.post(everyone)
+            self.monitor.tally.count_step(0, max(plan.tokens, plan.rows), plan.transport)
+            for peer in everyone:
+                self.monitor.tally.count_bytes(peer, rows.nbytes)
             self._signals.wait(everyone, HANDSHAKE, self._round)
             for peer, signature in enumerate(self._signatures[:, parity].tolist()):
                 if signature != plan.signature:

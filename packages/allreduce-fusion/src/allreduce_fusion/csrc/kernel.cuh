@@ -14,6 +14,21 @@
 
 namespace allreduce {
 
+// One warp of each block calls this while the round's state is on its way. The first block has the
+// headers to see to, so the last one counts.
+template <class Transport>
+__device__ __forceinline__ void count_round(const Args& args, const Transport& transport) {
+  if (blockIdx.x != gridDim.x - 1) return;
+  const Plan& plan = args.plan;
+  Tally& tally = *args.workspace.watchdog.tally;
+  if (lane() == 0) tally.count_step(0, max(plan.tokens, plan.rows), int(plan.transport));
+#pragma unroll 1
+  for (int peer = lane(); peer < args.workspace.ranks; peer += kWarpSize) {
+    tally.count_bytes(peer, transport.vectors_for(peer) * kVectorBytes);
+  }
+  __syncwarp();
+}
+
 // For few rows, where the time is the length of one thread's path: a row's vectors are spread over
 // several blocks, and an extra warp does the round's bookkeeping.
 template <class Transport, class Source, class Epilogue>
@@ -40,6 +55,7 @@ __global__ void __launch_bounds__(kMaxSpreadThreads) spread(const __grid_constan
       return vector;
     });
   } else if (threadIdx.x >= plan.row_threads + plan.reducer_threads) {
+    count_round(args, transport);
     if (blockIdx.x == 0) round.send_headers(), round.await_headers();
     ptx::barrier_sync<kStateBarrier>(blockDim.x);
     round.announce();
@@ -68,6 +84,7 @@ __global__ void __launch_bounds__(kBlockThreads, 2) pipelined(const __grid_const
   const Source source{args};
   const Epilogue epilogue{args};
   BlockTeam team(args);
+  if (threadIdx.x < kWarpSize) count_round(args, transport);
   __syncthreads();  // All have read the round's state.
   if (threadIdx.x < kWarpSize && blockIdx.x == 0) round.send_headers();
 

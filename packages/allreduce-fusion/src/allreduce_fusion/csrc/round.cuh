@@ -118,11 +118,13 @@ class Round {
 #pragma unroll 1
     for (int peer = lane(); peer < workspace_.ranks; peer += kWarpSize) {
       uint64_t header;
-      const bool arrived = await(peer, kHandshake, [&] {
+      const auto is_new = [&] {
         header = ptx::ld_relaxed_sys(headers(workspace_.rank) + peer);
         return header != 0 && header >> 32 == static_cast<uint32_t>(state_.number);
-      });
-      if (arrived && static_cast<uint32_t>(header) != plan_.signature) {
+      };
+      failed_ =
+          failed_ || !workspace_.watchdog.timed_wait({peer, kHandshake, state_.number}, is_new);
+      if (!failed_ && static_cast<uint32_t>(header) != plan_.signature) {
         workspace_.watchdog.trip(Fault::kMismatch, {peer, kHandshake, state_.number});
         failed_ = true;
       }

@@ -21,6 +21,7 @@ from mnnvl_memory.modes import own_arithmetic
 from mnnvl_memory.votes import allgather
 from mnnvl_memory.wire import Wire
 from mnnvl_memory.workspace import Workspace
+from moe_a2a import Counters
 from moe_a2a.quantization import GlobalScale
 from moe_a2a.tensors import as_bytes
 
@@ -68,7 +69,13 @@ class _GroupRounds(BackendRounds):
         super().__init__()
         self.device, self.count = device, 0
         self.monitor = FaultMonitor(
-            device, timeout_sec, _PHASES, rank=rank, name="torch_distributed all-to-all"
+            device,
+            timeout_sec,
+            _PHASES,
+            rank=rank,
+            name="torch_distributed all-to-all",
+            steps=_PHASES,
+            protocols=("torch_distributed",),
         )
 
     def reset(self, active_ranks: Sequence[int]) -> None:
@@ -111,6 +118,10 @@ class TorchDistributedAlltoAll(Backend[_GroupRounds]):
         config: TorchDistributedConfig | None = None,
     ) -> None:
         super().__init__(bootstrap, params, config)
+
+    def counters(self) -> Counters:
+        """Rounds, tokens, bytes and time waited, also during a wait."""
+        return Counters.of(self._owner.workspace.rounds.monitor.tally, self.ep_size)
 
     @classmethod
     def is_platform_supported(cls) -> bool:
@@ -171,6 +182,9 @@ class TorchDistributedAlltoAll(Backend[_GroupRounds]):
 
         with self._all_or_failed():
             rounds.count += 1
+            rounds.monitor.tally.count_step(_PHASES.index("dispatch"), len(ids))
+            for peer, count in zip(active, sent_counts, strict=True):
+                rounds.monitor.tally.count_rows(peer, count)
             received_counts = self._agree("dispatch", facts, sent_counts)
             arrived = rounds.wire.all_to_all(records, sent_counts, received_counts)
             *columns, row_bytes = arrived.split([part.shape[1] for part in parts], dim=1)
@@ -193,12 +207,13 @@ class TorchDistributedAlltoAll(Backend[_GroupRounds]):
         self, round: OpenRound, step: None, partials: torch.Tensor, output: torch.Tensor, *_: Any
     ) -> None:
         self._refuse_capture()
-        routes, wire = round.routes, self._owner.workspace.rounds.wire
+        routes, rounds = round.routes, self._owner.workspace.rounds
         outgoing = partials.detach().reshape(-1, partials.shape[-1])[routes.received_rows]
         total = torch.zeros_like(output, dtype=torch.float32)
         with self._all_or_failed():
+            rounds.monitor.tally.count_step(_PHASES.index("combine"), 0)
             self._agree("combine", {"expert_output": _kind_of(partials)})
-            returned = wire.all_to_all(outgoing, routes.received_counts, routes.sent_counts)
+            returned = rounds.wire.all_to_all(outgoing, routes.received_counts, routes.sent_counts)
             by_rank = (it.split(routes.sent_counts) for it in (routes.sent_tokens, returned))
             # In inference mode any output can be written, as by a kernel.
             with torch.inference_mode(), own_arithmetic(self.device):

@@ -69,7 +69,7 @@ class BackendInstance(MoEEpCommunication, Generic[R]):
         raise not_offered(self.backend_name, "set_active_ranks")
 
     def counters(self) -> Counters:
-        """Rounds by protocol, rows sent and time waited. Only the one-sided backends count."""
+        """Rounds, tokens, bytes and time waited, read without waiting for the stream."""
         raise not_offered(self.backend_name, "counters")
 
     def recover(self, active_ranks: Iterable[int], comm_backend: CommBackend) -> None:

@@ -13,7 +13,7 @@ from mnnvl_memory import CommBackend, PeerGroup, PeerMemory
 from mnnvl_memory.faults import resolve_timeout
 from mnnvl_memory.votes import require_same_layout
 from mnnvl_memory.workspace import Workspace
-from moe_a2a import get_moe_commworkspace_size_per_rank
+from moe_a2a import Counters, get_moe_commworkspace_size_per_rank
 from moe_a2a.quantization import GlobalScale
 from moe_a2a.two_sided import LAYOUT_VERSION, FifoWorkspace
 
@@ -76,6 +76,10 @@ class NVLinkTwoSidedAlltoAll(Backend[_FifoRounds]):
         config: NVLinkTwoSidedConfig | None = None,
     ) -> None:
         super().__init__(bootstrap, params, config)
+
+    def counters(self) -> Counters:
+        """Rounds, tokens, bytes and time waited, read without waiting for the stream."""
+        return self._owner.workspace.rounds.fifos.counters()
 
     @classmethod
     def _resolve(cls, config: Any) -> NVLinkTwoSidedConfig:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mnnvl_memory import formats
+from mnnvl_memory.counters import DeviceCounts
 from mnnvl_memory.devices import available_sms, lasting_word
 from mnnvl_memory.kernels import LoadedKernels
 from mnnvl_memory.modes import own_arithmetic
@@ -35,9 +36,10 @@ class Experts:
             raise ValueError(f"{most_rows} rows of {self._width} values are too many for one call")
         self.spec, self.tensors, self.device = spec, dict(tensors), tensors["w13"].device
         self._run, self._most_rows = spec.gate_run or self._width, most_rows
+        #: The rows that each expert has computed, and their tensor. Its owner may zero them.
+        self.counts = DeviceCounts(self.device, len(tensors["w13"]))
+        self.load = self.counts.tensor
         with torch.inference_mode(False):
-            #: The rows that each expert has computed. Its owner may zero it.
-            self.load = torch.zeros(len(tensors["w13"]), dtype=torch.int64, device=self.device)
             #: What the activation is multiplied by: see `set_trusted`.
             self.gain = lasting_word(self.device).view(torch.float32).fill_(1)
 

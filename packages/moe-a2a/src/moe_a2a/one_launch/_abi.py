@@ -72,7 +72,7 @@ class Args(Structure):
         ("label", c_uint32),
         ("late_senders", c_int32),
         ("banks", Bank * 2),
-        ("padding", c_bool * 56),  # ctypes cannot align a struct to 64 bytes.
+        ("padding", c_bool * 48),  # ctypes cannot align a struct to 64 bytes.
     )
 
 

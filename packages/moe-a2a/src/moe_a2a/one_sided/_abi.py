@@ -13,6 +13,7 @@ from ctypes import (
     c_void_p,
 )
 
+from mnnvl_memory.counters import KernelTally
 from mnnvl_memory.faults import Watchdog
 
 from .._scale_structs import Quantizer, ScaleMatrix
@@ -59,9 +60,7 @@ class Control(Structure):
         ("counted_blocks", c_uint32),
         ("tickets", c_uint32),
         ("counted_bytes", c_uint64 * MAX_RANKS * 2),
-        ("steps", c_uint64 * len(PROTOCOLS) * 2),
-        ("rows_sent", c_uint64 * MAX_RANKS),
-        ("waited_ns", c_uint64 * MAX_RANKS),
+        ("owed_rows", c_uint32 * MAX_RANKS),
         ("pulling_blocks", c_uint8 * MAX_RANKS),
     )
 
@@ -127,6 +126,7 @@ class DispatchArgs(Structure):
         ("first_packed", c_int32),
         ("record_vectors", c_int32),
         ("record_stride", c_int32),
+        ("token_bytes", c_int32),
         ("payloads", Payload * MAX_PAYLOADS),
         ("quantizer", Quantizer),
         ("scales_offset", c_int64),
@@ -146,6 +146,7 @@ class CombineArgs(Structure):
         ("prefetches", c_bool),
         ("chunks", Divisor),
         ("chunk_bytes", c_int32),
+        ("wire_row_bytes", c_int32),
         ("picks", c_void_p),
         ("picks_per_row", Divisor),
         ("weights", c_void_p),
@@ -202,7 +203,7 @@ MIRRORS: dict[str, type[Structure]] = {
         GroupArgs,
         SanitizeArgs,
     )
-}
+} | {"mnnvl::Tally": KernelTally}
 CONSTANTS = {
     "moe_a2a::kMaxRanks": MAX_RANKS,
     "moe_a2a::kMaxBlocks": MAX_BLOCKS,

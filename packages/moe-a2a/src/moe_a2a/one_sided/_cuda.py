@@ -147,6 +147,7 @@ class CudaDispatch:
             first_packed=cut.first_packed,
             record_vectors=cut.record_vectors,
             record_stride=cut.record_stride,
+            token_bytes=shape.token_bytes,
         )
         self._signature = signature(shape.rows, shape.shared, protocol, options.sms)
         args.step.workers = cut.launch.grid.workers
@@ -228,6 +229,7 @@ class CudaCombine:
             prefetches=cut.prefetches,
             chunks=_abi.divisor(ceil_div(row_bytes, chunk_bytes)),
             chunk_bytes=chunk_bytes,
+            wire_row_bytes=shape.wire_row_bytes,
             picks_per_row=_abi.divisor(dispatched.top_k),
         )
         args.step.signature = signature(rows, shape.shared, protocol, options.sms)

@@ -16,10 +16,10 @@ from mnnvl_memory.faults import FaultMonitor
 from mnnvl_memory.settings import whole_number
 
 from .. import grouping
+from .._counters import Counters
 from ..quantization import GlobalScale
 from ..tensors import overlap
 from . import _abi
-from ._counters import CounterReader, Counters
 from ._cuda import CudaRank
 from ._host import HostRank
 from ._kernels import Geometry
@@ -98,11 +98,12 @@ class Exchange:
             must_match=must_match,
             rank=rank,
             name="one-sided all-to-all",
+            steps=("dispatch", "combine"),
+            protocols=_abi.PROTOCOLS if workspace.is_cuda else ("host",),
         )
         with torch.inference_mode(False):
             self._memory = memory = RankMemory(workspace, layout, rank, self._monitor)
             self._end: Rank = CudaRank(memory) if workspace.is_cuda else HostRank(memory)
-            self._counters = CounterReader(memory)
         self._addresses = range(workspace.data_ptr(), workspace[-1].data_ptr() + layout.size)
         self._active = (1 << layout.world_size) - 1
         self._state = _IDLE
@@ -154,7 +155,7 @@ class Exchange:
         self._write_active_ranks(regrouped=True)
 
     def counters(self) -> Counters:
-        return self._counters.read()
+        return Counters.of(self._monitor.tally, self.layout.world_size)
 
     def require_idle(self, action: str) -> None:
         if self._state is not _IDLE:

@@ -12,7 +12,6 @@ peer only after that has begun, and ends a dispatch only after every rank has re
 
 from __future__ import annotations
 
-import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -43,7 +42,7 @@ class HostRank:
     """A rank's signals, and what it remembers of the open round."""
 
     def __init__(self, memory: RankMemory) -> None:
-        self.memory = memory
+        self.memory, self.tally = memory, memory.monitor.tally
         ranks = memory.layout.world_size
         self.control = _abi.Control.from_address(memory.workspace[memory.rank].data_ptr())
         #: [receiver, source, token]: whether the token went there.
@@ -135,9 +134,7 @@ class HostRank:
         self._owed.update(self.peers)
 
     def _await_post(self, peer: int, phase: int) -> None:
-        started = time.monotonic_ns()
         self._signals.wait([peer], phase, self.round)
-        self.control.waited_ns[peer] += time.monotonic_ns() - started
 
 
 class HostDispatch:
@@ -147,7 +144,7 @@ class HostDispatch:
         self, rank: HostRank, shape: DispatchShape, offsets: Sequence[int], options: Options
     ) -> None:
         self._rank, self._memory, self._shape, self._offsets = rank, rank.memory, shape, offsets
-        self._options = options
+        self._options, self._token_bytes = options, shape.token_bytes
         self._ranks = rank.memory.layout.world_size
         self._placement = ExpertPlacement(shape.num_experts, self._ranks)
         self._header = self._signature = signature(shape.rows, shape.shared)
@@ -200,7 +197,7 @@ class HostDispatch:
         rank, shape = self._rank, self._shape
         rank.open_round(shape.rank_mask)
         ids, payloads = shape.with_narrow_ids(ids, payloads)
-        rank.control.steps[_DISPATCH][0] += 1
+        rank.tally.count_step(_DISPATCH, shape.tokens)
         destinations = torch.zeros(shape.rows, self._ranks, dtype=torch.bool)
         destinations[: shape.tokens, rank.peers] = self._placement.destinations(ids)[:, rank.peers]
         rank.destinations = destinations[: shape.tokens]
@@ -238,7 +235,8 @@ class HostDispatch:
             if stats is not None and shape.stats_count:
                 self._stats()[peer, own] = stats
             rank.present[peer, own, : shape.rows] = goes_there
-            rank.control.rows_sent[peer] += len(tokens)
+            rank.tally.count_rows(peer, len(tokens))
+            rank.tally.count_bytes(peer, len(tokens) * self._token_bytes)
             rank.post([peer], _DISPATCH, self._header)
 
         return deliver
@@ -333,10 +331,13 @@ class HostCombine:
 
     def _stage(self, partials: torch.Tensor) -> None:
         own, region = self._memory.rank, self._region(self._memory.rank)
+        present, tally = self._rank.present[own, :, : self._rows], self._rank.tally
         if partials.data_ptr() != region.data_ptr() or not partials.is_contiguous():
-            rows = self._rank.present[own, :, : self._rows].flatten().nonzero().flatten()
+            rows = present.flatten().nonzero().flatten()
             region.index_copy_(0, rows, partials.reshape(region.shape).index_select(0, rows))
-        self._rank.control.steps[_COMBINE][0] += 1
+        tally.count_step(_COMBINE, 0)
+        for peer, count in enumerate(present.sum(1).tolist()):
+            tally.count_bytes(peer, count * self._shape.wire_row_bytes)
         self._rank.post(self._rank.peers, _COMBINE, self._header)
 
     def _pull(self) -> torch.Tensor:

@@ -17,7 +17,7 @@ from ._capacity import MAX_ROW_BYTES, Capacity
 from ._protocols import PLANNERS
 
 #: Ranks compare this at creation. Raise it with any change to the regions or to a protocol.
-LAYOUT_VERSION = 3
+LAYOUT_VERSION = 4
 ALIGNMENT = 256
 
 _SCALE_TILE_ROWS = 128

@@ -83,6 +83,12 @@ class DispatchShape:
         return narrow, payloads
 
     @property
+    def token_bytes(self) -> int:
+        """What travels for a token, with its scales."""
+        scales = self.quantization.scales(1).row_bytes if self.quantization else 0
+        return sum(self.row_bytes) + scales
+
+    @property
     def shared(self) -> tuple[object, ...]:
         """What must be equal on all ranks, besides `rows`."""
         payloads = self.row_bytes, self.dtypes, self.quantization
@@ -117,6 +123,11 @@ class CombineShape:
     @property
     def row_bytes(self) -> int:
         return self.hidden * self.dtype.itemsize
+
+    @property
+    def wire_row_bytes(self) -> int:
+        """What travels for a row, without the scales of FP8."""
+        return self.hidden if self.low_precision else self.row_bytes
 
     @property
     def shared(self) -> tuple[object, ...]:

@@ -90,6 +90,7 @@ class _ExchangeArgs(ctypes.Structure):
         ("receive", _RowList),
         ("signature", ctypes.c_uint64),
         ("phase", ctypes.c_int32),
+        ("row_bytes", ctypes.c_uint32),
     )
 
 
@@ -227,6 +228,7 @@ class CudaTransport:
             _mirror_rows(receive, fields[0].output),
             signature,
             phase,
+            sum(field.row_bytes for field in fields),
         )
         self._kernels.launch("exchange", args, self._blocks, _EXCHANGE_THREADS, pdl=True)
 

@@ -124,15 +124,29 @@ class HostTransport:
         torch.arange(len(routing.recv_indices), out=routing.recv_indices, device="cpu")
 
         sent = goes_to.sum(0)
+        self._monitor.tally.count_step(Phase.DISPATCH, len(expert_ids))
+        for peer, count in enumerate(sent.tolist()):
+            self._monitor.tally.count_rows(peer, count)
         counts = Field(sent[:, None], torch.empty_like(sent)[:, None], fill=0)
         one_each = RowList(torch.arange(1, world_size + 1, device="cpu"))
-        self.exchange([counts], one_each, one_each, Phase.DISPATCH, signature=0)
+        self._exchange([counts], one_each, one_each, Phase.DISPATCH, signature=0)
         routing.send_cumsum.copy_(sent.cumsum(0))
         routing.recv_cumsum.copy_(counts.output[:, 0].cumsum(0))
 
     def exchange(
         self, fields: Sequence[Field], send: RowList, receive: RowList, phase: Phase, signature: int
     ) -> None:
+        tally, row_bytes = self._monitor.tally, sum(field.row_bytes for field in fields)
+        if phase is not Phase.DISPATCH:  # That is counted where it is routed.
+            tally.count_step(phase, 0)
+        sent = self._exchange(fields, send, receive, phase, signature)
+        for peer in self._peers:
+            tally.count_bytes(peer, sent.rows_of(peer) * row_bytes)
+
+    def _exchange(
+        self, fields: Sequence[Field], send: RowList, receive: RowList, phase: Phase, signature: int
+    ) -> _Records:
+        """Returns what was sent."""
         self._exchanges += 1
         self._where = (phase, self._exchanges if phase is Phase.TRANSFER else self._routings)
         outgoing = _Records(fields, send, len(fields[0].input))
@@ -144,6 +158,7 @@ class HostTransport:
             if not any(wrote + read):
                 break
         incoming.write_outputs()
+        return outgoing
 
     def sum_returns(self, returned: torch.Tensor, routing: Routing, output: torch.Tensor) -> None:
         rows = returned.view(len(output), routing.returns_per_token, output.shape[1])

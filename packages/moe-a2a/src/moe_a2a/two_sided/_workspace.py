@@ -13,6 +13,7 @@ import torch
 from mnnvl_memory.faults import FaultMonitor
 from mnnvl_memory.modes import own_arithmetic
 
+from .._counters import Counters
 from ..tensors import MAX_TOP_K, SUMMABLE_DTYPES, check_device, check_output, check_rows
 from ._cuda import CudaTransport
 from ._host import HostTransport
@@ -98,6 +99,8 @@ class FifoWorkspace:
             must_match=_MUST_MATCH,
             rank=rank,
             name="two-sided all-to-all",
+            steps=phases,
+            protocols=("fifo" if self.device.type == "cuda" else "host",),
         )
         kind = CudaTransport if self.device.type == "cuda" else HostTransport
         with torch.inference_mode(False):
@@ -134,6 +137,10 @@ class FifoWorkspace:
     def check(self) -> None:
         """Raise the fault of an earlier call, if there is one. It does not wait for the stream."""
         self._monitor.check()
+
+    def counters(self) -> Counters:
+        """What has been done since the last `reset`. It does not wait for the stream."""
+        return Counters.of(self._monitor.tally, self.world_size)
 
     def dispatch(
         self,

@@ -16,6 +16,11 @@ struct AllGather {
   const Args& args;
   Round& round;
 
+  // What a round sends to one rank.
+  __device__ __forceinline__ int64_t vectors_for(int) const {
+    return int64_t{args.plan.rows} * args.plan.slice;
+  }
+
   template <class Team, class Source>
   __device__ __forceinline__ void send(Team& team, int row, Source& source) const {
     // Without multicast every thread takes one column to one peer, so that none is idle and polls.

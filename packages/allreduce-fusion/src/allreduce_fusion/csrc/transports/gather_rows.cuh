@@ -20,6 +20,11 @@ struct GatherRows {
   const Args& args;
   Round& round;
 
+  // What a round sends to one rank.
+  __device__ __forceinline__ int64_t vectors_for(int) const {
+    return int64_t{Shares(args).size(args.workspace.rank)} * args.plan.vectors;
+  }
+
   template <class Team, class Source>
   __device__ __forceinline__ void send(Team& team, int index, Source& source) const {
     const InTurn from(args, index);

@@ -21,6 +21,11 @@ struct OneShot {
   Round& round;
   mutable uint4 own_vector = {};
 
+  // What a round sends to one rank.
+  __device__ __forceinline__ int64_t vectors_for(int) const {
+    return int64_t{args.plan.rows} * args.plan.vectors;
+  }
+
   template <class Team, class Source>
   __device__ __forceinline__ void send(Team& team, int row, Source& source) const {
     team.each(args.plan.vectors, [&](uint32_t column) {

@@ -19,6 +19,11 @@ struct ScatterRows {
   const Args& args;
   Round& round;
 
+  // What a round sends to one rank.
+  __device__ __forceinline__ int64_t vectors_for(int peer) const {
+    return int64_t{Shares(args).size(peer)} * args.plan.vectors;
+  }
+
   template <class Team, class Source>
   __device__ __forceinline__ void send(Team& team, int row, Source& source) const {
     const Shares shares(args);

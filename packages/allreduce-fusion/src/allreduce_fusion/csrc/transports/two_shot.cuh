@@ -26,6 +26,15 @@ struct TwoShot {
   const Args& args;
   Round& round;
 
+  // What a round sends to one rank.
+  __device__ __forceinline__ int64_t vectors_for(int peer) const {
+    const Plan& plan = args.plan;
+    const auto columns = [&](int rank) {
+      return max(min(plan.vectors - rank * plan.slice, plan.slice), 0);
+    };
+    return int64_t{plan.rows} * (columns(peer) + columns(args.workspace.rank));
+  }
+
   template <class Team, class Source>
   __device__ __forceinline__ void send(Team& team, int row, Source& source) const {
     const Plan& plan = args.plan;

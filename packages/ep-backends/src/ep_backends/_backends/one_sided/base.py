@@ -74,7 +74,7 @@ class OneSidedBase(Backend[OneSidedRounds]):
         rounds.active_ranks = self._exchange.active_ranks
 
     def counters(self) -> Counters:
-        """Rounds by protocol, rows sent and time waited, read without stalling the stream."""
+        """Rounds, tokens, bytes and time waited, read without waiting for the stream."""
         if not self._owner.workspace.has_memory:
             raise RuntimeError(self._owner.workspace.unusable)
         return self._exchange.counters()

@@ -194,4 +194,10 @@ __device__ __forceinline__ uint64_t global_timer_ns() {
   return now;
 }
 
+__device__ __forceinline__ uint32_t global_timer_low_ns() {
+  uint32_t now;
+  asm volatile("mov.u32 %0, %%globaltimer_lo;" : "=r"(now));
+  return now;
+}
+
 }  // namespace mnnvl::ptx

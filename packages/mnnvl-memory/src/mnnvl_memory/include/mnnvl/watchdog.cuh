@@ -4,6 +4,7 @@
 #pragma once
 
 #include <mnnvl/ptx.cuh>
+#include <mnnvl/tally.cuh>
 
 namespace mnnvl {
 
@@ -32,6 +33,7 @@ struct Watchdog {
   FaultRecord* record;  // Pinned host memory.
   uint64_t timeout_ns;
   uint64_t warn_ns;  // A longer wait is reported, and goes on.
+  Tally* tally;
 
   // Threads of one block can get different answers: vote before a barrier depends on it.
   __device__ bool has_tripped() const { return ptx::ld_relaxed_gpu(tripped) != 0; }
@@ -71,6 +73,21 @@ struct Watchdog {
       if (waited > static_cast<int64_t>(warn_ns)) report_late(awaited);
     }
     return true;
+  }
+
+  // The same, and if this thread `counts`, the time is charged to the peer and added to `also`.
+  // Of the threads that wait for one peer at once, only one may count.
+  template <class Ready>
+  __device__ __forceinline__ bool timed_wait(Awaited awaited, Ready ready, bool counts = true,
+                                             uint64_t* also = nullptr) const {
+    WaitClock clock(&tally->waited_ns[awaited.peer], also);
+    const bool arrived = wait(awaited, [&] {
+      if (ready()) return true;
+      if (counts) clock.note_miss();
+      return false;
+    });
+    clock.count();
+    return arrived;
   }
 };
 

@@ -88,7 +88,7 @@ struct Args {
   uint32_t label;        // Whose round this is. All ranks must give the same.
   int32_t late_senders;  // The blocks that send the later experts' rows. With none, all are early.
   Bank banks[2];         // The routed experts, and the shared one.
-  bool padding[56];
+  bool padding[48];
 
   template <class T = char>
   __device__ __forceinline__ T* local(int64_t offset) const {

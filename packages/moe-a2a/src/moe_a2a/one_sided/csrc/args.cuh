@@ -67,10 +67,8 @@ struct Control {
   uint32_t counted_blocks;
   uint32_t tickets;  // Dispatch draws its tasks from this, and combine clears it.
   uint64_t counted_bytes[2][kMaxRanks];  // What the CFT counters showed after the last step.
-  uint64_t steps[2][3];
-  uint64_t rows_sent[kMaxRanks];
-  uint64_t waited_ns[kMaxRanks];
-  uint8_t pulling_blocks[kMaxRanks];  // Of each peer in its last combine, if that pulled.
+  uint32_t owed_rows[kMaxRanks];         // From each peer in the open round, for combine to count.
+  uint8_t pulling_blocks[kMaxRanks];     // Of each peer in its last combine, if that pulled.
 };
 
 // What dispatch and combine have in common. Offsets count from the start of a rank's memory.
@@ -206,6 +204,7 @@ struct DispatchArgs {
   int32_t first_packed;  // Payloads from here on travel packed into one record a token.
   int32_t record_vectors;
   int32_t record_stride;
+  int32_t token_bytes;             // Of all payloads and scales.
   Payload payloads[kMaxPayloads];  // The widest comes first.
   Quantizer quantizer;
   int64_t scales_offset;
@@ -240,6 +239,7 @@ struct CombineArgs {
   bool prefetches;       // The rows of the next wave, when staging.
   Divisor chunks;        // Bulk copies in a row.
   int32_t chunk_bytes;
+  int32_t wire_row_bytes;
   const Pick* picks;  // Given if the source is grouped by expert.
   Divisor picks_per_row;
   const float* weights;    // Of this rank's tokens, if they are to be sent now.

@@ -75,6 +75,19 @@ __device__ __forceinline__ bool failed_earlier(const Step& step) {
   return *step.watchdog.tripped != 0;
 }
 
+// Counts what a combine returns to each peer. Control warps call it where they have time to spare.
+__device__ __forceinline__ void count_returns(const CombineArgs& args) {
+  const Step& step = args.step;
+  if (!step.sends || !is_last_block()) return;
+#pragma unroll 1
+  for (int peer = lane(); peer < step.ranks(); peer += kWarpSize) {
+    const uint64_t rows = step.control->owed_rows[peer];
+    step.control->owed_rows[peer] = 0;
+    step.watchdog.tally->count_bytes(peer, rows * args.wire_row_bytes);
+  }
+  __syncwarp();
+}
+
 // A whole warp calls each method; lane i speaks to peers i, i + 32 and so on.
 template <class Args>
 class Handshake {
@@ -128,7 +141,7 @@ class Handshake {
     }
     if (lane() != 0) return;
     if (kPhase == kCombine) control.tickets = control.regrouped = 0;
-    count(&control.steps[kPhase][protocol], 1);
+    step_.watchdog.tally->count_step(kPhase, kPhase == kDispatch ? step_.tokens : 0, protocol);
   }
 
   // One warp of the grid `keeps_time`.
@@ -139,10 +152,12 @@ class Handshake {
     for_each_peer([&](int peer, uint64_t round) {
       uint64_t header = own_header(round);
       // Headers are rewritten every round, so the round's lowest byte tells new from old.
-      agreed &= peer == step_.rank || timed_wait(keeps_time, peer, round, [&] {
-                  header = ptx::ld_flag_relaxed_sys(&step_.control->headers[kPhase][peer]);
-                  return header >> 56 == (round & 0xff);
-                });
+      const auto is_new = [&] {
+        header = ptx::ld_flag_relaxed_sys(&step_.control->headers[kPhase][peer]);
+        return header >> 56 == (round & 0xff);
+      };
+      agreed &= peer == step_.rank ||
+                step_.watchdog.timed_wait({peer, kPhase, round}, is_new, keeps_time);
       if (agreed && static_cast<uint32_t>(header) != step_.signature) {
         step_.watchdog.trip(Fault::kMismatch, {peer, kPhase, round});
         agreed = false;
@@ -200,30 +215,9 @@ class Handshake {
     return __all_sync(kWholeWarp, arrived);
   }
 
-  __device__ __forceinline__ static void count(uint64_t* counter, uint64_t amount) {
-    atomicAdd(reinterpret_cast<unsigned long long*>(counter), amount);
-  }
-
  private:
   __device__ __forceinline__ uint64_t own_header(uint64_t round) const {
     return round << 56 | uint64_t{detail_of(args_)} << 32 | step_.signature;
-  }
-
-  // A bounded wait. It may charge the time to the peer, to show up a straggler.
-  template <class Ready>
-  __device__ __forceinline__ bool timed_wait(bool keeps_time, int peer, uint64_t round,
-                                             Ready ready) const {
-    uint64_t started = 0;
-    return step_.watchdog.wait({peer, kPhase, round}, [&] {
-      const bool arrived = ready();
-      if (keeps_time) {
-        if (!arrived && started == 0) started = ptx::global_timer_ns();
-        if (arrived && started != 0) {
-          count(&step_.control->waited_ns[peer], ptx::global_timer_ns() - started);
-        }
-      }
-      return arrived;
-    });
   }
 
   __device__ __forceinline__ int await_flag(int slot, int peer, uint64_t round, int wanted) const {

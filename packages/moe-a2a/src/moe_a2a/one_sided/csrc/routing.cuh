@@ -98,7 +98,10 @@ __device__ __forceinline__ void announce_routes(const DispatchArgs& args,
       if (round != 0) {
         const int64_t offset = PresenceWord::offset(args, step.rank, group, round);
         ptx::st_relaxed_sys(step.peers.at<uint64_t>(peer, offset), round << 16 | tokens);
-        if (tokens != 0) handshake.count(&step.control->rows_sent[peer], __popc(tokens));
+        if (const uint32_t rows = __popc(tokens)) {
+          step.watchdog.tally->count_rows(peer, rows);
+          step.watchdog.tally->count_bytes(peer, uint64_t{rows} * args.token_bytes);
+        }
       }
       for (; owners != 0; owners &= owners - 1) {
         step.targets(token)[target_count++] = base + __ffs(owners) - 1;
@@ -137,7 +140,10 @@ __device__ __forceinline__ void receive_routes(const DispatchArgs& args, Share s
   for (int word = share.first; word < words; word += share.stride) {
     const int source = word % step.ranks(), group = word / step.ranks();
     const uint32_t present = await_presence(args, source, group);
-    if (lane() == 0) *step.present(source, group) = present;
+    if (lane() == 0) {
+      *step.present(source, group) = present;
+      if (present != 0) atomicAdd(&step.control->owed_rows[source], __popc(present));
+    }
     if (args.ids_offset >= 0) {
       int32_t* ids = step.local<int32_t>(args.ids_offset);
       mark_empty_rows(step, ids, args.invalid_id, source, group, present);

@@ -31,6 +31,7 @@ struct ExchangeArgs {
   RowList receive;
   uint64_t signature;  // Of everything that the ranks must agree on.
   int32_t phase;
+  uint32_t row_bytes;  // Of all fields.
 };
 
 // One end of a link. All lanes of the warp call every method; the first does the signalling.
@@ -51,6 +52,13 @@ struct LinkEnd {
     return {args.signature, uint32_t(message.rows()), launch};
   }
 
+  // One thread calls this for each message that is sent. A dispatch is counted where it is routed.
+  __device__ void count(const Message& message) const {
+    Tally& tally = *args.workspace.watchdog.tally;
+    tally.count_bytes(peer, uint64_t(message.rows()) * args.row_bytes);
+    if (peer == args.workspace.rank && args.phase != kDispatch) tally.count_step(args.phase, 0);
+  }
+
   // Errors count routings as rounds, except in a transfer, which has none.
   __device__ Awaited awaited() const {
     const uint64_t routings = args.workspace.control(args.workspace.rank)->route_tickets >> 32;
@@ -58,13 +66,14 @@ struct LinkEnd {
   }
 
   // After true, what the peer did before raising `counter` to `target` is visible to the warp.
-  __device__ __forceinline__ bool acquire(const uint64_t* counter, uint64_t target) const {
+  __device__ __forceinline__ bool acquire(const uint64_t* counter, uint64_t target,
+                                          bool counts = false) const {
     bool arrived = true;
     if (leads() && !reached(ptx::ld_acquire_sys(counter), target)) {
       // Acquiring loads would empty the SM's cache on every poll.
       const auto raised = [&] { return reached(ptx::ld_relaxed_sys(counter), target); };
-      arrived =
-          args.workspace.wait(awaited(), raised) && reached(ptx::ld_acquire_sys(counter), target);
+      arrived = args.workspace.wait(awaited(), counts, raised) &&
+                reached(ptx::ld_acquire_sys(counter), target);
     }
     __syncwarp();  // Orders the other lanes' accesses after the acquire.
     return __all_sync(kWholeWarp, arrived);
@@ -96,6 +105,7 @@ __device__ __forceinline__ void send(const LinkEnd& link) {
     link.release(&theirs->filled, ++sent);
   }
   if (link.leads()) own->sent = sent;
+  if (link.leads() && link.channel == 0) link.count(message);
 }
 
 // Chunks that cannot be had, from an excluded peer or after a fault, are filled in.
@@ -108,7 +118,8 @@ __device__ __forceinline__ void receive(const LinkEnd& link) {
   uint64_t received = own->received;
   bool flowing = link.is_usable();
   for (int64_t chunk = link.channel; message.has_chunk(chunk); chunk += workspace.channels) {
-    flowing = flowing && link.acquire(&own->filled, received + 1);
+    // The wait for a message's first chunk is a wait for the peer to arrive.
+    flowing = flowing && link.acquire(&own->filled, received + 1, chunk == 0);
     if (flowing && chunk == link.channel) {
       flowing = link.accepts(own->stamps[received % kSlots], message);
     }

@@ -119,7 +119,7 @@ __device__ __forceinline__ void collect_counts(const RouteArgs& args, uint32_t r
   if (source < workspace.world_size && workspace.is_active(source) &&
       !workspace.watchdog.has_tripped()) {
     uint64_t word;
-    const bool arrived = workspace.wait({source, kDispatch, round}, [&] {
+    const bool arrived = workspace.wait({source, kDispatch, round}, true, [&] {
       word = ptx::ld_relaxed_sys(&workspace.control(workspace.rank)->announced[source]);
       return word >> 32 == round;
     });
@@ -152,7 +152,9 @@ __global__ void __launch_bounds__(kRouteThreads) route(const __grid_constant__ R
     if (workspace.is_active(peer) && !workspace.watchdog.has_tripped()) {
       ptx::st_relaxed_sys(&workspace.control(peer)->announced[workspace.rank],
                           uint64_t{ticket.launch} << 32 | uint32_t(rows));
+      workspace.watchdog.tally->count_rows(peer, rows);
     }
+    if (peer == 0) workspace.watchdog.tally->count_step(kDispatch, args.tokens);
   }
 
   list_tokens(args, peer, first_position);

@@ -79,15 +79,17 @@ struct Workspace {
   __device__ bool is_active(int peer) const { return control(rank)->active[peer] != 0; }
 
   // Spins until ready() holds. False if time ran out, the workspace has failed or a peer objects.
+  // If this thread `counts`, the time is charged to the peer.
   template <class Ready>
-  __device__ __forceinline__ bool wait(Awaited awaited, Ready ready) const {
+  __device__ __forceinline__ bool wait(Awaited awaited, bool counts, Ready ready) const {
     uint32_t objector = 0;
     bool arrived = false;
-    watchdog.wait(awaited, [&] {
+    const auto is_over = [&] {
       objector = ptx::ld_relaxed_sys(&control(rank)->objector);
       arrived = ready();
       return arrived || objector != 0;
-    });
+    };
+    watchdog.timed_wait(awaited, is_over, counts && awaited.peer != rank);
     if (!arrived && objector != 0) {
       awaited.peer = objector - 1;
       watchdog.trip(Fault::kMismatch, awaited);

@@ -233,6 +233,7 @@ __global__ void __maxnreg__(72) fence_combine_in_place(const __grid_constant__ C
     const bool all_arrived = step.waits && await_all_rows(step, handshake);
     if (lane() == 0) arrived = all_arrived;
     sync_workers(step);
+    count_returns(args);
     return announce_pulled(step, handshake);
   }
   PullQueue queue(step);
@@ -265,6 +266,7 @@ __device__ __forceinline__ void release_waves(const CombineArgs& args, const Pro
 __device__ __forceinline__ void acquire_waves(const CombineArgs& args, Progress& progress) {
   const CombineHandshake handshake(args);
   if (args.step.sends && is_first_block()) handshake.open(kFence);
+  count_returns(args);
   if (!args.step.waits) return;
   const auto [agreed, staging] = handshake.await_headers();
   for (int ready = agreed ? 0 : kFailed;;) {

@@ -271,6 +271,7 @@ __global__ void __maxnreg__(80) sentinel_combine(const __grid_constant__ Combine
   if (is_control_warp()) {
     const CombineHandshake handshake(args);
     if (step.sends && is_first_block()) handshake.open(kSentinel);
+    count_returns(args);
     if (!step.waits) return;
     const bool headers_agree = handshake.await_headers().agreed;
     if (lane() == 0) agreed = headers_agree;
