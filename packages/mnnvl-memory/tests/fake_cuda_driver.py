@@ -21,6 +21,7 @@ from cuda.bindings import driver as cu
 from mnnvl_memory import devices
 from mnnvl_memory._memory import address_ranges, hosts, release
 from mnnvl_memory._memory import driver as _driver
+from mnnvl_memory.domains import _find
 from mnnvl_memory.local import run_ranks
 
 GRANULE = 1 << 16
@@ -137,6 +138,7 @@ class FakeDriver:
         self.shut_down()
         self.processes = [Process(world_size - 1 - rank, imex=imex) for rank in range(world_size)]
         self.violations = []
+        _find._known.clear()
         self.attributes = {}
         self.endpoint_limits = (GRANULE, 1 << 40)
         self._exports = {}

@@ -13,6 +13,7 @@ from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 import torch.distributed as dist
+from torch._C import _distributed_c10d as c10d
 
 __all__ = [
     "CommBackend",
@@ -163,6 +164,7 @@ class _MeetingRoom:
         self.barrier = threading.Barrier(size, action=self._deliver)
         self.subgroups: dict[int, _MeetingRoom] = {}
         self.descendants: list[_MeetingRoom] = []
+        self.store = c10d.HashStore()
 
     def _deliver(self) -> None:
         self.delivered = list(self.letters)
@@ -181,6 +183,8 @@ class ThreadBackend:
         self._rank = rank
         #: Its rank before any `Split`; None for a thread that was alone from the start.
         self.world_rank = rank if room.barrier.parties > 1 else None
+        #: Where its threads can meet to make a process group.
+        self.store = room.store
 
     @classmethod
     def create(cls, size: int) -> list[ThreadBackend]:

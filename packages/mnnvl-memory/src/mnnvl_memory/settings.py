@@ -18,6 +18,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 __all__ = [
     "CACHE_DIR",
     "CFT",
+    "DOMAIN_SIZE",
     "ENGINE_PLUGIN",
     "NO_COMPILE",
     "NUM_SMS",
@@ -125,6 +126,7 @@ def _parse_flag_or_auto(name: str, text: str) -> bool | None:
 
 CACHE_DIR = Setting[Path | None]("MNNVL_CACHE_DIR", _parse_folder, None)
 CFT = Setting[bool | None]("MNNVL_CFT", _parse_flag_or_auto, None)
+DOMAIN_SIZE = Setting[int | None]("MNNVL_DOMAIN_SIZE", _parse_count, None)
 ENGINE_PLUGIN = Setting("MNNVL_ENGINE_PLUGIN", flag, False)
 NO_COMPILE = Setting("MNNVL_NO_COMPILE", flag, False)
 NUM_SMS = Setting[int | None]("MNNVL_NUM_SMS", _parse_count, None)

@@ -20,16 +20,19 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch._C import _distributed_c10d as c10d
 
 from ._errors import PeerMismatchError, SetupError
+from ._groups import own_group
 from ._identity import Identity, identify
 from .comm import CommBackend
 from .faults import Fault, FaultMonitor
-from .votes import bounded, gather
+from .votes import bounded, gather, vote
 
 __all__ = ["Wire"]
 
 _UNKNOWN = -1
+_CONNECTING = "connecting the process group"
 _TAG = 0x4D4E  # Keeps gloo from pairing our messages with the application's.
 _SPIN_SEC, _NAP_SEC = 0.01, 0.001
 # Groups with a transfer that never finished, and the member that it waited for.
@@ -41,6 +44,10 @@ class Wire:
 
     Tensors are on `device`. Faults, bytes sent and time waited go to `monitor`, which calls the
     group's members by their numbers in `ranks`. A single rank needs no group.
+
+    With `among`, the members are only those ranks of `comm`, this one included, in that order. They
+    make a group of their own, which is NCCL if their GPUs allow it. `group` then only says where to
+    meet, and `ranks` still numbers all of `comm`.
     """
 
     def __init__(
@@ -50,22 +57,37 @@ class Wire:
         device: torch.device,
         monitor: FaultMonitor,
         ranks: Sequence[int] | None = None,
+        *,
+        among: Sequence[int] | None = None,
     ) -> None:
-        self._index, self._size = comm.Get_rank(), comm.Get_size()
-        self._ranks = range(self._size) if ranks is None else ranks
-        self._monitor = monitor
-        self._phase = self._round = 0
+        members = range(comm.Get_size()) if among is None else among
+        self._index, self._size = members.index(comm.Get_rank()), len(members)
+        #: The members' numbers, in the order in which rows go to them.
+        self.ranks = list(members if ranks is None else (ranks[it] for it in members))
+        self.monitor = monitor
+        #: Of the latest `agree`.
+        self.round = self._phase = 0
         self._carrier_device, self._is_gloo = device, True
-        self.group = group
-        rank = self._ranks[self._index]
+        self.group: Any = group
+        rank = self.ranks[self._index]
+        if among is not None:
+            self.group = own_group(comm, among, device, group)
+            self._is_gloo = self.group is None or self.group.name() == "gloo"
+            self._carrier_device = torch.device("cpu") if self._is_gloo else device
 
         def join() -> tuple[int, Identity]:
-            self._choose(device)
+            if among is None:
+                self._choose(device)
             return rank, identify(comm, rank)
 
-        monitor.introduce(rank, dict(gather(comm, "choosing a process group", join)))
-        if not self._is_gloo:
-            bounded("connecting the process group", self._connect)
+        everyone = dict(gather(comm, "choosing a process group", join))
+        monitor.introduce(rank, {it: everyone[it] for it in self.ranks})
+        vote(comm, _CONNECTING, lambda: self._is_gloo or bounded(_CONNECTING, self._connect))
+
+    @property
+    def waits_for_host(self) -> bool:
+        """Whether even `carry` does, as over gloo."""
+        return self._is_gloo and self._size > 1
 
     def agree(
         self,
@@ -79,7 +101,7 @@ class Wire:
         Unless all pass equal `facts`, all raise `PeerMismatchError`, and the wire stays usable.
         `phase` and `round` are for the monitor's messages, until the next call.
         """
-        self._phase, self._round = phase, round
+        self._phase, self.round = phase, round
         own = {name: str(value) for name, value in facts.items()}
         text = json.dumps(own).encode()
         digest = int.from_bytes(hashlib.blake2b(text, digest_size=7).digest())
@@ -99,6 +121,30 @@ class Wire:
         self._count_bytes(sent, math.prod(rows.shape[1:]) * rows.itemsize)
         return self._all_to_all(rows, sent, received)
 
+    def carry(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
+        """`all_to_all` of contiguous rows that NCCL only queues, on the current stream.
+
+        A graph can hold it. The caller bounds its wait, compares the ranks and counts the bytes.
+        """
+        if self._is_gloo:
+            return self._all_to_all(rows, sent, received)
+        incoming = rows.new_empty(sum(received), *rows.shape[1:])
+        self._start_nccl(incoming, rows, received, sent, is_async=False)
+        return incoming
+
+    def _start_nccl(
+        self,
+        incoming: Tensor,
+        outgoing: Tensor,
+        received: Sequence[int],
+        sent: Sequence[int],
+        *,
+        is_async: bool = True,
+    ) -> Any:
+        options = c10d.AllToAllOptions()
+        options.asyncOp = is_async
+        return self.group.alltoall_base(incoming, outgoing, list(received), list(sent), options)
+
     def _all_to_all(self, rows: Tensor, sent: Sequence[int], received: Sequence[int]) -> Tensor:
         if self._size == 1:
             return rows.clone()
@@ -108,8 +154,7 @@ class Wire:
             if self._is_gloo:
                 self._swap(group, outgoing.split(list(sent)), incoming.split(list(received)))
             else:
-                counts = list(received), list(sent)
-                self._finish(dist.all_to_all_single(incoming, outgoing, *counts, group, True))
+                self._finish(self._start_nccl(incoming, outgoing, received, sent))
             return incoming.to(rows.device)
 
     def all_gather(self, rows: Tensor) -> Tensor:
@@ -123,12 +168,12 @@ class Wire:
             if self._is_gloo:
                 self._swap(group, [outgoing] * self._size, incoming.unbind())
             elif rows.numel():
-                self._finish(dist.all_gather(list(incoming.unbind()), outgoing, group, True))
+                self._finish(group.allgather([list(incoming.unbind())], [outgoing]))
             return incoming.to(rows.device)
 
     def _count_bytes(self, sent: Sequence[int], row_bytes: int) -> None:
-        for rank, count in zip(self._ranks, sent, strict=True):
-            self._monitor.tally.count_bytes(rank, count * row_bytes)
+        for rank, count in zip(self.ranks, sent, strict=True):
+            self.monitor.tally.count_bytes(rank, count * row_bytes)
 
     def _choose(self, device: torch.device) -> None:
         if self._size == 1:
@@ -151,19 +196,20 @@ class Wire:
     def _connect(self) -> None:
         """NCCL connects ranks in the first call of each kind, and no timeout ends that."""
         words = torch.zeros(2, self._size, device=self._carrier_device)
-        dist.all_to_all_single(words[0], words[1], group=self.group)
-        dist.all_gather(list(words[0].split(1)), words[1, :1], self.group)
+        ones = [1] * self._size
+        self._start_nccl(words[0], words[1], ones, ones).wait()
+        self.group.allgather([list(words[0].split(1))], [words[1, :1]]).wait()
         words.cpu()
 
     @contextlib.contextmanager
     def _exchange(self) -> Iterator[dist.ProcessGroup]:
-        group, monitor = self.group, self._monitor
+        group, monitor = self.group, self.monitor
         assert group is not None
         monitor.check()
         if group in _closed:  # By another workspace.
             self._give_up(_closed[group])
         # A backend's own threads cannot write to inference tensors.
-        with monitor.all_or_failed(self._phase, self._round), torch.inference_mode(False):
+        with monitor.all_or_failed(self._phase, self.round), torch.inference_mode(False):
             try:
                 yield group
             except BaseException:
@@ -190,7 +236,7 @@ class Wire:
         incoming[self._index].copy_(outgoing[self._index])
         # The others are served even after one is lost, or they would blame this rank.
         for member, work in pending:
-            left_sec = max(started + self._monitor.timeout_sec - time.monotonic(), _NAP_SEC)
+            left_sec = max(started + self.monitor.timeout_sec - time.monotonic(), _NAP_SEC)
             try:
                 with self._blocked_on(member, started):
                     work.wait(timedelta(seconds=left_sec))
@@ -205,7 +251,7 @@ class Wire:
         member = 1 - self._index if self._size == 2 else _UNKNOWN
         with self._blocked_on(member, started):
             while not work.is_completed():
-                if (waited_sec := time.monotonic() - started) > self._monitor.timeout_sec:
+                if (waited_sec := time.monotonic() - started) > self.monitor.timeout_sec:
                     self._give_up(member)
                 time.sleep(0 if waited_sec < _SPIN_SEC else _NAP_SEC)
         try:
@@ -214,7 +260,7 @@ class Wire:
             self._give_up(member)
 
     def _blocked_on(self, member: int, started: float) -> contextlib.AbstractContextManager[None]:
-        return self._monitor.blocked_on(self._rank_of(member), self._phase, self._round, started)
+        return self.monitor.blocked_on(self._rank_of(member), self._phase, self.round, started)
 
     def _give_up(self, member: int) -> NoReturn:
         assert self.group is not None
@@ -223,20 +269,20 @@ class Wire:
             if not self._is_gloo:  # Or its kernel would wait on, and so would the process's exit.
                 with contextlib.suppress(SetupError):
                     bounded("closing the process group", self.group.abort)
-        self._monitor.fail(Fault.TIMEOUT, self._rank_of(member), self._phase, self._round)
+        self.monitor.fail(Fault.TIMEOUT, self._rank_of(member), self._phase, self.round)
 
     def _rank_of(self, member: int) -> int:
-        return _UNKNOWN if member == _UNKNOWN else self._ranks[member]
+        return _UNKNOWN if member == _UNKNOWN else self.ranks[member]
 
     def _mismatch(
         self, own: Mapping[str, str], member: int, theirs: Mapping[str, str]
     ) -> PeerMismatchError:
-        rank, peer = (self._monitor.global_rank(self._ranks[it]) for it in (self._index, member))
+        rank, peer = (self.monitor.global_rank(self.ranks[it]) for it in (self._index, member))
         differences = [
             f"{name} is {theirs.get(name, 'unset')} on rank {peer} and "
             f"{own.get(name, 'unset')} on rank {rank}"
             for name in {**own, **theirs}
             if own.get(name) != theirs.get(name)
         ]
-        details = "; ".join(differences) + self._monitor.note_on(self._ranks[member])
+        details = "; ".join(differences) + self.monitor.note_on(self.ranks[member])
         return PeerMismatchError(f"rank {peer} disagrees with this rank: {details}")

@@ -105,6 +105,11 @@ class Workspace(Generic[R]):
         return self._rounds
 
     @property
+    def active_ranks(self) -> Sequence[int]:
+        """The ranks that take part in the next round."""
+        return self.rounds.active_ranks
+
+    @property
     def has_memory(self) -> bool:
         """Whether its memory can be touched, although no round may be able to run."""
         is_own = self._state is not State.INHERITED
@@ -142,7 +147,7 @@ class Workspace(Generic[R]):
             self.ready().require_idle("sharing")
         except RuntimeError:
             return False
-        return len(self.rounds.active_ranks) == self.world_size
+        return len(self.active_ranks) == self.world_size
 
     def reset(self) -> None:
         """Start afresh in the same memory, as after a known-answer round. Collective."""

@@ -21,6 +21,7 @@ from ..commands import (
     print_json,
     run_on_ranks,
 )
+from ..domains import RAIL
 from ..kernels import ARCHITECTURES, KernelLibrary, cache_directory
 from ..kernels._nvcc import OLDEST_NVCC, find_nvcc
 from . import doctor as _doctor
@@ -131,7 +132,7 @@ def build(
     def say(line: str) -> None:
         console().print(line, markup=False, soft_wrap=True)
 
-    for library in (*libraries, TRIAL):
+    for library in (*libraries, RAIL, TRIAL):
         for architecture in dict.fromkeys(architectures or ARCHITECTURES):
             if reason := _why_not(library, architecture, strict):
                 say(f"skipped {library.name} for {architecture}: {reason}")

@@ -19,6 +19,11 @@ def _host_identity() -> str:
     return socket.gethostname()
 
 
+def identity() -> str:
+    """Equal for ranks of one container."""
+    return _host_identity()
+
+
 def machine() -> str:
     """Names this machine until it restarts. Its containers give the same name."""
     return _host_identity().partition("/")[0]
