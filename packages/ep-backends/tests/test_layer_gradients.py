@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from format_support import PackedModel, random_pack
-from layer_support import among
+from layer_support import Batch, among, run
 from torch.utils.checkpoint import checkpoint
 
 from ep_backends._backends.instance import workspace_owner
@@ -142,6 +142,25 @@ def _check_cases(context, cases):
 def test_every_gradient_with_ranks_as_processes(ranks, cases):
     """Autograd runs all of a GPU's backward passes on one thread, so lanes would wait for ever."""
     run_ranks(_check_cases, ranks, cases, device="cuda", mode="processes")
+
+
+def test_a_trainer_computes_the_bits_that_a_server_does_in_another_batch(device):
+    model = model_of(**CASES["everything"])
+    batch = model.batch(30, 0)
+    has_kernel = device == "cuda" and torch.cuda.get_device_capability()[0] == 9
+
+    def on_rank(context, is_training):
+        own = torch.arange(30)[context.rank :: context.world_size] if is_training else slice(None)
+        with create(context, model)[0] as layer, torch.inference_mode(not is_training):
+            assert (layer.exchange.backend_name == "one_launch") == has_kernel
+            _, output = run(context, layer, Batch(*(it[own] for it in batch)))
+        assert output.requires_grad == is_training
+        return own, output.detach()
+
+    _, served = run_ranks(on_rank, 4 if has_kernel else 2, False, device=device)[0]
+    model.verify([(batch, served)])
+    for own, trained in run_ranks(on_rank, 2, True, device=device):
+        assert torch.equal(trained, served[own])
 
 
 def test_micro_batches_accumulate_over_several_rounds_alike_in_every_run(monkeypatch):
