@@ -58,7 +58,7 @@ def share_of(experts: Any, rank: int, ranks: int) -> Share:
 
 def cut(experts: Any, share: Share) -> None:
     """Drop the other ranks' experts. If memory runs out, nothing has changed."""
-    if hasattr(experts, "_share"):
+    if hasattr(experts, "_share") or len(share.kept) == share.num_experts:
         return
     wholes = {name: experts.get_parameter(name) for name in share.names}
     parts = {name: share.of(whole.detach()).clone() for name, whole in wholes.items()}
