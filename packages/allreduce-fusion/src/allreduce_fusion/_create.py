@@ -45,10 +45,11 @@ def create_allreduce_fusion_workspace(
 ) -> AllReduceFusionWorkspace:
     """A workspace for up to `max_token_num` rows of `hidden_dim` × `dtype`. Collective.
 
-    `backend` is "trtllm" (peer memory), "mnnvl" (multicast, else peer memory), "torch_distributed",
-    or "auto": the first of multicast, peer memory and torch.distributed that works on every rank.
-    `workspace.backend` says which runs. The ranks are those of `comm_backend`, else of `group`,
-    else of the launcher.
+    `backend` is "trtllm" (peer memory), "mnnvl" (multicast, else peer memory), "two_tier" (those
+    in each NVLink domain, and NCCL between the domains), "torch_distributed", or "auto": two tiers
+    for several domains, or else the first of multicast, peer memory and torch.distributed that
+    works on every rank. `workspace.backend` says which runs. The ranks are those of
+    `comm_backend`, else of `group`, else of the launcher.
 
     `force_oneshot_support` makes room for one-shot at every size, and `use_fp32_lamport` for FP32
     rows. `gpus_per_node` and `topology` are only checked: set-up finds out both by itself.

@@ -20,8 +20,6 @@ from mnnvl_memory.workspace import State
 
 from ._channels.base import Channel
 from ._channels.choose import BACKENDS, ChannelRequest, open_channel
-from ._channels.distributed import DistributedChannel
-from ._channels.kernel import KernelChannel
 from ._ops.patterns import MNNVLAllreduceFusionStrategy, as_use_oneshot, read_use_oneshot
 from ._round import plan
 from ._round.abi import Transport
@@ -102,10 +100,9 @@ class CollectiveWorkspace:
         channel = self._life.rounds
         self._spec = channel.spec
         self._asked_backend = request.backend
-        self._is_distributed = isinstance(channel, DistributedChannel)
-        self._multicast_ptr = 0
-        if isinstance(channel, KernelChannel):
-            self._multicast_ptr = channel.args.workspace.multicast or 0
+        self._backend, self._multicast_ptr = channel.backend, channel.multicast_ptr
+        #: Whether a CUDA graph can hold its calls. False if they wait for the host.
+        self.supports_cuda_graph = channel.can_be_captured
         self._handle = new_handle(self)
         #: Calls that have been checked and planned, by signature.
         self._calls: dict[Hashable, Any] = {}
@@ -116,10 +113,8 @@ class CollectiveWorkspace:
 
     @property
     def backend(self) -> str:
-        """What runs: "mnnvl" (multicast), "trtllm" (peer memory) or "torch_distributed"."""
-        if self._is_distributed:
-            return "torch_distributed"
-        return "mnnvl" if self.mc_ptr else "trtllm"
+        """One of "mnnvl" (multicast), "trtllm" (peer memory), "two_tier", "torch_distributed"."""
+        return self._backend
 
     @property
     def mc_ptr(self) -> int:
@@ -138,7 +133,8 @@ class CollectiveWorkspace:
         """Make the workspace usable again after a fault. Collective; captured graphs stay valid.
 
         `comm_backend` replaces the communicator, and holds the same ranks. After a timeout, the
-        "torch_distributed" backend needs a new process group as that.
+        "torch_distributed" backend needs a new process group as that. "two_tier" connects its
+        domains anew, and is the one whose graphs must be captured again.
         """
         self._life.recover(comm=comm_backend)
         self._start_afresh()

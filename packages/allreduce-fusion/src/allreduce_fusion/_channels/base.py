@@ -24,10 +24,26 @@ HANDSHAKE = 0
 class Channel(abc.ABC):
     """One rank's end. It is the `Rounds` of a `mnnvl_memory.workspace.Workspace`."""
 
+    multicast_ptr = 0
+
     def __init__(self, spec: ChannelSpec, monitor: FaultMonitor) -> None:
         self.spec = spec
         self.monitor = monitor
         self.active_ranks = range(spec.ranks)
+
+    @property
+    def backend(self) -> str:
+        return "mnnvl" if self.multicast_ptr else "trtllm"
+
+    @property
+    def in_domain(self) -> Channel:
+        """What carries the rows within this rank's NVLink domain."""
+        return self
+
+    @property
+    def can_be_captured(self) -> bool:
+        """False if a GPU's round would wait for the host."""
+        return True
 
     @abc.abstractmethod
     def run(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import logging
+from collections.abc import Callable
 from typing import NamedTuple, cast
 
 import torch
@@ -19,6 +20,7 @@ from mnnvl_memory import (
 )
 from mnnvl_memory.comm import process_group_of
 from mnnvl_memory.devices import available_sms
+from mnnvl_memory.domains import Domains, TieredWorkspace, find_domains
 from mnnvl_memory.faults import FaultMonitor
 from mnnvl_memory.votes import gather, vote
 from mnnvl_memory.workspace import Workspace
@@ -31,10 +33,11 @@ from .base import Channel
 from .distributed import DistributedChannel
 from .host import HostChannel
 from .kernel import KernelChannel
+from .two_tier import TwoTierChannel
 
 logger = logging.getLogger(__name__)
 
-BACKENDS = ("auto", "mnnvl", "trtllm", "torch_distributed")
+BACKENDS = ("auto", "mnnvl", "trtllm", "two_tier", "torch_distributed")
 _PROOF_TIMEOUT_SEC = 10.0
 
 
@@ -46,19 +49,59 @@ class ChannelRequest(NamedTuple):
     spec: ChannelSpec
     timeout_sec: float
     num_sms: int | None
+    #: Makes the workspace's rounds of the channel over shared memory.
+    wrap: Callable[[Channel], Channel] = lambda channel: channel
 
 
 def open_channel(request: ChannelRequest) -> Workspace[Channel]:
     if request.backend == "torch_distributed":
         return _open_distributed(request, "it was asked for")
+    if request.backend in ("mnnvl", "trtllm"):
+        return _open_shared(request, PeerGroup(request.comm, device=request.device))
+    domains = find_domains(request.comm, request.device, request.group)
+    if request.backend == "two_tier" or domains.is_tiered:
+        return _open_two_tiers(request, domains)
+    if domains.are_given and domains.count > 1:
+        return _fall_back(request, domains.obstacle or "no two ranks share an NVLink domain")
     try:
         peers = PeerGroup(request.comm, device=request.device)
     except NoSharedMemoryError as refusal:
-        if request.backend != "auto":
-            raise
-        channel = _open_distributed(request, str(refusal))
-        _warn(request, "falling back to torch.distributed, because %s", refusal)
-        return channel
+        return _fall_back(request, domains.obstacle or str(refusal))
+    return _open_shared(request, peers)
+
+
+def _fall_back(request: ChannelRequest, reason: str) -> Workspace[Channel]:
+    workspace = _open_distributed(request, reason)
+    _warn(request, "falling back to torch.distributed, because %s", reason)
+    return workspace
+
+
+def _open_two_tiers(request: ChannelRequest, domains: Domains) -> Workspace[Channel]:
+    if request.spec.in_switch:
+        _warn(request, "in_switch_reduction is off: %s", "the ranks span several NVLink domains")
+    spec, device = request.spec._replace(in_switch=False), request.device
+
+    def open_domain(comm: CommBackend) -> Workspace[Channel]:
+        own = request._replace(
+            comm=comm,
+            spec=spec._replace(ranks=domains.size),
+            wrap=functools.partial(TwoTierChannel, spec, domains, device),
+        )
+        return _open_shared(own, PeerGroup(comm, device=device))
+
+    workspace = TieredWorkspace(
+        request.comm,
+        domains,
+        device,
+        open_domain,
+        timeout_sec=request.timeout_sec,
+        group=request.group,
+    )
+    cast(TwoTierChannel, workspace.rounds).join(workspace)
+    return workspace
+
+
+def _open_shared(request: ChannelRequest, peers: PeerGroup) -> Workspace[Channel]:
     if request.backend != "trtllm":
         try:
             return _open_kernels(request, peers, multicast=True)
@@ -74,7 +117,7 @@ def open_channel(request: ChannelRequest) -> Workspace[Channel]:
     return _open_host(request, peers)
 
 
-def _warn(request: ChannelRequest, message: str, cause: Exception) -> None:
+def _warn(request: ChannelRequest, message: str, cause: object) -> None:
     if request.comm.Get_rank() == 0:
         logger.warning(message, cause)
 
@@ -112,7 +155,9 @@ def _open_distributed(request: ChannelRequest, reason: str) -> Workspace[Channel
 def _open_host(request: ChannelRequest, peers: PeerGroup) -> Workspace[Channel]:
     spec = request.spec._replace(in_switch=False)
     memory = PeerMemory(peers, sum(HostChannel.sizes(spec)))
-    return Workspace(request.comm, memory, lambda: HostChannel(memory, spec, _monitor(request)))
+    return Workspace(
+        request.comm, memory, lambda: request.wrap(HostChannel(memory, spec, _monitor(request)))
+    )
 
 
 def _open_kernels(
@@ -129,11 +174,11 @@ def _open_kernels(
     )
     memory = (MulticastMemory if multicast else PeerMemory)(peers, ChannelLayout.of(spec).size)
     workspace = Workspace[Channel](
-        comm, memory, lambda: KernelChannel(memory, spec, _monitor(request))
+        comm, memory, lambda: request.wrap(KernelChannel(memory, spec, _monitor(request)))
     )
     if multicast:
         try:
-            _prove_multicast(comm, cast(KernelChannel, workspace.rounds), device)
+            _prove_multicast(comm, cast(KernelChannel, workspace.rounds.in_domain), device)
         except BaseException:
             memory.close()
             raise

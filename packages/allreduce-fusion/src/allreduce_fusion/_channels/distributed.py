@@ -40,6 +40,14 @@ class DistributedChannel(Channel):
         self._label = allgather(comm, "naming the workspace", secrets.randbits(31))[0]
         self._round = FIRST_ROUND
 
+    @property
+    def backend(self) -> str:
+        return "torch_distributed"
+
+    @property
+    def can_be_captured(self) -> bool:
+        return False
+
     @torch.inference_mode()  # As a kernel does, it writes to any tensor.
     def run(
         self, plan: Plan, source: Source, epilogue: Epilogue, pdl: bool, trigger_at_end: bool

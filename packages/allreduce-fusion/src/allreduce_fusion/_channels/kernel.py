@@ -5,11 +5,11 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 
-from mnnvl_memory import PeerMemory, devices
+from mnnvl_memory import devices
 from mnnvl_memory.faults import FaultMonitor
 from mnnvl_memory.kernels import BoundKernel, LoadedKernels
 from mnnvl_memory.streams import StreamOrder
@@ -33,6 +33,18 @@ def max_stash_bytes(device: torch.device) -> int:
     return min(room, MAX_STASH_BYTES)
 
 
+class Memory(Protocol):
+    """What a channel needs of a `PeerMemory`."""
+
+    device: torch.device
+    ptr: int
+    rank_stride: int
+    rank: int
+    world_size: int
+
+    def as_torch_strided_tensor(self, dtype: torch.dtype) -> torch.Tensor: ...
+
+
 class Recording(NamedTuple):
     """A round that can be repeated on other tensors of the same shapes."""
 
@@ -43,9 +55,10 @@ class Recording(NamedTuple):
 
 
 class KernelChannel(Channel):
-    def __init__(self, memory: PeerMemory, spec: ChannelSpec, monitor: FaultMonitor) -> None:
+    def __init__(self, memory: Memory, spec: ChannelSpec, monitor: FaultMonitor) -> None:
         super().__init__(spec, monitor)
         self._memory = memory
+        self.multicast_ptr = getattr(memory, "multicast_ptr", 0)
         self._device = memory.device
         self._max_stash_bytes = max_stash_bytes(self._device)
         self._kernels = LoadedKernels(
@@ -57,7 +70,7 @@ class KernelChannel(Channel):
                 memory.ptr,
                 memory.rank_stride,
                 memory.ptr + memory.rank * memory.rank_stride,
-                getattr(memory, "multicast_ptr", 0),
+                self.multicast_ptr,
                 monitor.watchdog,
                 rank=memory.rank,
                 ranks=memory.world_size,

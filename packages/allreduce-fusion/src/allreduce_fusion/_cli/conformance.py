@@ -130,7 +130,7 @@ def _run_every_way(
     context.synchronize()
     run_all(eager)
     again: Callable[[], None] = functools.partial(run_all, graphed)
-    if context.device.type == "cuda" and workspaces[0].backend != "torch_distributed":
+    if context.device.type == "cuda" and workspaces[0].supports_cuda_graph:
         again = capture_graph(context, again).replay
     finish()
     workspaces[0].checkpoint_prepare()
