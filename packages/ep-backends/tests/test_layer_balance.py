@@ -1,5 +1,6 @@
 """Redundant experts: the placement function, and rebalances that finish or fail."""
 
+import cProfile
 import random
 from collections import Counter
 from unittest import mock
@@ -48,6 +49,26 @@ def test_a_placement_serves_every_pick_and_never_raises_the_peak(seed):
             whole.update(dict(zip(held, shares, strict=True)))
         assert [whole[it] for it in range(experts)] == pytest.approx([1] * experts)
         old = new
+
+
+@pytest.mark.parametrize(
+    ("small", "large"),
+    [
+        ((256, 8, 1), (2560, 8, 10)),
+        pytest.param((800, 25, 1), (8000, 250, 1), marks=pytest.mark.slow),
+    ],
+    ids=["on the same ranks", "on more ranks"],
+)
+def test_ten_times_the_experts_take_about_ten_times_the_steps(small, large):
+    def steps(experts, ranks, spare):
+        draw, old = random.Random(0), plain_placement(experts, ranks, spare)
+        load = [draw.uniform(1, 2 if it % ranks % 8 else 10) for it in range(experts)]
+        with cProfile.Profile() as profile:
+            new = ep.place_experts(load, old)
+        assert max(served(load, new)) < 1.06 * sum(load) / ranks
+        return sum(it.callcount for it in profile.getstats())
+
+    assert steps(*large) < 15 * steps(*small)
 
 
 @pytest.mark.parametrize(
