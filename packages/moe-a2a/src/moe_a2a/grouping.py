@@ -126,8 +126,13 @@ class Groups:
             allocate = rows.new_zeros if is_read_whole else rows.new_empty
             self._scale_bytes = allocate(*shape[:-1], self.matrix.size, dtype=torch.uint8)
             grouped_scales = self.matrix.view(self._scale_bytes)
+        try:
+            grouped = rows.new_empty(*shape, rows.shape[1])
+        except torch.OutOfMemoryError as error:
+            error.add_note(f"These are {list(shape)} grouped rows. A lower max_rows takes less.")
+            raise
         self.result = GroupedRows(
-            rows.new_empty(*shape, rows.shape[1]),
+            grouped,
             grouped_scales,
             ids.new_empty(count, dtype=torch.int32),
             ids.new_empty(count, dtype=torch.int32),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 import logging
 from collections.abc import Hashable, Iterable
-from functools import partial
+from functools import cache, partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -29,6 +29,19 @@ from .rounds import BackendRounds, RoundPlan
 logger = logging.getLogger(__name__)
 
 R = TypeVar("R", bound=BackendRounds)
+_NOTABLE_BYTES = 1 << 30
+
+
+@cache  # A model creates one instance for each layer.
+def _say_what_grouped_rows_take(ranks: int, params: MoEEpCommParams) -> None:
+    rows = ranks * params.max_tokens_per_rank * params.top_k
+    if (size := rows * params.hidden_size * params.token_dtype.itemsize) > _NOTABLE_BYTES:
+        logger.info(
+            "dispatch_grouped returns room for every pick of every rank: at %d tokens per rank, "
+            "%.1f GiB of unquantised rows. Pass it max_rows to take less",
+            params.max_tokens_per_rank,
+            size / 2**30,
+        )
 
 
 class BackendInstance(MoEEpCommunication, Generic[R]):
@@ -54,6 +67,8 @@ class BackendInstance(MoEEpCommunication, Generic[R]):
             self.destroy()
             raise
         self._plans = self._owner.workspace.rounds.plans.setdefault((params, kind), {})
+        if self.ep_rank == 0:
+            _say_what_grouped_rows_take(self.ep_size, params)
 
     def active_rank_mask(
         self, ranks: Iterable[int] | None = None, *, active_ranks: Iterable[int] | None = None
