@@ -99,7 +99,7 @@ def time_fused(work: Workload, capacity: int | None = None) -> float:
             backend.dispatch_grouped(*work.batch, quantize=QuantFormat.DeepSeekFp8)
             backend.combine_grouped(expert_output, output=work.output)
 
-        microseconds = work.time(step)
+        microseconds = work.time(step, deep_ep.LEAST_US)
         backend.check()
     work.check_output(work.shares)
     return microseconds

@@ -14,6 +14,8 @@ from .workload import Shape, Workload
 #: Engines give the low-latency mode one token maximum, whatever the batch.
 CAPACITY = 128
 SHAPES = (Shape(ranks=8, experts=128), Shape(ranks=4, experts=128), Shape(ranks=2, experts=64))
+#: Roughly a round of one token, with quantising and grouping.
+LEAST_US = 20
 _EAGER_SAMPLES = 9
 
 
@@ -37,7 +39,7 @@ def time_low_latency(work: Workload, hooks: bool) -> float:
         if hook:
             hook()
 
-    microseconds = work.time(step)
+    microseconds = work.time(step, LEAST_US)
     buffer.destroy()
     work.check_output(work.shares)
     return microseconds
