@@ -451,7 +451,7 @@ def test_a_refused_call_sends_nothing():
         buffer, batch = low_latency_buffer(context), Batch(context, 0)
         outputs, stats = batch.expert_outputs(), torch.zeros(2, 2)
         for message, options in {
-            "dispatch_wait_recv_cost_stats is not": {"dispatch_wait_recv_cost_stats": stats},
+            "dispatch_wait_recv_cost_stats must": {"dispatch_wait_recv_cost_stats": stats},
             "use_ue8m0 needs round_scale": {"use_fp8": True, "use_ue8m0": True},
             "use_nvfp4 needs x_global_scale": {"use_nvfp4": True},
             "cumulative_local_expert_recv_stats must": {
@@ -464,6 +464,7 @@ def test_a_refused_call_sends_nothing():
         for message, options in {
             "use_logfmt is not": {"use_logfmt": True},
             "overlap is not": {"overlap": True},
+            "combine_wait_recv_cost_stats must": {"combine_wait_recv_cost_stats": stats},
             "zero_copy needs": {"zero_copy": True},
             "output must be": {"out": stats},
         }.items():

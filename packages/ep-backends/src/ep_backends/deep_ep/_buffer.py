@@ -261,8 +261,8 @@ class Buffer:
         Returns rows `[local experts, ranks × max tokens, hidden]` (with their scales, if
         quantised), each expert's count, a handle, an event and a hook. With `return_recv_hook`,
         they are valid only after `hook()`. `topk_weights` has no effect: combine takes them.
+        `dispatch_wait_recv_cost_stats`, int64 `[ranks]`, gains the nanoseconds waited for each.
         """
-        refuse(dispatch_wait_recv_cost_stats=dispatch_wait_recv_cost_stats)
         check_rows("x", x, None, self._ranks.device)
         most, hidden = num_max_dispatch_tokens_per_rank, x.shape[1]
         options = _low_latency.format_options(
@@ -276,6 +276,7 @@ class Buffer:
             most,
             num_experts,
             cumulative_counts=cumulative_local_expert_recv_stats,
+            waited_ns=dispatch_wait_recv_cost_stats,
             wait=not return_recv_hook,
             **options,
         )
@@ -352,7 +353,6 @@ class Buffer:
         `overlap` is refused, and the arguments after it matter only with it.
         """
         refuse(use_logfmt=use_logfmt, overlap=overlap)
-        refuse(combine_wait_recv_cost_stats=combine_wait_recv_cost_stats)
         held = _low_latency.checked(handle)
         if zero_copy:
             if held.combine_buffer is None:
@@ -361,7 +361,13 @@ class Buffer:
                 )
             x = held.combine_buffer
         combined, hook = self._by_expert(*held[2:]).combine(
-            held.routes, x, topk_idx, topk_weights, out, wait=not return_recv_hook
+            held.routes,
+            x,
+            topk_idx,
+            topk_weights,
+            out,
+            not return_recv_hook,
+            combine_wait_recv_cost_stats,
         )
         return combined, event_if(async_finish), hook
 

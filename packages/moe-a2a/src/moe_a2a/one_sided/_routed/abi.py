@@ -30,6 +30,7 @@ class Mailbox(Structure):
 class Schedule(Structure):
     _fields_ = (
         ("kept", c_void_p),
+        ("waited_ns", c_void_p),
         ("bank_bytes", c_int64),
         ("ranks", Divisor),
         ("teams", Divisor),
@@ -60,6 +61,7 @@ class ByExpertDispatchArgs(Structure):
         ("by_columns", Delivery),
         ("column_groups", Divisor),
         ("local_experts", c_int32),
+        ("token_bytes", c_int32),
         ("delivery_count", c_int32),
         ("deliveries", Delivery * MAX_DELIVERIES),
         ("pieces", Divisor),
@@ -96,7 +98,7 @@ class ByExpertCombineArgs(Structure):
 
 
 class RollCallArgs(Structure):
-    _fields_ = (("step", Step), ("patience_ns", c_int64))
+    _fields_ = (("step", Step), ("patience_ns", c_int64), ("waited_ns", c_void_p))
 
 
 class Placement(Structure):
@@ -155,6 +157,8 @@ class StreamArgs(Structure):
         ("arrivals", c_void_p),
         ("positions", c_void_p),
         ("slots", c_void_p),
+        ("prefix_matrix", c_void_p),
+        ("token_bytes", c_int32),
         ("slots_stride", c_int32),
         ("rows", c_int32),
         ("lead", c_int32),

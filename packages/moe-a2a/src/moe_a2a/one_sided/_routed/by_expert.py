@@ -39,7 +39,7 @@ from .by_expert_shapes import (
     Run,
     Sent,
 )
-from .memory import FLAGS_OFFSET, RoutedMemory
+from .memory import FLAGS_OFFSET, ROUTE_STEP, STEPS, RoutedMemory
 
 #: Finishes a step that has only been sent, unless that has happened.
 Hook: TypeAlias = Callable[[], None]
@@ -86,6 +86,7 @@ class ByExpertExchange:
             "replayed before a hook had been called",
             rank=rank,
             name="exchange by expert",
+            steps=STEPS[:ROUTE_STEP],
         )
         self._memory = memory = RoutedMemory(workspace, rank, shapes.INBOX_OFFSET, monitor)
         self._bank_bytes = memory.inbox_bytes // abi.BANKS // ALIGNMENT * ALIGNMENT
@@ -153,7 +154,7 @@ class ByExpertExchange:
     def call_roll(self) -> None:
         """Where late ranks are dropped, meet the peers as a step would."""
         self._finish_all_but(0)
-        self._end.begin()
+        self._end.begin(None)
 
     def dispatch(
         self,
@@ -168,13 +169,15 @@ class ByExpertExchange:
         token_scales: torch.Tensor | None = None,
         sf_layout: SfLayout = SfLayout.layout_linear,
         cumulative_counts: torch.Tensor | None = None,
+        waited_ns: torch.Tensor | None = None,
         wait: bool = True,
     ) -> tuple[ExpertRows, Hook | None]:
         """Give each expert its tokens, in order of source and token. An invalid id names none.
 
         Rows are either quantised on the way, or bring their `scales` and FP32 `token_scales`.
         NVFP4 is made under `global_scales`, which are the receiver's. Without `wait`, the inputs
-        are free when this returns, and the results are valid after the hook.
+        are free when this returns, and the results are valid after the hook. The time that the step
+        waits for each rank is added to `waited_ns`.
         """
         memory, device = self._memory, self._memory.device
         check_rows("x", rows, None, device)
@@ -207,9 +210,10 @@ class ByExpertExchange:
             check_output("cumulative_local_expert_recv_stats", cumulative_counts, *like)
         if quantize == "nvfp4":
             global_scales = self._own_global_scales(global_scales, capacity)
+        self._check_waits("dispatch", waited_ns)
         received = self._allocate(shape, plan)
-        run = plan.start(Sent(ids, payloads, global_scales, cumulative_counts), received)
-        return received, self._step(run, wait, received.routes)
+        run = plan.start(Sent(ids, payloads, global_scales, cumulative_counts, waited_ns), received)
+        return received, self._step(run, wait, waited_ns, received.routes)
 
     def combine(
         self,
@@ -219,6 +223,7 @@ class ByExpertExchange:
         weights: torch.Tensor,
         output: torch.Tensor | None = None,
         wait: bool = True,
+        waited_ns: torch.Tensor | None = None,
     ) -> tuple[torch.Tensor, Hook | None]:
         """For each token, the weighted sum of the rows of those of its experts that `ids` names.
 
@@ -243,14 +248,27 @@ class ByExpertExchange:
             output = torch.empty(shape.tokens, shape.hidden, dtype=shape.dtype, device=device)
         else:
             check_output("output", output, (shape.tokens, shape.hidden), shape.dtype, device)
+        self._check_waits("combine", waited_ns)
         if self._unfinished and self._unfinished[-1].routes is routes:  # `_step` ends older ones.
             self._finish(self._unfinished[-1])
-        return output, self._step(start(Answered(routes, rows, ids, weights, output)), wait)
+        run = start(Answered(routes, rows, ids, weights, output, waited_ns))
+        return output, self._step(run, wait, waited_ns)
 
-    def _step(self, run: Run, wait: bool, routes: ExpertRoutes | None = None) -> Hook | None:
+    def _check_waits(self, step: str, waited_ns: torch.Tensor | None) -> None:
+        if waited_ns is not None:
+            like = (self._memory.ranks,), torch.int64, self._memory.device
+            check_output(f"{step}_wait_recv_cost_stats", waited_ns, *like)
+
+    def _step(
+        self,
+        run: Run,
+        wait: bool,
+        waited_ns: torch.Tensor | None,
+        routes: ExpertRoutes | None = None,
+    ) -> Hook | None:
         self.check()
         self._finish_all_but(self._most_unfinished)
-        stream = self._end.begin()
+        stream = self._end.begin(waited_ns)
         if wait and not self._unfinished:
             run(BOTH, 0)
             return None

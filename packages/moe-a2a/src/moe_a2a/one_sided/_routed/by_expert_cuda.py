@@ -45,21 +45,22 @@ class CudaByExpert(Launcher):
         self.blocks = sms
         teams = min(max(_MOST_FLAGS // memory.ranks, 1), sms)
         self.schedule = abi.Schedule(
-            None, bank_bytes, divisor(memory.ranks), divisor(teams), 0, calls_roll
+            None, None, bank_bytes, divisor(memory.ranks), divisor(teams), 0, calls_roll
         )
         self._shares_gpu = settings.NUM_SMS.read() is not None
         self._roll_call = None
         if calls_roll:
             step = self.step(triggers_late=self._shares_gpu)
-            args = abi.RollCallArgs(step, step.watchdog.timeout_ns // 2)
+            self._roll_call_args = args = abi.RollCallArgs(step, step.watchdog.timeout_ns // 2)
             threads = round_up(memory.ranks, WARP_SIZE)
             self._roll_call = self.kernels.bind("roll_call", args, 1, threads, 0, True)
         self.follow, self.reset = self.order.follow, self.synchronize
 
-    def begin(self) -> torch.cuda.Stream:
+    def begin(self, waited_ns: torch.Tensor | None) -> torch.cuda.Stream:
         """What comes before each send. Returns the stream of the step."""
         self.follow()
         if self._roll_call is not None:
+            self._roll_call_args.waited_ns = address(waited_ns)
             self._roll_call()
         return self.order.latest
 
@@ -110,6 +111,7 @@ class _Dispatch:
             entries_offset=entries,
             lists_offset=lists,
             local_experts=capacity.local_experts,
+            token_bytes=sum(widths),
         )
         self._deliveries: list[abi.Delivery] = []
         pieces = self._describe_deliveries(shape, offsets)
@@ -189,6 +191,7 @@ class _Dispatch:
         args, routes = self._args, received.routes
         self._step.sends, self._step.waits = halves
         self._schedule.kept, self._schedule.later_steps = routes.kept.data_ptr(), later_steps
+        self._schedule.waited_ns = address(sent.waited_ns)
         if halves[0]:
             self._out.ids, self._out.has_wide_ids = sent.ids.data_ptr(), sent.ids.itemsize == 8
             for payload, tensor in zip(self._payloads, payloads, strict=True):
@@ -262,6 +265,7 @@ class _Combine:
         args, output = self._args, given.output
         self._step.sends, self._step.waits = halves
         self._schedule.kept, self._schedule.later_steps = given.routes.kept.data_ptr(), later_steps
+        self._schedule.waited_ns = address(given.waited_ns)
         args.presums = self._presums and all(halves)
         args.source, args.output = rows.data_ptr(), sums.data_ptr()
         args.ids, args.has_wide_ids = given.ids.data_ptr(), given.ids.itemsize == 8

@@ -7,7 +7,8 @@ banks are safe for the reasons in `csrc/turns.cuh`.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -33,7 +34,7 @@ from .by_expert_shapes import (
     Sent,
 )
 from .host_roll_call import call_roll
-from .memory import FLAGS_OFFSET, RoutedMemory
+from .memory import COMBINE_STEP, DISPATCH_STEP, FLAGS_OFFSET, RoutedMemory
 
 
 class HostByExpert:
@@ -55,13 +56,13 @@ class HostByExpert:
     def follow(self) -> None:
         """CPU ranks have no streams."""
 
-    def begin(self) -> None:
+    def begin(self, waited_ns: torch.Tensor | None) -> None:
         def forget_old_posts(peer: int) -> None:
             while self._signals.poll(peer):
                 pass
 
         if self._calls_roll:
-            with self._memory.host_step(ROLL_CALL, self._sent + 1):
+            with self._step(ROLL_CALL, self._sent + 1, waited_ns):
                 call_roll(self._memory, self._peers(), ROLL_CALL, self._sent + 1, forget_old_posts)
 
     def run_on(self, stream: object, launch: Callable[[], None]) -> None:
@@ -72,6 +73,16 @@ class HostByExpert:
 
     def plan_combine(self, shape: CombineShape) -> Callable[[Answered], Run]:
         return lambda given: functools.partial(self._combine, shape, given)
+
+    @contextmanager
+    def _step(self, phase: int, number: int, waited_ns: torch.Tensor | None) -> Iterator[None]:
+        read = self._memory.monitor.tally.read
+        before = {} if waited_ns is None else read().waited_sec
+        with self._memory.host_step(phase, number):
+            yield
+            if waited_ns is not None:
+                for peer, seconds in read().waited_sec.items():
+                    waited_ns[peer] += round((seconds - before.get(peer, 0)) * 1e9)
 
     def _peers(self) -> list[int]:
         active = int.from_bytes(self._control.active, "little")
@@ -109,7 +120,7 @@ class HostByExpert:
             rows = capacity.rows_per_expert
             return [self._matrix(rank, number, offset, rows, width) for offset, width in places]
 
-        with self._memory.host_step(DISPATCH, number):
+        with self._step(DISPATCH, number, sent.waited_ns):
             if halves[0]:
                 self._send_tokens(shape, sent, received.routes, inbox)
             if halves[1]:
@@ -131,6 +142,7 @@ class HostByExpert:
         if (quantization := shape.quantization) is not None and shape.format != "nvfp4":
             payloads = list(quantization.apply(payloads[0], 1.0))
         first = self._memory.rank * capacity.max_tokens
+        self._memory.monitor.tally.count_step(DISPATCH_STEP, shape.tokens)
         for peer in peers:
             entries, *matrices = inbox(peer)
             entries[first : first + shape.tokens] = as_bytes(ids)
@@ -138,6 +150,7 @@ class HostByExpert:
             for matrix, payload in zip(matrices, payloads, strict=True):
                 matrix[first + tokens] = as_bytes(payload)[tokens]
             self._post(peer, shape.signature, shape.tokens)
+            self._memory.count_sent(DISPATCH_STEP, peer, len(tokens), sum(shape.wire_bytes))
 
     def _receive_tokens(
         self,
@@ -177,13 +190,16 @@ class HostByExpert:
         number, own, routes = self._sent - later, self._memory.rank, given.routes
         picks, width = _slots(routes)[0].numel(), shape.hidden * shape.dtype.itemsize
         signatures = [shape.signature + (label << 32) for label in _labels(routes).tolist()]
-        with self._memory.host_step(COMBINE, number):
+        with self._step(COMBINE, number, given.waited_ns):
+            if halves[0]:
+                self._memory.monitor.tally.count_step(COMBINE_STEP, 0)
             for peer in self._peers() * halves[0]:
                 slots = _slots(routes)[peer].flatten()
                 used = (slots >= 0).nonzero().flatten()
                 rows = as_bytes(given.rows.flatten(0, 1)[slots[used]])
                 self._matrix(peer, number, 0, picks, width)[used] = rows
                 self._post(peer, signatures[peer])
+                self._memory.count_sent(COMBINE_STEP, peer, len(used), width)
             if not halves[1]:
                 return
             for peer in (peers := self._peers()):

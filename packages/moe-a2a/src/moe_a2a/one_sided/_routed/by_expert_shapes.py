@@ -169,6 +169,8 @@ class Sent(NamedTuple):
     #: FP32, one for each local expert or one for all.
     global_scales: torch.Tensor | None
     cumulative_counts: torch.Tensor | None
+    #: int64 `[ranks]`, to which the waits are added.
+    waited_ns: torch.Tensor | None
 
 
 class Answered(NamedTuple):
@@ -179,3 +181,4 @@ class Answered(NamedTuple):
     ids: torch.Tensor
     weights: torch.Tensor
     output: torch.Tensor
+    waited_ns: torch.Tensor | None

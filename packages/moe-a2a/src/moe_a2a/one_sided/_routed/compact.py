@@ -24,7 +24,7 @@ from .. import _abi
 from .compact_cuda import CudaCompact, ring_bytes
 from .compact_host import HostCompact
 from .compact_routes import PHASES, CompactRoutes, CompactRows, PickCounts, Room, inbox_offset
-from .memory import RoutedMemory, dense, padded
+from .memory import STEPS, RoutedMemory, dense, padded
 
 #: The inbox has at least this much for each source. That holds the routes of `_MAX_TOKENS`.
 _LEAST_SOURCE_BYTES = 1 << 17
@@ -50,6 +50,7 @@ class CompactExchange:
             misuse="more tokens came than num_worst_tokens or num_max_tokens_per_rank allows",
             rank=rank,
             name="compact exchange",
+            steps=STEPS,
         )
         self._memory = memory = RoutedMemory(workspace, rank, inbox_offset(len(workspace)), monitor)
         self._most_sms = most_sms

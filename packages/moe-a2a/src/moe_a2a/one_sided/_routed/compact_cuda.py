@@ -168,6 +168,8 @@ class CudaCompact(Launcher):
             summary=routes.summary.data_ptr(),
             arrivals=routes.arrivals.data_ptr(),
             positions=routes.positions.data_ptr(),
+            prefix_matrix=routes.prefix_matrix.data_ptr(),
+            token_bytes=source.token_bytes,
             rows=routes.rows,
             lead=_lead(self.memory.ranks),
             row_bytes=source.rows.shape[1] * source.rows.itemsize,

@@ -16,7 +16,7 @@ from mnnvl_memory.host_signals import HostSignals
 from ..._placement import ExpertPlacement
 from ...tensors import as_bytes
 from .compact_routes import PHASE, CompactRoutes, CompactRows, PickCounts, signature_of
-from .memory import FLAGS_OFFSET, RoutedMemory
+from .memory import COMBINE_STEP, DISPATCH_STEP, FLAGS_OFFSET, ROUTE_STEP, RoutedMemory
 
 _HEADER_BYTES = 32
 
@@ -61,6 +61,7 @@ class HostCompact:
             parcels = [torch.cat((head, it.nonzero().flatten())) for it in goes_to.unbind(1)]
             label = signature_of(f"route {routes.num_experts} {expands}", sms)
             told = [it.view(torch.int64) for it in self._swap(parcels, label)]
+            memory.monitor.tally.count_step(ROUTE_STEP, 0)
             self._announced = [it[len(head) :] for it in told]
             heads = torch.stack([it[: len(head)] for it in told])
             tokens, per_rank, per_expert = heads.split((1, memory.ranks, routes.num_experts), 1)
@@ -99,6 +100,9 @@ class HostCompact:
             goes_to = (routes.positions >= 0).unbind(1)
             step = f"dispatch {routes.expanded_rows is None}"
             got = self._swap_rows(routes, step, sms, sent, goes_to)
+            if sent.rows.shape[1]:  # Otherwise only the ids go, ahead of their dispatch.
+                sizes = [int(it.sum()) for it in goes_to]
+                self._count(DISPATCH_STEP, len(sent.rows), sizes, sent.token_bytes)
             if got.ids is not None:
                 ids = got.ids - routes.local_experts.start
                 is_here = (ids >= 0) & (ids < len(routes.local_experts))
@@ -128,6 +132,7 @@ class HostCompact:
             ends = routes.source_ends.tolist()
             parts = [torch.arange(*it) for it in zip([0, *ends], ends, strict=False)]
             got = self._swap_rows(routes, "combine", sms, given, parts)
+            self._count(COMBINE_STEP, 0, list(map(len, parts)), given.token_bytes)
             _, tokens = (routes.positions.T >= 0).nonzero().unbind(1)
             sizes = (routes.positions >= 0).sum(0).tolist()
             for target, terms, first in (
@@ -139,6 +144,11 @@ class HostCompact:
                     for own, of_rank in zip(tokens.split(sizes), terms.split(sizes), strict=True):
                         total[own] += of_rank
                     target.copy_(total)
+
+    def _count(self, step: int, tokens: int, rows: Sequence[int], row_bytes: int) -> None:
+        self._memory.monitor.tally.count_step(step, tokens)
+        for peer, count in enumerate(rows):
+            self._memory.count_sent(step, peer, count, row_bytes)
 
     def _swap_rows(
         self,

@@ -93,6 +93,11 @@ class CompactRows(NamedTuple):
     ids: torch.Tensor | None = None
     weights: torch.Tensor | None = None
 
+    @property
+    def token_bytes(self) -> int:
+        """Of a token's values and scales."""
+        return sum(it.shape[1] * it.itemsize for it in self[:2] if it is not None)
+
 
 def signature_of(step: str, sms: int, *tensors: torch.Tensor | None) -> int:
     """Of what must be equal on all ranks."""

@@ -44,14 +44,15 @@ def call_roll(
             elif has_said:
                 del awaited[peer]
                 lost += [peer] * (said % _ANSWERS == _TOO_LATE)
-            elif least == _HEARD:
-                monitor.note_wait(waited_sec, peer, phase, round)
-            elif waited_sec > monitor.timeout_sec / 2:
+            elif least == _HERE and waited_sec > monitor.timeout_sec / 2:
                 say(peer, _TOO_LATE)
                 del awaited[peer]
                 lost.append(peer)
+            else:
+                monitor.note_wait(waited_sec, peer, phase, round)
         if awaited:
-            time.sleep(_NAP_SEC)
+            with monitor.tally.waiting_for(list(awaited)):
+                time.sleep(_NAP_SEC)
     for peer in lost:
         control.active[peer // 32] &= ~(1 << peer % 32)
         monitor.note_left_out(peer, phase, round)

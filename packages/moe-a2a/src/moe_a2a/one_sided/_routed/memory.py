@@ -21,7 +21,10 @@ from .._layout import ALIGNMENT
 from . import abi
 
 #: Ranks compare this at creation. Raise it with any change to the regions or to a protocol.
-ROUTED_LAYOUT_VERSION = 1
+ROUTED_LAYOUT_VERSION = 2
+#: What the exchanges count. Only the compact one has the last.
+STEPS = ("dispatch", "combine", "route")
+DISPATCH_STEP, COMBINE_STEP, ROUTE_STEP = range(3)
 FLAGS_OFFSET = round_up(ctypes.sizeof(_abi.Control), ALIGNMENT)
 
 
@@ -66,6 +69,12 @@ class RoutedMemory:
         if not weights.is_floating_point():
             raise TypeError(f"topk_weights must be floating-point, not {weights.dtype}")
         return weights.detach().float().contiguous()
+
+    def count_sent(self, step: int, peer: int, rows: int, row_bytes: int) -> None:
+        """What a CPU rank has sent. Kernels count for themselves."""
+        if step == DISPATCH_STEP:
+            self.monitor.tally.count_rows(peer, rows)
+        self.monitor.tally.count_bytes(peer, rows * row_bytes)
 
     @contextmanager
     def host_step(self, phase: int, round: int) -> Iterator[None]:

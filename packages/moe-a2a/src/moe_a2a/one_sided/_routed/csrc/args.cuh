@@ -41,8 +41,13 @@ struct KeptRoutes {
   }
 };
 
+__device__ __forceinline__ uint64_t* count_for(uint64_t* counts, int peer) {
+  return counts == nullptr ? nullptr : counts + peer;
+}
+
 struct Schedule {
   KeptRoutes kept;
+  uint64_t* waited_ns;  // The caller's own count for each peer, or null.
   int64_t bank_bytes;
   Divisor ranks;
   Divisor teams;
@@ -70,6 +75,7 @@ struct ByExpertDispatchArgs {
   Delivery by_columns;  // The scales, if they are column-major.
   Divisor column_groups;
   int32_t local_experts;
+  int32_t token_bytes;  // On the link.
   int32_t delivery_count;
   Delivery deliveries[kMaxDeliveries];
   Divisor pieces;  // In a received row.
@@ -105,9 +111,13 @@ struct ByExpertCombineArgs {
 struct RollCallArgs {
   Step step;
   int64_t patience_ns;
+  uint64_t* waited_ns;  // As in Schedule.
 };
 
 // Compact rows: see compact_routes.cu and stream.cuh.
+
+// The steps that are counted, beside kDispatch and kCombine.
+constexpr int kRoute = 2;
 
 // Which of 32 tokens of a source come here, and the row of the first that does.
 struct alignas(8) Arrivals {
@@ -185,6 +195,8 @@ struct StreamArgs {
   const Arrivals* arrivals;  // [token / 32, source]
   const int32_t* positions;  // [own token, rank]: negative if it does not go there.
   const int32_t* slots;      // [row, pick], if there is a row for each pick.
+  const int32_t* prefix_matrix;
+  int32_t token_bytes;  // On the link.
   int32_t slots_stride;
   int32_t rows;  // Of this rank's experts.
   int32_t lead;

@@ -262,6 +262,27 @@ __device__ __forceinline__ void add_up_counts(const Args& args, int* starts) {
   }
 }
 
+// A control warp counts the tokens that went to a peer, while the workers deliver.
+__device__ __forceinline__ void count_sent(const Args& args) {
+  const Step& step = args.out.step;
+#pragma unroll 1
+  for (int peer = gridDim.x - 1 - blockIdx.x; peer < step.ranks(); peer += gridDim.x) {
+    uint32_t rows = 0;
+#pragma unroll 1
+    for (int token = lane(); token < step.tokens; token += kWarpSize) {
+      const int2* picks = args.schedule.kept.picks() + token * step.top_k();
+      bool goes = false;
+#pragma unroll 8
+      for (int pick = 0; pick < step.top_k(); ++pick) goes |= picks[pick].y == peer;
+      rows += goes;
+    }
+    rows = __reduce_add_sync(kWholeWarp, rows);
+    if (lane() != 0) continue;
+    step.watchdog.tally->count_rows(peer, rows);
+    step.watchdog.tally->count_bytes(peer, uint64_t{rows} * args.token_bytes);
+  }
+}
+
 // After a failure every count is zero.
 template <class Receiver>
 __device__ __forceinline__ void receive(const Args& args, const DispatchTurn& turn, int* starts) {
@@ -287,6 +308,7 @@ __device__ __forceinline__ void receive(const Args& args, const DispatchTurn& tu
   add_up_counts(args, starts);
   __syncthreads();
   if (is_control_warp()) {
+    if (arrived) count_sent(args);
     if (!is_first_block()) return;
     if (lane() == 0) kept.most_tokens() = most;
 #pragma unroll 1

@@ -32,6 +32,8 @@ struct Sum {
 
 template <class T, int kSpan, bool kExpands>
 struct Combine {
+  static constexpr Phase kPhase = kCombine;
+
   __device__ static void give(const StreamArgs& args, Task& task, const Cells<kSpan>& cells) {
     if (task.piece == args.value_pieces) return give_weights(args, task, cells);
     const Span<kSpan> span(args, task.piece);

@@ -41,6 +41,8 @@ __device__ __forceinline__ void store_scale(const StreamArgs& args, int row, int
 
 template <int kSpan, bool kExpands>
 struct Dispatch {
+  static constexpr Phase kPhase = kDispatch;
+
   // What a source has sent, and the lane's slot for it.
   template <class Data>
   struct Sent {

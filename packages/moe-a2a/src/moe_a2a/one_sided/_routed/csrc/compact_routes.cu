@@ -166,6 +166,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   arrived = __syncthreads_and(arrived);
   if (blockIdx.x == step.rank % gridDim.x) add_up(args, arrived);
   count_round(step);
+  if (is_first_block() && threadIdx.x == 0) step.watchdog.tally->count_step(kRoute, 0);
 }
 
 // A row's origin is its token, its source, and -1 for each pick. Spare rows have -1 throughout.

@@ -30,17 +30,20 @@ __device__ __forceinline__ bool call(const RollCallArgs& args, int peer) {
     said = ptx::ld_relaxed_sys(&step.control->calls[peer]) - number * kAnswers;
     return said >= least && said < 2 * kAnswers;
   };
+  const Awaited awaited = {peer, kRollCall, step.control->finished_rounds[peer] + 1};
+  const auto wait = [&](auto ready) {
+    return step.watchdog.timed_wait(awaited, ready, true, count_for(args.waited_ns, peer));
+  };
 
   say(kHere);
   const uint64_t started = ptx::global_timer_ns();
-  while (!has_said(kHere)) {
-    const int64_t waited = ptx::global_timer_ns() - started;
-    if (waited > args.patience_ns) return say(kTooLate), false;
-  }
-  say(kHeard);
-  const Awaited awaited = {peer, kRollCall, step.control->finished_rounds[peer] + 1};
-  return step.watchdog.wait(awaited, [&] { return has_said(kHeard); }) &&
-         said % kAnswers != kTooLate;
+  bool is_here = false;
+  wait([&] {
+    if ((is_here = has_said(kHere))) return true;
+    return static_cast<int64_t>(ptx::global_timer_ns() - started) > args.patience_ns;
+  });
+  say(is_here ? kHeard : kTooLate);
+  return is_here && wait([&] { return has_said(kHeard); }) && said % kAnswers != kTooLate;
 }
 
 // Thread i speaks to peer i.

@@ -199,7 +199,25 @@ __device__ __forceinline__ bool give_and_take(const StreamArgs& args, Waves& wav
   return is_well;
 }
 
-// `Direction` has give, take, and finish(args, whether all went well), which the whole block calls.
+// Thread i of the first block counts what went to rank i. Rows that have no values carry only ids,
+// ahead of their dispatch.
+__device__ __forceinline__ void count_sent(const StreamArgs& args, Phase phase) {
+  const Step& step = args.step;
+  if (!is_first_block() || args.row_bytes == 0) return;
+  Tally& tally = *step.watchdog.tally;
+  if (threadIdx.x == 0) tally.count_step(phase, phase == kDispatch ? step.tokens : 0);
+#pragma unroll 1
+  for (int peer = threadIdx.x; peer < step.ranks(); peer += blockDim.x) {
+    const int source = phase == kDispatch ? step.rank : peer;
+    const int32_t* end = args.prefix_matrix + source * step.ranks() + (peer + step.rank - source);
+    const uint32_t rows = *end - (source == 0 ? 0 : end[-step.ranks()]);
+    if (phase == kDispatch) tally.count_rows(peer, rows);
+    tally.count_bytes(peer, uint64_t{rows} * args.token_bytes);
+  }
+}
+
+// `Direction` has kPhase, give, take, and finish(args, whether all went well), which the whole
+// block calls.
 template <class Direction, int kSpan>
 __device__ __forceinline__ void stream(const StreamArgs& args) {
   __shared__ Waves waves;
@@ -219,6 +237,7 @@ __device__ __forceinline__ void stream(const StreamArgs& args) {
   }
   Direction::finish(args, __syncthreads_and(is_well));
   count_round(step);
+  count_sent(args, Direction::kPhase);
 }
 
 }  // namespace moe_a2a

@@ -93,8 +93,11 @@ class Turn {
       if (expected != kAbsent) {
         const Awaited peer = awaited(schedule_.ranks.divide(own_flag()).remainder);
         const uint64_t* flag = &mailbox().flags[signal][bank()][own_flag()];
-        agreed = step_.watchdog.wait(
-            peer, [&] { return (word = ptx::ld_flag_relaxed_sys(flag)) >> 56 == expected >> 56; });
+        const bool keeps_time =
+            is_first_block() && own_flag() == peer.peer && peer.peer != step_.rank;
+        agreed = step_.watchdog.timed_wait(
+            peer, [&] { return (word = ptx::ld_flag_relaxed_sys(flag)) >> 56 == expected >> 56; },
+            keeps_time, count_for(schedule_.waited_ns, peer.peer));
         if (agreed && static_cast<uint32_t>(word ^ expected) != 0) {
           step_.watchdog.trip(Fault::kMismatch, peer);
           agreed = false;
@@ -149,7 +152,10 @@ class Turn {
   // Every thread of the block has read the count by now. The roll call names the step in its log.
   __device__ __forceinline__ void count_step() const {
     if (lane() == 0) mailbox().steps[blockIdx.x] = number();
-    if (!schedule_.calls_roll || !is_first_block()) return;
+    if (!is_first_block()) return;
+    if (lane() == 0)
+      step_.watchdog.tally->count_step(kPhase, kPhase == kDispatch ? step_.tokens : 0);
+    if (!schedule_.calls_roll) return;
 #pragma unroll 1
     for (int peer = lane(); peer < step_.ranks(); peer += kWarpSize) {
       step_.control->finished_rounds[peer] = number();
