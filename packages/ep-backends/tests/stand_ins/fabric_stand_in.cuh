@@ -25,7 +25,7 @@ class Puts {
     failed_ |= !legal || step_.first_endpoint == kFailingEndpoint;
     queue_[queued_++] = {step_.peers.at<uint4>(rank, offset),
                          step_.peers.at<unsigned long long>(rank, counter_offset),
-                         reinterpret_cast<const uint4*>(shared), bytes / 16};
+                         ptx::shared_address(shared), bytes / 16};
   }
 
   __device__ void submit() {}
@@ -38,8 +38,9 @@ class Puts {
     __nanosleep(chance % 1000);
     Put& put = queue_[chance % queued_];
     const uint32_t vectors = min(put.vectors, 1 + chance % 199);
+    const auto* source = static_cast<const uint4*>(__cvta_shared_to_generic(put.source));
     for (uint32_t i = 0; i < vectors; ++i, --put.vectors) {
-      put.target[put.vectors - 1] = put.source[put.vectors - 1];
+      put.target[put.vectors - 1] = source[put.vectors - 1];
     }
     ptx::fence_release_sys();
     atomicAdd_system(put.counter, vectors * 16ull);
@@ -48,10 +49,12 @@ class Puts {
   }
 
  private:
+  // The queue must fit the default stack of 1 KiB. A launch that enlarges the stacks waits for
+  // every kernel on the GPU, and so for a peer's that waits for it.
   struct Put {
     uint4* target;
     unsigned long long* counter;
-    const uint4* source;
+    uint32_t source;
     uint32_t vectors;
   };
 
