@@ -56,6 +56,7 @@ LOWEST_TESTS = [
     "packages/ep-backends/tests/test_hf.py::test_uneven_batches_above_capacity_give_the_unsharded_logits",
     "packages/ep-backends/tests/test_hf_weights.py",
     "packages/mnnvl-memory/tests/test_communicators.py::test_mpi",
+    "packages/mnnvl-memory/tests/test_counters.py",
     "packages/mnnvl-memory/tests/test_doctor.py::test_local_ranks_prove_what_works_and_explain_the_rest",
     "packages/mnnvl-memory/tests/test_driver_setup.py",
     "packages/mnnvl-memory/tests/test_kernel_builder.py::test_eight_processes_on_an_empty_cache_compile_once",
@@ -308,6 +309,16 @@ def granite(session: nox.Session) -> None:
     session.env["MNNVL_TEST_DOWNLOADS"] = "1"
     tests = (f"packages/ep-backends/tests/test_{it}_granite.py" for it in ("hf", "layer"))
     pytest(session, "granite", *tests)
+
+
+@nox.session(requires=["libraries", "compilers"], default=False)
+def prometheus(session: nox.Session) -> None:
+    """Have a real Prometheus server scrape a job, and evaluate the manual's rules and query."""
+    if (server := shutil.which("prometheus")) is None:
+        session.error("install prometheus, from Debian or conda-forge, and put it on PATH")
+    install(session, PROJECTS)
+    session.env["MNNVL_TEST_PROMETHEUS"] = server
+    pytest(session, "prometheus", "tests-integration/test_slow_rank.py", "-k", "prometheus")
 
 
 def install_beside(session: nox.Session, engine: str, *options: str) -> None:

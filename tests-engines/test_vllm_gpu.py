@@ -5,6 +5,7 @@ Nothing here knows of stand_ins/, which lets the ranks share one GPU when it is 
 
 import contextlib
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
@@ -111,11 +112,27 @@ def test_a_frozen_worker_is_named_and_the_server_ends(vllm, model, monkeypatch):
     monkeypatch.setenv("MNNVL_TIMEOUT_SEC", "20")
     server = vllm.serve(model.checkpoint("bf16"), **ONE_SIDED)
     wait_for(server.is_up, server.process)
+    total = vllm.export_metrics(server)
+
+    def dispatches():
+        return min(total("mnnvl_steps_total", rank=it, step="dispatch") for it in "01")
+
+    def waited_for_rank_1():
+        return total("mnnvl_wait_seconds_total", rank="0", peer="1")
+
+    before = wait_for(dispatches, server.process)
     model.judge(answer_all(server))
+    wait_for(lambda: dispatches() >= before + FEWEST_LAYER_CALLS, server.process)
+    assert total("mnnvl_sent_bytes_total", rank="0", peer="1") > 0
 
     vllm.freeze_file.touch()
-    with pytest.raises(httpx.HTTPError):
-        server.answer(REQUESTS[0])
+    before = waited_for_rank_1()
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(server.answer, REQUESTS[0])
+        wait_for(lambda: answer.done() or total("mnnvl_stall_seconds", rank="0") >= 8)
+        assert waited_for_rank_1() > before + 4  # The kernel still waits.
+        with pytest.raises(httpx.HTTPError):
+            answer.result()
     server.process.wait(120)
     assert re.search(r"mnnvl-stack ends this process .*rank 1 did not arrive", vllm.log)
 

@@ -13,6 +13,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
 from tiny_moe import REQUESTS
 
 HERE = Path(__file__).parent
@@ -91,6 +93,19 @@ class Launcher(contextlib.ExitStack):
         client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
         process = self._start(*command, FREEZE_FILE=self.freeze_file)
         return Server(process, self.enter_context(client))
+
+    def export_metrics(self, server):
+        """Start `mnnvl-memory metrics` for its workers. The result adds up a metric's series."""
+        pids = [f"--pid={it.pid}" for it in psutil.Process(server.process.pid).children(True)]
+        exporter = self._start("-m", "mnnvl_memory", "metrics", "--port=0", *pids)
+        url = wait_for(lambda: re.search(r"Serving (http\S+/metrics)", self.log), exporter)[1]
+
+        def total(metric, **labels):
+            families = text_string_to_metric_families(httpx.get(url, trust_env=False).text)
+            samples = (it for family in families for it in family.samples if it.name == metric)
+            return sum(it.value for it in samples if labels.items() <= it.labels.items())
+
+        return total
 
     def _start(self, *arguments, **variables):
         variables["PYTHONPATH"] = os.pathsep.join([str(HERE), *sys.path])

@@ -3,6 +3,7 @@
 import json
 import logging
 import os
+import re
 import signal
 import socket
 import time
@@ -82,6 +83,11 @@ def test_the_logs_and_status_lead_to_the_frozen_rank_before_the_timeout(
     def log_of(rank):
         return (tmp_path / f"{rank}.log").read_text()
 
+    def waited_for_rank_3():
+        workspaces = json.loads(status("--json", options[2]))["workspaces"]
+        (counts,) = (it["counts"] for it in workspaces if it["kind"] == "all-reduce")
+        return counts["waited_sec"][1]
+
     with ThreadPoolExecutor(1) as pool:
         job = pool.submit(run_ranks, serve, 4, tmp_path, mode="processes", device=device)
         wait_until((tmp_path / "pids").exists, job)
@@ -90,6 +96,8 @@ def test_the_logs_and_status_lead_to_the_frozen_rank_before_the_timeout(
         try:
             wait_until(lambda: all(map(log_of, range(3))), job)
             logs = [log_of(rank) for rank in range(3)]
+            so_far = waited_for_rank_3()
+            wait_until(lambda: waited_for_rank_3() > so_far + 0.5, job)
             shown = status(*options)
             for name, part in (("a", options[:2]), ("b", options[2:])):
                 (tmp_path / name).write_text(status("--json", *part))
@@ -104,6 +112,7 @@ def test_the_logs_and_status_lead_to_the_frozen_rank_before_the_timeout(
         assert "[one-sided all-to-all of ranks 0-3: rank " in logs[rank]
     verdict = f"rank 3 (pid {pids[3]} on {host}) is stuck: its process is stopped"
     assert shown.splitlines()[-1] == verdict
+    assert re.search(r"│ 0 .*all-to-all .*│ dispatch 2, combine 1: ", shown)
     merged = json.loads(status("--json", tmp_path / "a", tmp_path / "b"))
     assert (merged["stuck"], merged["conclusion"], len(merged["workspaces"])) == ([3], verdict, 8)
     assert status(*options).startswith("no process of this user has a workspace")

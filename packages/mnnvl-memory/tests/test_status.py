@@ -12,7 +12,7 @@ import torch
 from typer.testing import CliRunner
 
 from mnnvl_memory import PeerTimeoutError, _cli, _stalls, _status, _watcher, faults
-from mnnvl_memory._cli.status import conclude
+from mnnvl_memory._cli.status import summarise
 from mnnvl_memory._identity import Identity, ranks_text
 from mnnvl_memory.faults import Fault, FaultMonitor
 from mnnvl_memory.local import run_ranks
@@ -122,8 +122,11 @@ def test_the_file_is_private_and_says_when_its_writer_falls_silent(tmp_path, mon
     assert states() == []
 
 
-def report(waits, *, hosts=("a", "b"), frozen=()):
-    """`waits` takes each rank that reports to those it waits for. Host a has ranks 0 and 1."""
+def report(waits, *, hosts=("a", "b"), frozen=(), share=None):
+    """`waits` takes each rank that reports to those it waits for. Host a has ranks 0 and 1.
+
+    With a `share`, they are short waits that take so much of the time.
+    """
 
     def identity(rank):
         return Identity(rank, "ab"[rank // 2], 100 + rank % 2)._asdict()
@@ -132,14 +135,21 @@ def report(waits, *, hosts=("a", "b"), frozen=()):
         wait = {"for": "", "suspects": [*map(identity, peers)], "phase": "sum", "round": 1}
         return {
             "name": "adder",
+            "id": 0,
             "rank": identity(rank),
-            "wait": {**wait, "seconds": 5} if peers else None,
+            "wait": {**wait, "seconds": 5} if peers and not share else None,
+            "counts": {
+                "steps": [["round", "", 7]],
+                "idle_sec": 5,
+                "peers": [[*identity(it).values()] for it in peers],
+                "waited_share": [share or 0] * len(peers),
+            },
             "fault": None,
             "process": "stopped" if rank in frozen else "running",
         }
 
     workspaces = [workspace(*it) for it in waits.items()]
-    return {"version": 1, "hosts": [*hosts], "workspaces": workspaces}
+    return {"version": 1, "hosts": [*hosts], "workspaces": workspaces, "layers": []}
 
 
 @pytest.mark.parametrize(
@@ -150,12 +160,27 @@ def report(waits, *, hosts=("a", "b"), frozen=()):
         (report({0: [2], 2: [3]}), [3], "rank 3 (pid 101 on b) is gone"),
         (report({0: [2], 1: [0]}, hosts="a"), [2], "the waits lead to rank 2 (pid 100 on b): add"),
         (report({0: [1], 1: [2], 2: [1]}), [1, 2], "ranks 1, 2 wait for each other"),
-        (report({0: [], 1: []}), [], "no rank has been waiting"),
+        (report({0: [], 1: []}), [], "no rank is stuck or slow"),
     ],
 )
 def test_the_waits_are_followed_to_their_end(given, stuck, line):
-    ranks, conclusion = conclude(given)
-    assert (ranks, conclusion[: len(line)]) == (stuck, line)
+    summary = summarise(given)
+    assert (summary["stuck"], summary["conclusion"][: len(line)]) == (stuck, line)
+
+
+@pytest.mark.parametrize(
+    ("given", "slow", "line"),
+    [
+        (report({0: [2], 1: [2], 2: [3], 3: []}, share=0.4), [3], "rank 3 (pid 101 on b) is slow"),
+        (report({0: [2], 1: [2]}, share=0.4, hosts="a"), [2], "the waits lead to rank 2 (pid 100"),
+        (report({0: [1], 1: [0]}, share=0.4), [], "no rank is stuck or slow"),
+        (report({0: [1], 1: []}, share=0.05), [], "no rank is stuck or slow"),
+    ],
+)
+def test_a_rank_that_only_passes_a_wait_on_is_not_slow(given, slow, line):
+    summary = summarise(given)
+    assert (summary["stuck"], summary["slow"]) == ([], slow)
+    assert summary["conclusion"].startswith(line)
 
 
 def test_files_of_several_hosts_merge_and_a_damaged_one_is_named(tmp_path):

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from contextlib import suppress
-from typing import Any, NoReturn, Protocol
+from typing import Any, ClassVar, NoReturn, Protocol
 
 from ._status import StatusFile
 
@@ -18,11 +18,14 @@ _EXIT_STATUS = 70  # EX_SOFTWARE
 
 
 class Watched(Protocol):
+    #: The list of the status file that has its entry.
+    section: ClassVar[str]
+
     def report(self) -> None:
         """Report what has not been reported yet."""
 
-    def describe(self) -> dict[str, Any]:
-        """Its entry for `mnnvl-memory status`."""
+    def describe(self) -> dict[str, Any] | None:
+        """Its entry for `mnnvl-memory status`, if it has one."""
 
     def disown(self) -> None:
         """Called in a forked child, which has neither this thread nor the pinned records."""
@@ -59,7 +62,7 @@ class _Watcher:
             monitors = list(self._watched)
         for monitor in monitors:
             monitor.report()
-        self._status.publish([monitor.describe() for monitor in monitors])
+        self._status.publish((it.section, entry) for it in monitors if (entry := it.describe()))
 
     def _run(self) -> None:
         while True:

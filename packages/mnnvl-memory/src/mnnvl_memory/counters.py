@@ -1,20 +1,24 @@
-"""What a workspace counts. `include/mnnvl/tally.cuh` is the kernels' half."""
+"""What workspaces and layers count. `include/mnnvl/tally.cuh` is the kernels' half."""
 
 from __future__ import annotations
 
 import ctypes
+import itertools
 import threading
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
+from . import _watcher
+from ._identity import Identity, identify
 from ._readback import COPY_SEC, DeviceCounts
+from .comm import CommBackend
 
-__all__ = ["Counts", "DeviceCounts", "KernelTally", "Tally"]
+__all__ = ["Counts", "DeviceCounts", "ExpertLoad", "KernelTally", "Tally"]
 
 _STEPS, _PROTOCOLS, _PEERS = 4, 8, 256
 _STALE_SEC = 2 * COPY_SEC
@@ -147,6 +151,39 @@ class Tally:
         self._rows, self._bytes = defaultdict[int, int](int), defaultdict[int, int](int)
         self._waited_sec = defaultdict[int, float](float)
         self._least_waited_sec = defaultdict[int, float](float)
+
+
+class ExpertLoad:
+    """Shows operators the `counts` of a layer's slots on `rank`, for as long as this is kept.
+
+    A rank's layers are numbered in the order of their creation.
+    """
+
+    section: ClassVar[str] = "layers"
+    _numbers: ClassVar[defaultdict[Identity, Iterator[int]]] = defaultdict(itertools.count)
+
+    def __init__(
+        self, comm: CommBackend, rank: int, counts: DeviceCounts, experts: Sequence[int]
+    ) -> None:
+        self._own, self._counts, self._experts = identify(comm, rank), counts, tuple(experts)
+        self._number = next(self._numbers[self._own])
+        _watcher.watch(self)
+
+    def restart(self, experts: Sequence[int]) -> None:
+        """Count from zero, with these experts in the slots. A negative number is an empty slot."""
+        self._counts.zero()
+        self._experts = tuple(experts)
+
+    def describe(self) -> dict[str, Any]:
+        slots = zip(self._experts, self._counts.read().tolist(), strict=False)
+        load = [(expert, rows) for expert, rows in slots if expert >= 0]
+        return {"rank": self._own._asdict(), "number": self._number, "load": load}
+
+    def report(self) -> None:
+        """It has nothing to log."""
+
+    def disown(self) -> None:
+        """A forked child does not show it, so nothing is left to do."""
 
 
 def _nonzero(by_peer: ctypes.Array[ctypes.c_uint64]) -> dict[int, int]:

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextvars
 import ctypes
 import enum
+import itertools
 import logging
 import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 
 from . import _watcher, settings
+from ._activity import Activity
 from ._errors import PeerMismatchError, PeerTimeoutError, TransferError
 from ._identity import Identity, identify, locate, ranks_text
 from ._stalls import NOTICE_SEC, Stall
@@ -65,6 +67,7 @@ class _FaultRecord(ctypes.Structure):
     )
 
 
+_ids = itertools.count()
 _new_monitors: contextvars.ContextVar[list[FaultMonitor]] = contextvars.ContextVar("new_monitors")
 
 
@@ -125,6 +128,8 @@ class FaultMonitor:
     are, as a `Workspace` or a `Wire` does, messages use their numbers in the whole job.
     """
 
+    section: ClassVar[str] = "workspaces"
+
     def __init__(
         self,
         device: torch.device,
@@ -146,7 +151,8 @@ class FaultMonitor:
         self._rank, self._kind, self._name = rank, name, name
         self._own = identify(None, rank or 0)
         self._members: Mapping[int, Identity] = {}
-        self._group = ""
+        self._group = self._given_name = ""
+        self._id, self._is_retired = next(_ids), False
         self._stall: Stall | None = None
         # Of a host wait that cannot call `note_wait`: when it began, its peer, phase and round.
         self._awaited: tuple[float, int, int, int] | None = None
@@ -154,6 +160,7 @@ class FaultMonitor:
         self.numbers: Sequence[int] | None = None
         self._exits = settings.ON_FAULT.read() == "exit"
         self.tally = Tally(device, steps, protocols)
+        self._activity = Activity(self.tally)
         with torch.inference_mode(False):
             self._tripped = lasting_word(device)
             self._record_bytes = torch.zeros(
@@ -181,8 +188,13 @@ class FaultMonitor:
         with self._reporting:
             self._rank, self._own, self._members = rank, members[rank], members
             self._group = f" of {ranks_text(it.rank for it in members.values())}"
+            self._activity = Activity(self.tally)
             if name:
-                self._name = f"{self._kind} {name!r}"
+                self._name, self._given_name = f"{self._kind} {name!r}", str(name)
+
+    def retire(self) -> None:
+        """The workspace is closed. From now on it shows only while queued work still waits."""
+        self._is_retired = True
 
     def global_rank(self, rank: int) -> int:
         """The number that messages use for the group's `rank`."""
@@ -291,10 +303,12 @@ class FaultMonitor:
                 if self._exits:
                     _watcher.end_process(message)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any] | None:
         """The entry for `mnnvl-memory status`. A wait that timed out still leads to its peer."""
         with self._reporting:
             record, stall, wait = self._record, self._stall, None
+            if self._is_retired and stall is None:
+                return None
             has_failed = bool(record.kind) and not self._is_on_trial
             if has_failed and record.kind == Fault.TIMEOUT:
                 wait = self._wait([record.peer], record.phase, record.round, self.timeout_sec)
@@ -302,9 +316,13 @@ class FaultMonitor:
                 wait = self._wait(stall.peers, stall.phase, stall.round, stall.lasted_sec)
             return {
                 "name": self._name + self._group,
+                "kind": self._kind,
+                "given_name": self._given_name,
+                "id": self._id,
                 "rank": self._own._asdict(),
                 "wait": wait,
                 "fault": Fault(record.kind).name.lower() if has_failed else None,
+                "counts": self._activity.describe(self._rank, self._members),
             }
 
     def disown(self) -> None:

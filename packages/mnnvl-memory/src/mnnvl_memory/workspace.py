@@ -235,7 +235,8 @@ class Workspace(Generic[R]):
         held: list[object] = [self._memory, self._rounds]
         device = None if self._memory is None else self._memory.device
         self._memory = self._rounds = None
-        self._monitors.clear()
+        while self._monitors:
+            self._monitors.pop().retire()
         self._enter(State.CLOSED)
         if device is not None:
             release.drop_when_idle(device, held)

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from mnnvl_memory import CommBackend
+from mnnvl_memory.counters import ExpertLoad
 from mnnvl_memory.votes import bounded, gather, vote
 from moe_a2a.experts import MoEWeightPack
 
@@ -52,6 +53,8 @@ class Membership:
         self._interrupted_update: StagedUpdate | None = None
         self._siblings = _sharing.setdefault(owner.workspace, weakref.WeakSet())
         self._siblings.add(self)
+        counts, experts = local.experts.counts, self.placement.experts[local.rank]
+        self._load = ExpertLoad(meeting.comm, local.rank, counts, experts)
         if not all(it.is_new for it in meeting.members):
             self.resume(meeting, None)
         elif local.routes is not None:
@@ -71,7 +74,8 @@ class Membership:
         """Let go of the weights, and hear no more of the layers that share the workspace."""
         self._siblings.discard(self)
         self.failure, self._interrupted_update = "", None
-        vars(self).pop("_local", None)
+        for held in ("_local", "_load"):
+            vars(self).pop(held, None)
 
     def survivor(
         self, obstacle: str, active_ranks: Iterable[int], can_load: bool, allows_missing: bool
@@ -201,7 +205,7 @@ class Membership:
             fill_slots()
             self.placement = placement
             self._local.route_by(placement)
-            self._local.experts.load.zero_()
+            self._load.restart(placement.experts[self._local.rank])
             finish_stream(self._local.device)
 
         vote(comm, "placing the experts", switch)

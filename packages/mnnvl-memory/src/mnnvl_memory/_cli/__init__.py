@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import importlib.metadata
+import importlib.util
 import re
+import threading
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -25,14 +27,17 @@ from ..domains import RAIL
 from ..kernels import ARCHITECTURES, KernelLibrary, cache_directory
 from ..kernels._nvcc import OLDEST_NVCC, find_nvcc
 from . import doctor as _doctor
-from .status import as_table, conclude, merge
+from .status import as_table, merge, summarise
 from .trial import TRIAL
 
 _KERNELS_GROUP = "mnnvl_memory.kernels"
 _DOCTOR_FORMAT_VERSION = 1
+_PidsOption = Annotated[
+    list[int] | None, typer.Option("--pid", help="Read this process only; may be repeated.")
+]
 
 app = CommandLine(
-    help="Check a machine for NVLink communication, build kernels, and find a stuck rank."
+    help="Check a machine for NVLink communication, build kernels, and find a stuck or slow rank."
 )
 
 
@@ -63,23 +68,45 @@ def status(
         list[Path] | None,
         typer.Argument(help="Outputs of `status --json` to merge, instead of reading this host."),
     ] = None,
-    pids: Annotated[
-        list[int] | None,
-        typer.Option("--pid", help="Read this process only; may be repeated."),
-    ] = None,
+    pids: _PidsOption = None,
     json: JsonOption = False,
 ) -> None:
-    """Show whom each of your ranks on this host waits for, and name the rank that is stuck."""
+    """Show the rounds and waits of your ranks on this host, and name one that is stuck or slow."""
     if files and pids:
         raise typer.BadParameter("give files or --pid, not both")
     report = merge(files) if files else _status.read_host(pids or ())
-    stuck, conclusion = conclude(report)
+    summary = summarise(report)
     if json:
-        print_json({**report, "stuck": stuck, "conclusion": conclusion}, version=_status.VERSION)
+        print_json({**report, **summary}, version=_status.VERSION)
         return
     if report["workspaces"]:
         console().print(as_table(report))
-    console().print(conclusion, markup=False, emoji=False, soft_wrap=True)
+    console().print(summary["conclusion"], markup=False, emoji=False, soft_wrap=True)
+
+
+@app.command()
+def metrics(
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 9480,
+    address: Annotated[
+        str, typer.Option(help="Where to listen. Whoever can reach it can read the counters.")
+    ] = "127.0.0.1",
+    pids: _PidsOption = None,
+) -> None:
+    """Serve the counters of your ranks on this host to Prometheus, until it is ended."""
+    if not address.strip():
+        raise typer.BadParameter("--address is empty: 0.0.0.0 stands for every interface")
+    if importlib.util.find_spec("prometheus_client") is None:
+        raise ImportError("this needs the extra [prometheus]: run `pip install prometheus-client`")
+    from .exporter import listen
+
+    try:
+        server = listen(address, port, pids or ())
+    except OSError as error:
+        raise OSError(f"cannot listen on port {port} of {address}: {error.strerror}") from error
+    host = f"[{address}]" if ":" in address else address
+    url = f"http://{host}:{server.server_port}/metrics"
+    console().print(f"Serving {url}", markup=False, emoji=False, soft_wrap=True)
+    threading.Event().wait()
 
 
 def _check_architectures(architectures: list[str] | None) -> list[str] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -10,10 +11,13 @@ from typing import Any, NamedTuple
 from rich.table import Table
 from rich.text import Text
 
+from .._activity import RECENT_SEC
 from .._identity import Identity, ranks_text
-from .._status import VERSION
+from .._status import SECTIONS, VERSION
 
 _MOST_NAMED = 4
+# Shares of the time: of waits that are worth showing, and of those that make a rank slow.
+_SHOWN_SHARE, _SLOW_SHARE = 0.01, 0.1
 _STATES = {
     "stopped": "its process is stopped",
     "silent": "its process runs no Python threads: it is frozen, or something holds the GIL",
@@ -30,19 +34,19 @@ class _Rank(NamedTuple):
 
 def merge(files: Iterable[Path]) -> dict[str, Any]:
     """What `status --json` printed on several hosts, as one report."""
-    hosts, workspaces = set(), []
+    merged: dict[str, Any] = {name: [] for name in ("hosts", *SECTIONS)}
     for file in files:
         try:
             report = json.loads(file.expanduser().read_bytes())
             if (version := report["version"]) != VERSION:
                 raise ValueError(f"it has version {version!r}, and this release reads {VERSION}")
-            as_table(report), conclude(report)  # Only reading it finds a value of the wrong type.
+            as_table(report), summarise(report)  # Only reading it finds a value of the wrong type.
+            for name, entries in merged.items():
+                entries += report[name]
         except (ValueError, LookupError, TypeError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"{file} is not from `mnnvl-memory status --json`: {cause}") from error
-        hosts.update(report["hosts"])
-        workspaces += report["workspaces"]
-    return {"hosts": sorted(hosts), "workspaces": workspaces}
+    return {**merged, "hosts": sorted(set(map(str, merged["hosts"])))}
 
 
 def _key(identity: Identity) -> Identity:
@@ -63,8 +67,12 @@ def _ranks_of(report: Mapping[str, Any]) -> dict[Identity, _Rank]:
     return ranks
 
 
+def _who(identity: Identity) -> str:
+    return f"rank {identity.rank} (pid {identity.pid} on {identity.host})"
+
+
 def _explain(culprit: Identity, rank: _Rank | None, hosts: list[str]) -> str:
-    who = f"rank {culprit.rank} (pid {culprit.pid} on {culprit.host})"
+    who = _who(culprit)
     if rank is None and culprit.host not in hosts:
         return f"the waits lead to {who}: add the output of `status --json` on that host"
     if rank is None:
@@ -75,7 +83,7 @@ def _explain(culprit: Identity, rank: _Rank | None, hosts: list[str]) -> str:
 
 
 def conclude(report: Mapping[str, Any]) -> tuple[list[int], str]:
-    """The ranks at which the waits end, and one line that says so."""
+    """The ranks at which the waits end, and one line that says so. It is empty if all is well."""
     ranks = _ranks_of(report)
     waiting = {key: rank for key, rank in ranks.items() if rank.suspects}
     awaited = {_key(it): it for rank in waiting.values() for it in rank.suspects}
@@ -100,7 +108,63 @@ def conclude(report: Mapping[str, Any]) -> tuple[list[int], str]:
         return [], "ranks wait on raw workspaces, which do not know their peers' processes"
     if not ranks:
         return [], f"no process of this user has a workspace on {', '.join(report['hosts'])}"
-    return [], "no rank has been waiting for more than a second"
+    return [], ""
+
+
+def _shares_of(workspace: Mapping[str, Any]) -> dict[Identity, float]:
+    """The share of the last seconds for which it has waited for each peer."""
+    counts = workspace["counts"]
+    return dict(zip((Identity(*it) for it in counts["peers"]), counts["waited_share"], strict=True))
+
+
+def find_slow(report: Mapping[str, Any]) -> tuple[list[int], str]:
+    """The ranks that keep others waiting, the worst first, and one line about them.
+
+    A rank that is late because it has waited itself only passes that on, so its own waits are taken
+    off those for it. The rule in docs/monitoring.md does the same.
+    """
+    identities: dict[Identity, Identity] = {}
+    own = defaultdict[Identity, float](float)
+    by_waiter = defaultdict[Identity, defaultdict[Identity, float]](lambda: defaultdict(float))
+    # A file that was given twice counts once.
+    for entry in {(Identity(**it["rank"]), it["id"]): it for it in report["workspaces"]}.values():
+        waiter, shares = _key(Identity(**entry["rank"])), _shares_of(entry)
+        own[waiter] += max(shares.values(), default=0)
+        for peer, share in shares.items():
+            if peer.host:  # A raw workspace does not know who its peers are.
+                identities[_key(peer)] = peer
+                by_waiter[_key(peer)][waiter] += share
+    caused = {key: max(shares.values()) for key, shares in by_waiter.items()}
+    lateness = {key: share - own.get(key, 0) for key, share in caused.items()}
+    slow = sorted(
+        (it for it in caused if lateness[it] >= _SLOW_SHARE), key=lambda it: -lateness[it]
+    )
+    if not slow:
+        return [], ""
+    worst, numbers = slow[0], [identities[it].rank for it in slow]
+    if worst not in own:
+        return numbers, _explain(identities[worst], None, report["hosts"])
+    line = (
+        f"{_who(identities[worst])} is slow: in the last {RECENT_SEC} s a peer waited for it "
+        f"{min(caused[worst], 1):.0%} of the time, and it waited {own[worst]:.0%}"
+    )
+    return numbers, f"{line}; waits also end at {ranks_text(numbers[1:])}" if slow[1:] else line
+
+
+def summarise(report: Mapping[str, Any]) -> dict[str, Any]:
+    stuck, line = conclude(report)
+    slow, line = ([], line) if line else find_slow(report)
+    return {"stuck": stuck, "slow": slow, "conclusion": line or "no rank is stuck or slow"}
+
+
+def _rounds(workspace: Mapping[str, Any]) -> str:
+    counts, by_step = workspace["counts"], defaultdict[str, int](int)
+    for step, _, count in counts["steps"]:
+        by_step[step] += count
+    if counts["idle_sec"] is None or not any(by_step.values()):
+        return "none"
+    done = ", ".join(f"{step} {count}" for step, count in by_step.items() if count)
+    return f"{done}: " + ("now" if counts["idle_sec"] < 2 else f"{counts['idle_sec']} s ago")
 
 
 def _doing(workspace: Mapping[str, Any]) -> str:
@@ -113,14 +177,20 @@ def _doing(workspace: Mapping[str, Any]) -> str:
             f"{verb} {wait['seconds']} s for {wait['for']} in the {wait['phase']} phase of round "
             f"{wait['round']}"
         )
+    share, peer = max(((v, k.rank) for k, v in _shares_of(workspace).items()), default=(0, 0))
+    if not parts and share >= _SHOWN_SHARE:
+        return f"waits {share:.0%} of the time for rank {peer}"
     return ", ".join(parts) or "not waiting"
 
 
 def as_table(report: Mapping[str, Any]) -> Table:
     table = Table()
-    for heading in ("Rank", "Host", "Pid", "Workspace", "State"):
+    for heading in ("Rank", "Host", "Pid", "Workspace", "Last begun", "State"):
         table.add_column(heading, overflow="fold")
-    rows = [(*Identity(**it["rank"])[:3], it["name"], _doing(it)) for it in report["workspaces"]]
+    rows = [
+        (*Identity(**it["rank"])[:3], it["name"], _rounds(it), _doing(it))
+        for it in report["workspaces"]
+    ]
     for row in sorted(set(rows)):
         table.add_row(*(Text(str(cell)) for cell in row))
     return table
