@@ -122,5 +122,7 @@ def on_rank(context, version):
 
 
 @pytest.mark.parametrize("version", [version_1, version_2])
-def test_gradients_through_chained_layers_match_one_process(version):
+@pytest.mark.parametrize("domain_size", [RANKS, 1])
+def test_gradients_through_chained_layers_match_one_process(version, domain_size, monkeypatch):
+    monkeypatch.setenv("MNNVL_DOMAIN_SIZE", str(domain_size))
     run_ranks(on_rank, RANKS, version, mode="processes", device="cpu")

@@ -17,12 +17,24 @@ def on_ranks(function, ranks, device):
     return run_ranks(function, ranks, device=device)
 
 
+def experts_for(context):
+    return 40 + -40 % context.world_size
+
+
 class Batch:
     """Every rank's tokens, of which the second rank has none. Expert e multiplies by e + 1."""
 
-    def __init__(self, context, seed, hidden=256, top_k=4, most=MOST, active=None, experts=40):
+    #: The ranks of each NVLink domain, if there are several.
+    domains = None
+    #: Whether compact rows come as an expert's always do: by their sources' places in the domains.
+    is_by_place = False
+
+    def __init__(self, context, seed, hidden=256, top_k=4, most=MOST, active=None, experts=0):
         self.rank, self.ranks, self.device = context.rank, context.world_size, context.device
-        self.experts, self.hidden, self.top_k, self.most = experts, hidden, top_k, most
+        self.experts = experts or experts_for(context)
+        self.hidden, self.top_k, self.most = hidden, top_k, most
+        self.domains = self.domains or [range(self.ranks)]
+        self.by_place = [rank for place in zip(*self.domains, strict=True) for rank in place]
         self.active = range(self.ranks) if active is None else active
         self.each = self.experts // self.ranks
         self.local = range(self.rank * self.each, (self.rank + 1) * self.each)
@@ -45,7 +57,8 @@ class Batch:
     def sent_to(self, experts, column=0):
         """The rows, ids or weights of the tokens that picked one of `experts`, in order."""
         wanted = torch.tensor(experts)
-        parts = [self.all[rank] for rank in self.active]
+        order = self.by_place if self.is_by_place or len(experts) == 1 else range(self.ranks)
+        parts = [self.all[rank] for rank in order if rank in self.active]
         return torch.cat([it[column][torch.isin(it[1], wanted).any(1)] for it in parts])
 
     def expert_outputs(self):
@@ -64,17 +77,21 @@ class Batch:
         return sum_locally(self.sent_to(self.local), ids, self.local.start).to(self.device)
 
     def combined(self, weighted=True, bias=0, picks=None):
-        """Each rank's picks are summed in FP32 and rounded, and then the ranks' sums."""
+        """Each rank's picks are summed in FP32 and rounded, then the ranks' sums in each domain,
+        and then the domains'."""
         x, ids, weights = self.all[self.rank]
         ids = ids if picks is None else picks
-        total = torch.zeros(x.shape) + bias
-        for rank in self.active:
+
+        def of_rank(rank):
             partial = torch.zeros(x.shape)
             for pick, weight in zip(ids.split(1, 1), weights.split(1, 1), strict=True):
                 term = (x.float() * (pick + 1)).to(BF16).float() * (weight if weighted else 1)
                 partial += torch.where((pick >= 0) & (pick // self.each == rank), term, 0)
-            total += partial.to(BF16).float()
-        return total.to(BF16)
+            return partial.to(BF16).float()
+
+        if len(self.domains) == 1:
+            return sum(map(of_rank, self.active), torch.zeros(x.shape) + bias).to(BF16)
+        return (sum(sum(map(of_rank, it)).to(BF16).float() for it in self.domains) + bias).to(BF16)
 
     def check_received(self, rows, counts, quantize=None, scales=None):
         assert counts.dtype == torch.int32
@@ -93,9 +110,9 @@ class Batch:
         assert shape == [self.most, self.hidden, self.experts]
         for tokens, spans, expert in zip(origins.cpu(), ranges.tolist(), self.local, strict=True):
             start = 0
-            for (_, ids, _), span in zip(self.all, spans, strict=True):
-                expected = (ids == expert).any(1).nonzero().flatten().tolist()
-                assert span == start << 32 | len(expected)
+            for source in self.by_place:
+                expected = (self.all[source][1] == expert).any(1).nonzero().flatten().tolist()
+                assert spans[source] == start << 32 | len(expected)
                 assert tokens[start : (start := start + len(expected))].tolist() == expected
 
     def dispatch(self, buffer, **options):
@@ -107,7 +124,9 @@ class Batch:
 
 
 def low_latency_buffer(context, hidden=256, **options):
-    size = Buffer.get_low_latency_rdma_size_hint(MOST, hidden, context.world_size, 40)
+    size = Buffer.get_low_latency_rdma_size_hint(
+        MOST, hidden, context.world_size, experts_for(context)
+    )
     options.update(low_latency_mode=True, num_qps_per_rank=5, device=context.device)
     return Buffer(context.process_group or context.comm, 0, size, **options)
 

@@ -10,6 +10,7 @@ from deep_ep_support import (
     MOST,
     Batch,
     check_tokens,
+    experts_for,
     low_latency_buffer,
     normal_dispatch,
     on_ranks,
@@ -17,7 +18,6 @@ from deep_ep_support import (
 from reference import assert_same_bits, block_fp8
 from variants import TIMEOUT_SEC
 
-from ep_backends import deep_ep
 from ep_backends.deep_ep import Buffer, Config, ElasticBuffer
 from mnnvl_memory import PeerMismatchError, formats
 from mnnvl_memory.local import RankContext, run_ranks
@@ -30,6 +30,12 @@ RANKS = pytest.mark.parametrize("ranks", [2, 4, pytest.param(8, marks=pytest.mar
 @pytest.fixture(autouse=True)
 def _bounded(monkeypatch):
     monkeypatch.setenv("MNNVL_TIMEOUT_SEC", str(TIMEOUT_SEC))
+
+
+@pytest.fixture
+def ranks():
+    """`test_deep_ep_domains.py` runs these tests with other numbers."""
+    return 4
 
 
 def read_tiles(scales, rows):
@@ -74,7 +80,9 @@ def test_low_latency_rounds_in_every_format(device, ranks):
 
     def on_rank(context):
         buffer = low_latency_buffer(context, 2880)
-        scale = torch.full((40 // context.world_size,), 3.5, device=context.device)
+        scale = torch.full(
+            (experts_for(context) // context.world_size,), 3.5, device=context.device
+        )
         formats_ = [({}, None), *(({"use_fp8": True, **it}, how) for it, how in FP8)]
         nvfp4 = {"use_nvfp4": True, "x_global_scale": scale}
         formats_.append((nvfp4, lambda x: formats.quantize_nvfp4(x, 3.5)))
@@ -130,7 +138,7 @@ def test_two_micro_batches_interleave_eagerly_and_in_a_graph(device, ranks, shri
     on_ranks(on_rank, ranks, device)
 
 
-def test_a_handle_outlives_its_round(device):
+def test_a_handle_outlives_its_round(device, ranks):
     """DeepEP's own benchmarks dispatch without combining, and combine one handle many times."""
 
     def on_rank(context):
@@ -143,10 +151,10 @@ def test_a_handle_outlives_its_round(device):
         for index, combined in zip((0, 2, 1, 0), sums, strict=True):
             assert_same_bits(combined.cpu(), batches[index].combined(), "sum")
 
-    on_ranks(on_rank, 4, device)
+    on_ranks(on_rank, ranks, device)
 
 
-def test_rows_that_are_nvfp4_already_bring_a_scale_for_each_token(device):
+def test_rows_that_are_nvfp4_already_bring_a_scale_for_each_token(device, ranks):
     def quantize(x):
         return formats.quantize_nvfp4(x, 2.0)
 
@@ -168,7 +176,7 @@ def test_rows_that_are_nvfp4_already_bring_a_scale_for_each_token(device):
             assert torch.equal(by_row[: len(expected)], expected)
         assert_same_bits(combined.cpu(), batch.combined(), "sum")
 
-    on_ranks(on_rank, 4, device)
+    on_ranks(on_rank, ranks, device)
 
 
 @pytest.mark.parametrize("phase", ["dispatch", "combine"])
@@ -233,8 +241,8 @@ def test_normal_rounds(device, ranks, budget, hidden, most):
             *layout, event = buffer.get_dispatch_layout(
                 batch.ids, batch.experts, Buffer.capture(), True
             )
-            per_rank, none, per_expert, goes_to = layout
-            given = None, per_rank, none, goes_to, per_expert, batch.ids, batch.weights, 8
+            per_rank, per_domain, per_expert, goes_to = layout
+            given = None, per_rank, per_domain, goes_to, per_expert, batch.ids, batch.weights, 8
             firsts.append(buffer.dispatch(batch.x, *given, previous_event=event, **options))
             firsts[-1][-1].current_stream_wait()
             layouts.append(layout)
@@ -260,7 +268,7 @@ def test_normal_rounds(device, ranks, budget, hidden, most):
 
 
 def check_layout(batch, layout, handle):
-    per_rank, _, per_expert, goes_to = (it if it is None else it.cpu() for it in layout)
+    per_rank, per_domain, per_expert, goes_to = (it if it is None else it.cpu() for it in layout)
     goes = [
         (it[1][..., None] // batch.each == torch.arange(batch.ranks)).any(1) for it in batch.all
     ]
@@ -268,20 +276,28 @@ def check_layout(batch, layout, handle):
     assert torch.equal(goes_to, own)
     assert per_rank.tolist() == own.sum(0).tolist()
     assert per_expert.tolist() == ids[ids >= 0].bincount(minlength=batch.experts).tolist()
+    ends = torch.stack([it.sum(0) for it in goes]).cumsum(0)
+    if len(batch.domains) > 1:
+        assert per_domain.tolist() == [own[:, it].any(1).sum() for it in batch.domains]
+        assert (len(handle), handle[-4].tolist()) == (10, ends[:, batch.rank].tolist())
+        return
     prefix_matrix, _, _, tokens, in_rank, heads = (it.cpu() for it in handle)
-    assert prefix_matrix.tolist() == torch.stack([it.sum(0) for it in goes]).cumsum(0).tolist()
+    assert (per_domain, prefix_matrix.tolist()) == (None, ends.tolist())
     assert tokens.tolist() == torch.cat([it[:, batch.rank].nonzero()[:, 0] for it in goes]).tolist()
     assert torch.equal(in_rank, own)
     assert heads.tolist() == torch.where(own, own.cumsum(0) - 1, -1).tolist()
 
 
 @pytest.mark.parametrize("syncs", [False, True])
-@pytest.mark.parametrize("top_k", [4, 11])
-def test_the_elastic_buffer(device, syncs, top_k):
+@pytest.mark.parametrize(("top_k", "is_hybrid"), [(4, True), (11, False)])
+def test_the_elastic_buffer(device, syncs, top_k, ranks, is_hybrid):
     def on_rank(context):
         size = ElasticBuffer.get_buffer_size_hint(context.comm, MOST, 256)
-        buffer = ElasticBuffer(context.comm, size, 0, MOST, device=context.device)
+        buffer = ElasticBuffer(
+            context.comm, size, 0, MOST, allow_hybrid_mode=is_hybrid, device=context.device
+        )
         batch = Batch(context, 0, top_k=top_k)
+        batch.is_by_place = is_hybrid
         options = {"num_experts": batch.experts, "do_cpu_sync": syncs, "expert_alignment": 8}
         quantized = tuple(it.to(context.device) for it in block_fp8(batch.x.cpu()))
         seen = torch.ones(batch.each, dtype=torch.int32, device=context.device)
@@ -315,7 +331,8 @@ def test_the_elastic_buffer(device, syncs, top_k):
         context.synchronize()
         assert same is handle
         assert len(rows) == len(outputs) == handle.num_recv_tokens
-        assert handle.psum_num_recv_tokens_per_scaleup_rank.tolist()[-1] == count
+        ends = handle.psum_num_recv_tokens_per_scaleup_rank.tolist()
+        assert (len(ends), ends[-1]) == (buffer.num_scaleup_ranks, count)
         check_tokens(batch, rows[:count], ids[:count], weights[:count])
         check_tokens(batch, again[:count], ids_again[:count], weights[:count])
         assert (ids.cpu()[count:] == -1).all()
@@ -346,7 +363,7 @@ def test_the_elastic_buffer(device, syncs, top_k):
         ]
         buffer.destroy()
 
-    on_ranks(on_rank, 4, device)
+    on_ranks(on_rank, ranks, device)
 
 
 def check_expanded(batch, got, weights, handle):
@@ -486,12 +503,3 @@ def test_a_refused_call_sends_nothing():
             low_latency_buffer(context, enable_shrink=context.rank)
 
     run_ranks(on_rank, 2, device="cpu")
-
-
-def test_ranks_in_several_domains_are_refused(monkeypatch):
-    from mnnvl_memory._memory import group
-
-    monkeypatch.setattr(group, "spans_hosts", lambda comm: True)
-    monkeypatch.setattr(group, "spans_machines", lambda comm: True)
-    with pytest.raises(group.NoSharedMemoryError, match="different hosts"):
-        run_ranks(lambda context: deep_ep.Buffer(context.comm, device="cpu"), 2, device="cpu")

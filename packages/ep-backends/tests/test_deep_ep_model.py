@@ -18,11 +18,13 @@ from ep_backends.deep_ep import Buffer
 from mnnvl_memory.local import run_ranks
 from mnnvl_memory.timing import capture_graph
 
-RANKS, MOST, HIDDEN, EXPERTS = 3, 5, 64, 6
+MOST, HIDDEN = 5, 64
 KINDS = ("dispatch", "combine", "hook", "mask", "replay", "route", "resend", "sum", "nap")
 #: A kind, which of the earlier results it takes, and a bit for each rank that asks for a hook.
 PROGRAMS = st.lists(
-    st.tuples(st.sampled_from(KINDS), st.integers(0, 7), st.integers(0, 7)), min_size=8, max_size=24
+    st.tuples(st.sampled_from(KINDS), st.integers(0, 7), st.integers(0, 63)),
+    min_size=8,
+    max_size=24,
 )
 EVERY_KIND = [(kind, turn, turn + 5) for turn in range(3) for kind in ("dispatch", *KINDS)]
 BEFORE_ITS_HOOK = [("dispatch", 0, 5), ("combine", 0, 6)]
@@ -33,16 +35,17 @@ class Life:
 
     def __init__(self, context, shrinks):
         self.context, self.rank, self.shrinks = context, context.rank, shrinks
-        size = Buffer.get_low_latency_rdma_size_hint(MOST, HIDDEN, RANKS, EXPERTS)
+        self.ranks, self.experts = context.world_size, 2 * context.world_size
+        size = Buffer.get_low_latency_rdma_size_hint(MOST, HIDDEN, self.ranks, self.experts)
         options = {"enable_shrink": shrinks, "device": context.device}
         self.buffer = Buffer(context.comm, 1 << 20, size, True, **options)
-        self.active, self.seeds = list(range(RANKS)), iter(range(1000))
+        self.active, self.seeds = list(range(self.ranks)), iter(range(1000))
         self.captured = []
         self.dispatched, self.routed, self.hooks, self.checks = [], [], [], []
 
     def batch(self, active=None, seed=None):
         seed = next(self.seeds) if seed is None else seed
-        batch = Batch(self.context, seed, HIDDEN, 3, MOST, active, EXPERTS)
+        batch = Batch(self.context, seed, HIDDEN, 3, MOST, active, self.experts)
         batch.seed = seed
         return batch
 
@@ -90,10 +93,12 @@ class Life:
         """One rank and the others mask each other, or all are unmasked."""
         if not self.shrinks:
             return self.hook(which, 0)
-        self.active = active = [it for it in range(RANKS) if (it == which) == (self.rank == which)]
+        self.active = active = [
+            it for it in range(self.ranks) if (it == which) == (self.rank == which)
+        ]
 
         def call():
-            for rank in range(RANKS):
+            for rank in range(self.ranks):
                 self.buffer.low_latency_update_mask_buffer(rank, rank not in active)
 
         return call
@@ -106,7 +111,7 @@ class Life:
         def step():
             handle = low.dispatch(self.buffer)[2]
             weighted, _, hook = low.combine(self.buffer, outputs, handle, return_recv_hook=True)
-            handle = self.send(normal, num_worst_tokens=RANKS * MOST)[4]
+            handle = self.send(normal, num_worst_tokens=self.ranks * MOST)[4]
             results[:] = weighted, self.buffer.combine(partials, handle)[0]
             hook()
 
@@ -125,7 +130,7 @@ class Life:
         return call
 
     def route(self, which, _):
-        batch, worst = self.batch(), RANKS * MOST * (which % 2)
+        batch, worst = self.batch(), self.ranks * MOST * (which % 2)
         batch.count, batch.is_padded = len(batch.sent_to(batch.local)), bool(worst)
         self.routed.append(batch)
 
@@ -157,13 +162,15 @@ class Life:
         )
 
     def nap(self, which, _):
-        return lambda: time.sleep(0.02 * (which % RANKS == self.rank))
+        return lambda: time.sleep(0.02 * (which % self.ranks == self.rank))
 
     def send(self, batch, **options):
-        return normal_dispatch(self.buffer, batch.x, batch.ids, EXPERTS, batch.weights, **options)
+        return normal_dispatch(
+            self.buffer, batch.x, batch.ids, self.experts, batch.weights, **options
+        )
 
     def in_worst_case(self, batch):
-        partials, rows = batch.partials().cpu(), torch.full((RANKS * MOST, HIDDEN), torch.nan)
+        partials, rows = batch.partials().cpu(), torch.full((self.ranks * MOST, HIDDEN), torch.nan)
         rows[: len(partials)] = partials
         return rows.to(BF16).to(self.context.device)
 
@@ -198,7 +205,8 @@ def live(context, program, shrinks):
     ],
 )
 @pytest.mark.parametrize("shrinks", [False, True])
-def test_any_order_of_calls_gives_the_models_results(device, shrinks, examples, monkeypatch):
+@pytest.mark.parametrize("ranks", [3])
+def test_any_order_of_calls_gives_the_models_results(device, shrinks, examples, monkeypatch, ranks):
     monkeypatch.setenv("MNNVL_TIMEOUT_SEC", str(TIMEOUT_SEC))
 
     @settings(
@@ -208,6 +216,6 @@ def test_any_order_of_calls_gives_the_models_results(device, shrinks, examples, 
     @example(EVERY_KIND)
     @example(BEFORE_ITS_HOOK)
     def run(program):
-        run_ranks(live, RANKS, program, shrinks, device=device)
+        run_ranks(live, ranks, program, shrinks, device=device)
 
     run()

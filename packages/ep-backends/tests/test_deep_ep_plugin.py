@@ -22,7 +22,7 @@ def _as_a_new_process():
 @pytest.mark.parametrize(
     ("theirs", "switch", "is_ours", "line"),
     [
-        ("absent", "", True, "supplies deep_ep, for ranks"),
+        ("absent", "", True, "supplies deep_ep"),
         ("installed", "", False, "MNNVL_REPLACE_DEEP_EP=1 replaces it"),
         ("installed", "0", False, "MNNVL_REPLACE_DEEP_EP=1 replaces it"),
         ("installed", "True", True, "in place of the installed DeepEP"),
@@ -74,4 +74,4 @@ def test_a_program_that_loads_no_plugin_gets_ours_only_with_the_switch(tmp_path,
     command = [sys.executable, "-c", ASKS_EARLY, Path(deep_ep.__file__).parents[2], tmp_path]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200, check=False)
     assert done.returncode == 0, done.stderr
-    assert done.stderr.count("supplies deep_ep, for ranks") == 1
+    assert done.stderr.count("supplies deep_ep\n") == 1

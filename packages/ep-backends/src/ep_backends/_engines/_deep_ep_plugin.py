@@ -19,7 +19,7 @@ logger = logging.getLogger("ep_backends.plugin")
 
 
 def supply() -> None:
-    """An installed DeepEP also serves RDMA, so it stays unless the operator asks. Repeatable."""
+    """An installed DeepEP stays unless the operator asks. Repeatable."""
     loaded = sys.modules.get("deep_ep")
     if loaded is deep_ep:
         return
@@ -57,7 +57,7 @@ def _is_ours(is_installed: bool) -> bool:
         )
         return False
     instead = " in place of the installed DeepEP" * is_installed
-    _log_once(f"mnnvl-stack supplies deep_ep{instead}, for ranks in one NVLink domain")
+    _log_once(f"mnnvl-stack supplies deep_ep{instead}")
     return True
 
 

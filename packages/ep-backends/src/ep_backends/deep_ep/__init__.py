@@ -1,4 +1,4 @@
-"""DeepEP's interface, for ranks in one NVLink domain: docs/deep-ep.md."""
+"""DeepEP's interface: docs/deep-ep.md."""
 
 import torch
 

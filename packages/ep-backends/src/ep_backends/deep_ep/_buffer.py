@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,18 +18,18 @@ from moe_a2a.tensors import check_output, check_rows
 
 from . import _low_latency, _normal
 from ._events import CommStream, EventHandle, EventOverlap, event_if
-from ._low_latency import as_tiles
-from ._normal import Config
-from ._ranks import Bias, Held, HeldCompact, Ranks, Rows, biases, joined, refuse, split_rows
+from ._low_latency import HeldByExpert, Hook, as_tiles
+from ._low_latency_tiers import TieredByExpert
+from ._normal import Config, HeldCompact
+from ._ranks import Bias, Ranks, Rows, biases, joined, refuse, split_rows
 
 Tensor = torch.Tensor
-Hook = Callable[[], None] | None
 #: The most tokens per rank with `num_worst_tokens`, where no host learns how many there are.
 _MOST_UNCOUNTED_TOKENS = 1 << 16
 
 
 class Buffer:
-    """Dispatch and combine among the ranks of `group`, which share one NVLink domain. Collective.
+    """Dispatch and combine among the ranks of `group`, in one NVLink domain or several. Collective.
 
     Args:
         group: A process group or one of our communicators. Otherwise `comm` is mpi4py's.
@@ -38,7 +37,7 @@ class Buffer:
         num_rdma_bytes: The memory of the low-latency mode: `get_low_latency_rdma_size_hint` of
             the largest shape. With zero, the first call allocates for its own shape.
         enable_shrink: A rank that is late by half of `MNNVL_TIMEOUT_SEC` is masked, and the
-            others go on.
+            others go on. It needs ranks in one domain.
 
     The remaining arguments tune DeepEP's transports, and have no effect.
     """
@@ -74,21 +73,20 @@ class Buffer:
         )
         for name in shared[:2]:
             whole_number(name, getattr(self, name), 0, 1 << 62)
+        if self.enable_shrink and ranks.spans_domains:
+            raise NotImplementedError(
+                f"enable_shrink needs ranks in one NVLink domain, not {ranks.domains}: NCCL cannot "
+                "go on without a rank"
+            )
         self._stream = CommStream(ranks.device)
         self._channel_starts = torch.zeros(ranks.size, 1, dtype=torch.int32, device=ranks.device)
         self._normal = HeldCompact(ranks, num_nvl_bytes)
-        self._low_latency: Held[ByExpertExchange] = Held(
-            ranks,
-            functools.partial(
-                ByExpertExchange,
-                rank=ranks.rank,
-                sms=ranks.sms,
-                drops_late_ranks=self.enable_shrink,
-            ),
+        size = num_rdma_bytes * self.low_latency_mode
+        self._low_latency = (
+            TieredByExpert(ranks, size)
+            if ranks.spans_domains
+            else HeldByExpert(ranks, size, self.enable_shrink)
         )
-        if self.low_latency_mode and num_rdma_bytes:
-            least = ByExpertExchange.size_for(ranks.size, 1, 1, ranks.size)
-            self._low_latency.ready(lambda: max(num_rdma_bytes, least))
 
     def destroy(self) -> None:
         """Free the workspaces. Repeatable, and never waits for another rank."""
@@ -144,11 +142,18 @@ class Buffer:
         previous_event: EventOverlap | None = None,
         async_finish: bool = False,
         allocate_on_comm_stream: bool = False,
-    ) -> tuple[Tensor, None, Tensor, Tensor, EventOverlap]:
-        """Tokens for each rank, None, tokens for each expert, `is_token_in_rank` and an event."""
-        count = functools.partial(self._normal.exchange().count, topk_idx, num_experts)
-        counts, event = self._stream.run(count, (topk_idx,), previous_event, async_finish)
-        return counts.per_rank, None, counts.per_expert, counts.goes_to, event
+    ) -> tuple[Tensor, Tensor | None, Tensor, Tensor, EventOverlap]:
+        """Tokens for each rank, for each domain (None if there is one) and for each expert,
+        `is_token_in_rank` and an event."""
+        exchange, tiers = self._normal.exchange(), self._normal.tiers
+
+        def count() -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
+            per_rank, per_expert, goes_to = exchange.count(topk_idx, num_experts)
+            per_domain = None if tiers is None else tiers.tokens_per_domain(goes_to)
+            return per_rank, per_domain, per_expert, goes_to
+
+        layout, event = self._stream.run(count, (topk_idx,), previous_event, async_finish)
+        return (*layout, event)
 
     def dispatch(
         self,
@@ -195,7 +200,10 @@ class Buffer:
 
         (routes, got), event = self._stream.run(send, (given, counts), previous_event, async_finish)
         per_expert = [round_up(count, routes.alignment) for count in routes.counts or ()]
-        made = _normal.Handle.of(routes, counts, self._channel_starts)
+        if self._ranks.spans_domains:
+            made = _normal.Handle.across(routes, counts, num_tokens_per_rdma_rank)
+        else:
+            made = _normal.Handle.of(routes, counts, self._channel_starts)
         return joined(got.rows, got.scales), got.ids, got.weights, per_expert, made, event
 
     def combine(
@@ -236,7 +244,8 @@ class Buffer:
     ) -> None:
         """With `enable_shrink`, mask any rank that does not come. No memory needs cleaning."""
         if self.enable_shrink:
-            self._by_expert(num_max_dispatch_tokens_per_rank, hidden, num_experts).call_roll()
+            shape = num_max_dispatch_tokens_per_rank, hidden, num_experts
+            self._by_expert().exchange(shape).call_roll()
 
     def low_latency_dispatch(
         self,
@@ -264,25 +273,20 @@ class Buffer:
         `dispatch_wait_recv_cost_stats`, int64 `[ranks]`, gains the nanoseconds waited for each.
         """
         check_rows("x", x, None, self._ranks.device)
-        most, hidden = num_max_dispatch_tokens_per_rank, x.shape[1]
         options = _low_latency.format_options(
             use_fp8, round_scale, use_ue8m0, use_nvfp4, x_global_scale
         )
-        (rows, scales, _, counts, routes), hook = self._by_expert(
-            most, hidden, num_experts
-        ).dispatch(
+        (rows, scales, _, counts, _), handle, hook = self._by_expert().dispatch(
             x,
             topk_idx,
-            most,
-            num_experts,
+            (num_max_dispatch_tokens_per_rank, x.shape[1], num_experts),
+            not return_recv_hook,
             cumulative_counts=cumulative_local_expert_recv_stats,
             waited_ns=dispatch_wait_recv_cost_stats,
-            wait=not return_recv_hook,
             **options,
         )
         if use_nvfp4 and scales is not None:
             rows, scales = rows.permute(1, 2, 0), as_tiles(scales, rows.shape[1])
-        handle = _low_latency.Handle.of(routes, hidden)
         return joined(rows, scales), counts, handle, event_if(async_finish), hook
 
     def low_latency_dispatch_fp4(
@@ -300,27 +304,24 @@ class Buffer:
     ) -> tuple[tuple[Tensor, ...], Tensor, Any, EventOverlap, Hook]:
         """The same for rows that are NVFP4 already. It returns their `per_token_scale` too."""
         check_rows("x", x, None, self._ranks.device)
-        most, hidden = num_max_dispatch_tokens_per_rank, 2 * x.shape[1]
-        got, hook = self._by_expert(most, hidden, num_experts).dispatch(
+        got, handle, hook = self._by_expert().dispatch(
             x,
             topk_idx,
-            most,
-            num_experts,
+            (num_max_dispatch_tokens_per_rank, 2 * x.shape[1], num_experts),
+            not return_recv_hook,
             scales=x_scales,
             token_scales=per_token_scale,
             sf_layout=SfLayout.layout_128x4 if swizzle_scales else SfLayout.layout_linear,
-            wait=not return_recv_hook,
         )
         assert got.scales is not None
         scales = as_tiles(got.scales, got.rows.shape[1]) if swizzle_scales else got.scales
         packed = tuple(it for it in (got.rows, scales, got.token_scales) if it is not None)
-        handle = _low_latency.Handle.of(got.routes, hidden)
         return packed, got.counts, handle, event_if(async_finish), hook
 
     def get_next_low_latency_combine_buffer(self, handle: Any) -> Tensor:
         """BF16 memory for the expert output, which `low_latency_combine(zero_copy=True)` reads."""
         held = _low_latency.checked(handle)
-        origins, _, _, hidden, _ = held
+        origins, hidden = held.routes.origins, held.shape[1]
         if held.combine_buffer is None:
             held.combine_buffer = origins.new_empty(*origins.shape, hidden, dtype=torch.bfloat16)
         return held.combine_buffer
@@ -360,14 +361,8 @@ class Buffer:
                     "zero_copy needs get_next_low_latency_combine_buffer(handle) first"
                 )
             x = held.combine_buffer
-        combined, hook = self._by_expert(*held[2:]).combine(
-            held.routes,
-            x,
-            topk_idx,
-            topk_weights,
-            out,
-            not return_recv_hook,
-            combine_wait_recv_cost_stats,
+        combined, hook = self._by_expert().combine(
+            held, x, topk_idx, topk_weights, out, not return_recv_hook, combine_wait_recv_cost_stats
         )
         return combined, event_if(async_finish), hook
 
@@ -393,12 +388,10 @@ class Buffer:
     def _sms(self, config: Config | None) -> int:
         return self.num_sms if config is None else config.num_sms
 
-    def _by_expert(self, max_tokens: int, hidden: int, num_experts: int) -> ByExpertExchange:
+    def _by_expert(self) -> HeldByExpert:
         if not self.low_latency_mode:
             raise RuntimeError("this call needs a Buffer with low_latency_mode=True")
-        return self._low_latency.ready(
-            lambda: ByExpertExchange.size_for(self.group_size, max_tokens, hidden, num_experts)
-        )
+        return self._low_latency
 
     def _shrinking(self) -> Workspace[ByExpertExchange]:
         owner = self._low_latency.owner

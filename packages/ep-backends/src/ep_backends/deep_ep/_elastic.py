@@ -17,7 +17,8 @@ from moe_a2a.one_sided import CompactExchange, CompactRoutes, CompactRows, Room
 from moe_a2a.tensors import check_output
 
 from ._events import CommStream, EventHandle, EventOverlap, event_if, wait_for
-from ._ranks import Bias, HeldCompact, Ranks, Rows, biases, joined, refuse, split_rows
+from ._normal import HeldCompact
+from ._ranks import Bias, Ranks, Rows, biases, joined, refuse, split_rows
 
 Tensor = torch.Tensor
 Event = EventOverlap | EventHandle | None
@@ -36,7 +37,7 @@ class EPHandle:
         self.num_max_tokens_per_rank = num_max_tokens_per_rank
         self.num_experts, self.expert_alignment = routes.num_experts, routes.alignment
         self.do_expand, self.num_recv_tokens = routes.slots is not None, routes.room.rows
-        #: Of the tokens from each rank.
+        #: Of the tokens from each rank or, in the hybrid mode, from each place in a domain.
         self.psum_num_recv_tokens_per_scaleup_rank = routes.source_ends
         #: Where each local expert's rows end. Each begins at a multiple of the alignment; only
         #: with `do_expand` may it end between two.
@@ -59,12 +60,14 @@ class EPHandle:
 
 
 class ElasticBuffer:
-    """Dispatch and combine among the ranks of `group`, which share one NVLink domain. Collective.
+    """Dispatch and combine among the ranks of `group`, in one NVLink domain or several. Collective.
 
     Args:
         num_bytes: The most memory that it takes, for any number of tokens. By default,
             `get_buffer_size_hint` of the next arguments.
         num_max_tokens_per_rank: The default of `dispatch`.
+        allow_hybrid_mode: Across domains, whether tokens come in order of their sources' places in
+            their domains, which saves a copy. Otherwise they come in order of source.
         prefer_overlap_with_compute: Whether calls use 32 SMs by default, or 64.
         num_gpu_timeout_secs: It bounds every wait. By default, `MNNVL_TIMEOUT_SEC`.
 
@@ -108,9 +111,12 @@ class ElasticBuffer:
         self.num_allocated_qps, self.explicitly_destroy = num_allocated_qps, explicitly_destroy
         self.num_scaleout_ranks, self.num_scaleup_ranks = self.get_logical_domain_size()
         self.num_rdma_ranks, self.num_nvlink_ranks = self.get_physical_domain_size()
-        self.scaleout_rank_idx, self.scaleup_rank_idx = 0, ranks.rank
+        place = (ranks.domains.index, ranks.domains.local) if allow_hybrid_mode else (0, ranks.rank)
+        self.scaleout_rank_idx, self.scaleup_rank_idx = place
         self._stream = CommStream(ranks.device)
-        self._held = HeldCompact(ranks, self.num_bytes, num_gpu_timeout_secs)
+        self._held = HeldCompact(
+            ranks, self.num_bytes, num_gpu_timeout_secs, sorts=not allow_hybrid_mode
+        )
 
     def destroy(self) -> None:
         """Free the workspace. Repeatable, and never waits for another rank."""
@@ -139,12 +145,12 @@ class ElasticBuffer:
         return self._stream.stream
 
     def get_logical_domain_size(self) -> tuple[int, int]:
-        """One domain, and the ranks in it."""
-        return 1, self.num_ranks
+        """The physical sizes. Without `allow_hybrid_mode`, all ranks count as one domain."""
+        return self.get_physical_domain_size() if self.allow_hybrid_mode else (1, self.num_ranks)
 
     def get_physical_domain_size(self) -> tuple[int, int]:
-        """The same."""
-        return self.get_logical_domain_size()
+        """The number of NVLink domains, and of the ranks in each."""
+        return self._ranks.domains.count, self._ranks.domains.size
 
     def get_theoretical_num_sms(
         self, num_experts: int, num_topk: int, *args: float, **bandwidths: float
@@ -154,7 +160,7 @@ class ElasticBuffer:
         return min(wanted, self._ranks.sms)
 
     def get_theoretical_num_qps(self, num_sms: int) -> int:
-        """Zero: nothing travels by RDMA."""
+        """Zero: any queue pairs are NCCL's."""
         return 0
 
     def barrier(self, use_comm_stream: bool = True, with_cpu_sync: bool = False) -> None:
@@ -162,7 +168,7 @@ class ElasticBuffer:
         exchange, device = self._held.exchange(), self._ranks.device
         nothing = torch.empty(0, 1, dtype=torch.int64, device=device)
         room = None if with_cpu_sync else Room(1, 1)
-        exchange.route(exchange.count(nothing, 1), 1, room=room)
+        exchange.route(exchange.count(nothing, self.num_ranks), 1, room=room, origin_stride=1)
 
     def dispatch(
         self,

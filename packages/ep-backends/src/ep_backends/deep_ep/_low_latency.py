@@ -1,28 +1,71 @@
-"""The low-latency mode's handle and formats."""
+"""The low-latency mode's exchange, handle and formats."""
 
 from __future__ import annotations
 
-from typing import Any, Self
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self, TypeAlias
 
-import torch
+from torch import Tensor
 
 from mnnvl_memory.sizes import ceil_div
 from moe_a2a import SfLayout
-from moe_a2a.one_sided import ExpertRoutes
+from moe_a2a.one_sided import ByExpertExchange, ExpertRoutes, ExpertRows
+
+from ._ranks import Held, Ranks
+
+Hook: TypeAlias = Callable[[], None] | None
+#: The token maximum, the hidden size and the number of experts.
+Shape: TypeAlias = tuple[int, int, int]
 
 
 class Handle(tuple[Any, ...]):
     """DeepEP's `(src_info, layout_range, max tokens, hidden, num_experts)`, and the routes."""
 
     routes: ExpertRoutes
-    combine_buffer: torch.Tensor | None = None
+    shape: Shape
+    tokens: int
+    combine_buffer: Tensor | None = None
 
     @classmethod
-    def of(cls, routes: ExpertRoutes, hidden: int) -> Self:
-        capacity = routes.capacity
-        handle = cls((routes.origins, routes.ranges, capacity.max_tokens, hidden, capacity.experts))
-        handle.routes = routes
+    def of(cls, routes: ExpertRoutes, shape: Shape, tokens: int) -> Self:
+        handle = cls((routes.origins, routes.ranges, *shape))
+        handle.routes, handle.shape, handle.tokens = routes, shape, tokens
         return handle
+
+
+class HeldByExpert(Held[ByExpertExchange]):
+    """It takes `size` bytes at once. With zero, the first call allocates for its own shape."""
+
+    def __init__(self, ranks: Ranks, size: int, shrinks: bool) -> None:
+        rank, sms = ranks.domains.local, ranks.sms
+        super().__init__(
+            ranks, partial(ByExpertExchange, rank=rank, sms=sms, drops_late_ranks=shrinks)
+        )
+        if size:
+            self.ready(lambda: max(size, ByExpertExchange.size_for(ranks.size, 1, 1, ranks.size)))
+
+    def exchange(self, shape: Shape) -> ByExpertExchange:
+        return self.ready(lambda: ByExpertExchange.size_for(self._ranks.size, *shape))
+
+    def dispatch(
+        self, x: Tensor, ids: Tensor, shape: Shape, wait: bool, **options: Any
+    ) -> tuple[ExpertRows, Handle, Hook]:
+        got, hook = self.exchange(shape).dispatch(x, ids, shape[0], shape[2], wait=wait, **options)
+        return got, Handle.of(got.routes, shape, len(x)), hook
+
+    def combine(
+        self,
+        handle: Handle,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        output: Tensor | None,
+        wait: bool,
+        waited_ns: Tensor | None,
+    ) -> tuple[Tensor, Hook]:
+        exchange = self.exchange(handle.shape)
+        return exchange.combine(handle.routes, x, ids, weights, output, wait, waited_ns)
 
 
 def checked(handle: object) -> Handle:
@@ -36,7 +79,7 @@ def format_options(
 ) -> dict[str, Any]:
     """What DeepEP's flags mean to the exchange."""
     if use_nvfp4:
-        if not isinstance(global_scale, torch.Tensor):
+        if not isinstance(global_scale, Tensor):
             raise ValueError("use_nvfp4 needs x_global_scale, as a tensor")
         return {
             "quantize": "nvfp4",
@@ -51,7 +94,7 @@ def format_options(
     return {"quantize": wanted, "sf_layout": SfLayout.layout_column_major}
 
 
-def as_tiles(scales: torch.Tensor, rows: int) -> torch.Tensor:
+def as_tiles(scales: Tensor, rows: int) -> Tensor:
     """Swizzled scales `[experts, bytes]` as `[32, 4, row tiles, 4, column tiles, experts]`."""
     row_tiles = ceil_div(rows, 128)
     tiles = scales.view(len(scales), row_tiles, scales.shape[1] // (512 * row_tiles), 32, 4, 4)

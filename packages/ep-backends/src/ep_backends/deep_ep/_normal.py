@@ -1,14 +1,21 @@
-"""The normal mode's settings and handle."""
+"""The normal mode's settings, exchange and handle."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 
 from mnnvl_memory.settings import whole_number
 from moe_a2a.one_sided import CompactExchange, CompactRoutes, PickCounts
+
+from ._normal_tiers import TieredCompact
+from ._ranks import Held, Ranks
+from ._tiers import Tiers
+
+#: CPU ranks get the inbox that this many SMs would.
+_FEWEST_SIZED_SMS = 16
 
 
 @dataclass
@@ -29,12 +36,34 @@ class Config:
         return CompactExchange.size_for(num_ranks, self.num_sms)
 
     def get_rdma_buffer_size_hint(self, hidden_bytes: int, num_ranks: int) -> int:
-        """Zero: nothing travels by RDMA."""
+        """Zero: what crosses the network lies in torch's memory."""
         return 0
 
 
-class Handle(tuple[torch.Tensor, ...]):
-    """DeepEP's six tensors, as with one channel, and the routes that later calls use."""
+class HeldCompact(Held[CompactExchange]):
+    """It takes as much of `most_bytes` as its SMs can use."""
+
+    def __init__(
+        self, ranks: Ranks, most_bytes: int, timeout_sec: float | None = None, sorts: bool = True
+    ) -> None:
+        domains, sms = ranks.domains, ranks.sms
+        super().__init__(
+            ranks, lambda it: CompactExchange(it, domains.local, sms, timeout_sec), timeout_sec
+        )
+        self._size = CompactExchange.size_for(domains.size, max(sms, _FEWEST_SIZED_SMS), most_bytes)
+        self.tiers, self._sorts = Tiers(ranks) if ranks.spans_domains else None, sorts
+        if most_bytes:
+            self.exchange()
+
+    def exchange(self) -> CompactExchange | TieredCompact:
+        in_domain = self.ready(lambda: self._size)
+        if self.tiers is None:
+            return in_domain
+        return TieredCompact(self.tiers, in_domain, self.rail, self._sorts)
+
+
+class Handle(tuple[Any, ...]):
+    """DeepEP's fields, as with one channel, and the routes that later calls use."""
 
     routes: CompactRoutes
 
@@ -50,6 +79,17 @@ class Handle(tuple[torch.Tensor, ...]):
                 routes.positions,
             )
         )
+        handle.routes = routes
+        return handle
+
+    @classmethod
+    def across(
+        cls, routes: CompactRoutes, counts: PickCounts, per_domain: torch.Tensor | None
+    ) -> Self:
+        """Across domains it has ten. Those that describe DeepEP's queues are None."""
+        by_channel = None if per_domain is None else per_domain[:, None]
+        sent = counts.goes_to, by_channel, counts.per_rank[:, None]
+        handle = cls((*sent, None, None, None, routes.source_ends, None, None, None))
         handle.routes = routes
         return handle
 

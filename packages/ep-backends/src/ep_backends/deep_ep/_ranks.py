@@ -3,16 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
 
-from mnnvl_memory import MPIBackend, PeerGroup, PeerMemory, settings
+from mnnvl_memory import (
+    CommBackend,
+    MPIBackend,
+    NoSharedMemoryError,
+    PeerGroup,
+    PeerMemory,
+    settings,
+)
 from mnnvl_memory.comm import as_comm
-from mnnvl_memory.devices import DeviceLike
-from mnnvl_memory.votes import gather, require_same_layout
+from mnnvl_memory.devices import DeviceLike, resolve_device
+from mnnvl_memory.domains import Rail, TieredWorkspace, find_domains
+from mnnvl_memory.settings import whole_number
+from mnnvl_memory.votes import gather, require_equal, require_same_layout, vote
 from mnnvl_memory.workspace import Rounds, Workspace
-from moe_a2a.one_sided import ROUTED_LAYOUT_VERSION, CompactExchange, usable_sms
+from moe_a2a.one_sided import ROUTED_LAYOUT_VERSION, usable_sms
 
 from .._backends.owner import WorkspaceOwner
 
@@ -20,19 +30,23 @@ R = TypeVar("R", bound=Rounds)
 #: Rows, or quantised rows and their scales.
 Rows: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 Bias: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor] | None
-#: CPU ranks get the inbox that this many SMs would.
-_FEWEST_SIZED_SMS = 16
 
 
 class Ranks:
-    """Collective. Every rank raises `NoSharedMemoryError` unless all lie in one NVLink domain."""
+    """Collective. Every rank raises `NoSharedMemoryError` if their NVLink domains do not suit."""
 
     def __init__(self, group: Any, mpi_comm: Any, device: DeviceLike) -> None:
         if group is None and mpi_comm is None:
             raise ValueError("pass a process group as group, or an MPI communicator as comm")
         self.comm = MPIBackend(comm=mpi_comm) if group is None else as_comm(group)
-        self.peers = peers = PeerGroup(self.comm, device=device)
-        self.rank, self.size, self.device = peers.rank, peers.size, peers.device
+        self.rank, self.size = self.comm.Get_rank(), self.comm.Get_size()
+        self.device = vote(self.comm, "choosing a device", lambda: resolve_device(device))
+        require_equal(self.comm, "where they run", {"device type": self.device.type})
+        self.domains = domains = find_domains(self.comm, self.device)
+        if domains.obstacle:
+            raise NoSharedMemoryError(domains.obstacle)
+        self.spans_domains = domains.count > 1
+        self._peers = None if self.spans_domains else PeerGroup(self.comm, device=self.device)
         require_same_layout(self.comm, "moe-a2a", ROUTED_LAYOUT_VERSION)
         #: The most that every rank has.
         self.sms: int = min(
@@ -41,12 +55,36 @@ class Ranks:
             )
         )
 
+    def workspace(
+        self, size: int, load: Callable[[torch.Tensor], R], timeout_sec: float | None
+    ) -> Workspace[R]:
+        """The exchange that `load` makes over `size` bytes of each rank of a domain. Collective."""
+
+        def create(comm: CommBackend) -> Workspace[R]:
+            memory = PeerMemory(self._peers or PeerGroup(comm, device=self.device), size)
+            return Workspace(
+                comm, memory, lambda: load(memory.as_torch_strided_tensor(torch.uint8))
+            )
+
+        if not self.spans_domains:
+            return create(self.comm)
+        return TieredWorkspace(
+            self.comm, self.domains, self.device, create, timeout_sec=timeout_sec
+        )
+
+    def experts_of_each(self, num_experts: int) -> int:
+        if whole_number("num_experts", num_experts, 1, 1 << 31) % self.size:
+            raise ValueError(f"{num_experts} experts do not divide among {self.size} ranks")
+        return num_experts // self.size
+
 
 class Held(Generic[R]):
     """One exchange in a workspace of its own, which `load(memory)` makes. It never grows."""
 
-    def __init__(self, ranks: Ranks, load: Callable[[torch.Tensor], R]) -> None:
-        self._ranks, self._load = ranks, load
+    def __init__(
+        self, ranks: Ranks, load: Callable[[torch.Tensor], R], timeout_sec: float | None = None
+    ) -> None:
+        self._ranks, self._load, self._timeout_sec = ranks, load, timeout_sec
         self.owner: WorkspaceOwner[R] | None = None
         self._is_destroyed = False
 
@@ -57,41 +95,24 @@ class Held(Generic[R]):
         if self.owner is None:
             if self._ranks.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
                 raise RuntimeError(
-                    "a buffer that was given no size cannot allocate while a graph is being "
-                    "captured: pass the size hint, or run one round first"
+                    "a buffer cannot allocate while a graph is being captured: run one round first"
+                    + ", or pass the size hint" * (not self._ranks.spans_domains)
                 )
-            self.owner = WorkspaceOwner.alone(self._ranks.comm, lambda: self._create(size()))
+            create = partial(self._ranks.workspace, size(), self._load, self._timeout_sec)
+            self.owner = WorkspaceOwner.alone(self._ranks.comm, create)
         return self.owner.ready()
+
+    @property
+    def rail(self) -> Rail:
+        """Between the domains, once it is `ready`."""
+        assert self.owner is not None
+        assert isinstance(self.owner.workspace, TieredWorkspace)
+        return self.owner.workspace.rail
 
     def destroy(self) -> None:
         self._is_destroyed = True
         if self.owner is not None:
             self.owner.destroy()
-
-    def _create(self, size: int) -> Workspace[R]:
-        memory = PeerMemory(self._ranks.peers, size)
-        return Workspace(
-            self._ranks.comm,
-            memory,
-            lambda: self._load(memory.as_torch_strided_tensor(torch.uint8)),
-        )
-
-
-class HeldCompact(Held[CompactExchange]):
-    """It takes as much of `most_bytes` as its SMs can use."""
-
-    def __init__(self, ranks: Ranks, most_bytes: int, timeout_sec: float | None = None) -> None:
-        super().__init__(
-            ranks, lambda memory: CompactExchange(memory, ranks.rank, ranks.sms, timeout_sec)
-        )
-        self._size = CompactExchange.size_for(
-            ranks.size, max(ranks.sms, _FEWEST_SIZED_SMS), most_bytes
-        )
-        if most_bytes:
-            self.exchange()
-
-    def exchange(self) -> CompactExchange:
-        return self.ready(lambda: self._size)
 
 
 def refuse(**options: object) -> None:

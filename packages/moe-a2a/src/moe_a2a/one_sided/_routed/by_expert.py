@@ -43,6 +43,9 @@ from .memory import FLAGS_OFFSET, ROUTE_STEP, STEPS, RoutedMemory
 
 #: Finishes a step that has only been sent, unless that has happened.
 Hook: TypeAlias = Callable[[], None]
+#: For a rank that also sends other ranks' tokens. Once a step's arguments have passed every check,
+#: it gets the ids and the other matrices of the own tokens, and returns those of `max_tokens`.
+Relay: TypeAlias = Callable[[list[torch.Tensor]], list[torch.Tensor]]
 
 
 @dataclass(eq=False, slots=True)
@@ -106,9 +109,10 @@ class ByExpertExchange:
             self._active_byte(rank).bitwise_and_(0).bitwise_or_(0)
 
     @staticmethod
-    def size_for(ranks: int, max_tokens: int, hidden: int, num_experts: int) -> int:
-        """The bytes per rank for BF16 rows of `hidden`, or narrower ones, with any top-k."""
-        capacity = _checked_capacity(ranks, max_tokens, num_experts, min(num_experts, MAX_TOP_K))
+    def size_for(ranks: int, max_tokens: int, hidden: int, num_experts: int, top_k: int = 0) -> int:
+        """The bytes per rank for BF16 rows of `hidden`, or narrower ones. By default, any top-k."""
+        top_k = min(top_k or num_experts, MAX_TOP_K)
+        capacity = _checked_capacity(ranks, max_tokens, num_experts, top_k)
         row_bytes = 2 * whole_number("hidden", hidden, 1, 1 << 24)
         # Scales of very short rows can take more than quantising saves.
         sent = capacity.dispatch_offsets([row_bytes, 4, 4])[-1]
@@ -171,6 +175,7 @@ class ByExpertExchange:
         cumulative_counts: torch.Tensor | None = None,
         waited_ns: torch.Tensor | None = None,
         wait: bool = True,
+        relay: Relay | None = None,
     ) -> tuple[ExpertRows, Hook | None]:
         """Give each expert its tokens, in order of source and token. An invalid id names none.
 
@@ -195,7 +200,7 @@ class ByExpertExchange:
         capacity = Capacity(memory.ranks, max_tokens, num_experts, ids.shape[1])
         shape = DispatchShape(
             capacity,
-            tokens,
+            tokens if relay is None else max_tokens,
             columns,
             rows.dtype,
             quantize,
@@ -212,6 +217,8 @@ class ByExpertExchange:
             global_scales = self._own_global_scales(global_scales, capacity)
         self._check_waits("dispatch", waited_ns)
         received = self._allocate(shape, plan)
+        if relay is not None:
+            ids, *payloads = relay([ids, *payloads])
         run = plan.start(Sent(ids, payloads, global_scales, cumulative_counts, waited_ns), received)
         return received, self._step(run, wait, waited_ns, received.routes)
 
@@ -224,6 +231,7 @@ class ByExpertExchange:
         output: torch.Tensor | None = None,
         wait: bool = True,
         waited_ns: torch.Tensor | None = None,
+        relay: Relay | None = None,
     ) -> tuple[torch.Tensor, Hook | None]:
         """For each token, the weighted sum of the rows of those of its experts that `ids` names.
 
@@ -238,7 +246,8 @@ class ByExpertExchange:
             raise ValueError(
                 f"x must be {[*routes.origins.shape, 'hidden']}, not {list(rows.shape)}"
             )
-        ids, picks = memory.check_ids(ids, None), (routes.tokens, routes.capacity.top_k)
+        ids = memory.check_ids(ids, None)
+        picks = routes.tokens if relay is None else len(ids), routes.capacity.top_k
         if ids.shape != picks:
             raise ValueError(f"topk_idx must be {list(picks)}, as in the dispatch")
         weights = memory.check_weights(weights, picks)
@@ -249,6 +258,8 @@ class ByExpertExchange:
         else:
             check_output("output", output, (shape.tokens, shape.hidden), shape.dtype, device)
         self._check_waits("combine", waited_ns)
+        if relay is not None:
+            ids, weights = relay([ids, weights])
         if self._unfinished and self._unfinished[-1].routes is routes:  # `_step` ends older ones.
             self._finish(self._unfinished[-1])
         run = start(Answered(routes, rows, ids, weights, output, waited_ns))

@@ -162,14 +162,12 @@ class HostByExpert:
     ) -> None:
         capacity, routes, own = shape.capacity, received.routes, self._memory.rank
         ids = torch.full((capacity.ranks, capacity.max_tokens, capacity.top_k), -1)
-        _labels(routes).zero_()
+        routes.labels.zero_()
         for peer in self._peers():
             tokens = self._await(peer, DISPATCH, number, shape.signature)
             ids[peer, :tokens] = inbox[0].view(torch.int32).view_as(ids)[peer, :tokens]
             with_roll = self._calls_roll and peer != own
-            _labels(routes)[peer] = (
-                self._control.roll_calls[peer] if with_roll else number
-            ) % 2**31
+            routes.labels[peer] = (self._control.roll_calls[peer] if with_roll else number) % 2**31
         slots, first_expert = _slots(routes).fill_(-1), own * capacity.local_experts
         for expert in range(capacity.local_experts):
             is_pick = ids == first_expert + expert
@@ -189,7 +187,7 @@ class HostByExpert:
         self._sent += halves[0]
         number, own, routes = self._sent - later, self._memory.rank, given.routes
         picks, width = _slots(routes)[0].numel(), shape.hidden * shape.dtype.itemsize
-        signatures = [shape.signature + (label << 32) for label in _labels(routes).tolist()]
+        signatures = [shape.signature + (label << 32) for label in routes.labels.tolist()]
         with self._step(COMBINE, number, given.waited_ns):
             if halves[0]:
                 self._memory.monitor.tally.count_step(COMBINE_STEP, 0)
@@ -252,10 +250,6 @@ def _deliver(
 
 def _valid(ids: torch.Tensor, experts: int) -> torch.Tensor:
     return torch.where((ids >= 0) & (ids < experts), ids, -1).int()
-
-
-def _labels(routes: ExpertRoutes) -> torch.Tensor:
-    return routes.kept[: routes.capacity.ranks]
 
 
 def _own_picks(routes: ExpertRoutes) -> torch.Tensor:

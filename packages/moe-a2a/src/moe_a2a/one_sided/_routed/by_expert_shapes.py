@@ -149,6 +149,11 @@ class ExpertRoutes:
     ranges: torch.Tensor
     kept: torch.Tensor
 
+    @property
+    def labels(self) -> torch.Tensor:
+        """int32 `[ranks]`: the number of the dispatch, as this rank and each other count."""
+        return self.kept[KEPT_HEAD - _abi.MAX_RANKS :][: self.capacity.ranks]
+
 
 class ExpertRows(NamedTuple):
     """`[local experts, ranks × max tokens, …]`, of which expert e uses the first `counts[e]`."""

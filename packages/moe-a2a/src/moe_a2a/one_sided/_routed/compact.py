@@ -7,6 +7,7 @@ does not grow with the batch. `csrc/stream.cuh` has the protocol.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 
@@ -38,6 +39,9 @@ class CompactExchange:
     `most_sms`, and the `sms` of each step, are equal on all ranks. Every rank calls `reset`, and
     all meet at a barrier, before the first step.
     """
+
+    #: Of a rank, in one step.
+    MAX_TOKENS = _MAX_TOKENS
 
     def __init__(
         self, workspace: torch.Tensor, rank: int, most_sms: int, timeout_sec: float | None = None
@@ -77,13 +81,14 @@ class CompactExchange:
     def require_idle(self, action: str) -> None:
         """No step stays open."""
 
-    def count(self, ids: torch.Tensor, num_experts: int) -> PickCounts:
-        """Where the tokens with these ids go. An invalid id names no expert. Local."""
-        memory = self._memory
-        ids, placement = memory.check_ids(ids, None), self._placement(num_experts)
-        goes_to = self._empty(len(ids), memory.ranks, dtype=torch.bool)
-        counts = PickCounts(self._empty(memory.ranks), self._empty(placement.num_experts), goes_to)
-        self._end.count(ids, counts, min(memory.ranks, self._most_sms))
+    def count(self, ids: torch.Tensor, num_experts: int, ranks: int = 0) -> PickCounts:
+        """Where the tokens with these ids go, among these ranks or else `ranks` others. An invalid
+        id names no expert. Local."""
+        ranks = ranks or self._memory.ranks
+        ids, placement = self._memory.check_ids(ids, None), _placement(num_experts, ranks)
+        goes_to = self._empty(len(ids), ranks, dtype=torch.bool)
+        counts = PickCounts(self._empty(ranks), self._empty(placement.num_experts), goes_to)
+        self._end.count(ids, counts, min(ranks, self._most_sms))
         return counts
 
     def checked(self, sent: CompactRows, tokens: int | None, sf_layout: SfLayout) -> CompactRows:
@@ -101,6 +106,34 @@ class CompactExchange:
                 raise ValueError("topk_weights needs topk_idx")
             weights = memory.check_weights(weights, ids.shape)
         return CompactRows(rows, scales, ids, weights)
+
+    def check_route(
+        self,
+        counts: PickCounts,
+        rank: int,
+        ranks: int,
+        alignment: int,
+        room: Room | None,
+        cumulative_counts: torch.Tensor | None,
+    ) -> range:
+        """Raise what `route` would on `rank` of `ranks`. Returns that rank's experts."""
+        device, (per_rank, per_expert, goes_to) = self._memory.device, map(dense, counts)
+        check_output("num_tokens_per_rank", per_rank, (ranks,), torch.int32, device)
+        like = (per_expert.numel(),), torch.int32, device
+        check_output("num_tokens_per_expert", per_expert, *like)
+        check_output("is_token_in_rank", goes_to, (len(goes_to), ranks), torch.bool, device)
+        most = _MAX_TOKENS
+        if room is not None:
+            most = whole_number("the token maximum", room.tokens, 1, _MAX_TOKENS)
+            whole_number("the room for received tokens", room.rows, 1, _MAX_ROWS)
+        if len(goes_to) > most:
+            raise ValueError(f"{len(goes_to)} tokens exceed the maximum of {most}")
+        whole_number("expert_alignment", alignment, 1, 1 << 16)
+        experts = _placement(len(per_expert), ranks).experts_of(rank)
+        if cumulative_counts is not None:
+            like = (len(experts),), torch.int32, device
+            check_output("cumulative_local_expert_recv_stats", cumulative_counts, *like)
+        return experts
 
     def route(
         self,
@@ -121,16 +154,12 @@ class CompactExchange:
         s · `origin_stride` + t in the origins.
         """
         memory, empty, sms = self._memory, self._empty, self._usable(sms)
-        counts = self._checked_counts(counts, room)
-        experts = self._placement(len(counts.per_expert)).experts_of(memory.rank)
-        alignment = whole_number("expert_alignment", alignment, 1, 1 << 16)
-        if cumulative_counts is not None:
-            like = (len(experts),), torch.int32, memory.device
-            check_output("cumulative_local_expert_recv_stats", cumulative_counts, *like)
+        counts, place = PickCounts(*map(dense, counts)), (memory.rank, memory.ranks)
+        experts = self.check_route(counts, *place, alignment, room, cumulative_counts)
         if expands is not None:
             expands = memory.check_ids(expands, len(counts.goes_to))
             origin_columns = 2 + expands.shape[1]
-        routes = self._allocate_routes(counts, experts, alignment, room)
+        routes = self._allocate_routes(counts, experts, int(alignment), room)
         self.check()
         totals = self._end.announce(
             routes, counts, cumulative_counts, sms, expands is not None, waits=room is None
@@ -171,6 +200,14 @@ class CompactExchange:
             got = got._replace(scales=_cut(got.scales.view(scales.dtype), scales.shape[1]))
         return got._replace(rows=_cut(got.rows, rows.shape[1]))
 
+    def dispatch_words(self, routes: CompactRoutes, words: torch.Tensor, sms: int) -> torch.Tensor:
+        """A row of int32 `words` for each received token. Spare rows have any values."""
+        sent = CompactRows(self._empty(len(words), 0), words)
+        by_token = dataclasses.replace(routes, expanded_rows=None)
+        received = self._dispatch(by_token, sent, self._usable(sms), SfLayout.layout_linear).scales
+        assert received is not None
+        return received
+
     def combine(
         self,
         routes: CompactRoutes,
@@ -186,11 +223,7 @@ class CompactExchange:
         check_rows("x", rows, routes.rows, memory.device)
         if rows.dtype not in SUMMABLE_DTYPES:
             raise TypeError(f"combine takes BF16, FP16 or FP32, not {rows.dtype}")
-        like = (tokens, rows.shape[1]), rows.dtype, memory.device
-        if len(biases) > 2 or any((it.shape, it.dtype, it.device) != like for it in biases):
-            raise ValueError(
-                f"bias must be one or two {rows.dtype} {list(like[0])}, like the result"
-            )
+        self.check_biases(biases, tokens, rows)
         summed_weights = None
         if weights is not None:
             slots = routes.slots
@@ -208,6 +241,15 @@ class CompactExchange:
         )
         self._end.combine(routes, given, addends, results, sms)
         return _cut(sums, rows.shape[1]), summed_weights
+
+    @staticmethod
+    def check_biases(biases: Sequence[torch.Tensor], tokens: int, rows: torch.Tensor) -> None:
+        """Raise unless they suit the sums of `rows` for `tokens`."""
+        like = (tokens, rows.shape[1]), rows.dtype, rows.device
+        if len(biases) > 2 or any((it.shape, it.dtype, it.device) != like for it in biases):
+            raise ValueError(
+                f"bias must be one or two {rows.dtype} {list(like[0])}, like the result"
+            )
 
     def _allocate_routes(
         self, counts: PickCounts, experts: range, alignment: int, room: Room | None
@@ -263,32 +305,17 @@ class CompactExchange:
             rows = sum(round_up(count, routes.alignment) for count in routes.counts)
         routes.expanded_rows = rows
 
-    def _checked_counts(self, counts: PickCounts, room: Room | None) -> PickCounts:
-        ranks, device = self._memory.ranks, self._memory.device
-        per_rank, per_expert, goes_to = map(dense, counts)
-        check_output("num_tokens_per_rank", per_rank, (ranks,), torch.int32, device)
-        experts = (per_expert.numel(),)
-        check_output("num_tokens_per_expert", per_expert, experts, torch.int32, device)
-        check_output("is_token_in_rank", goes_to, (len(goes_to), ranks), torch.bool, device)
-        most = _MAX_TOKENS
-        if room is not None:
-            most = whole_number("the token maximum", room.tokens, 1, _MAX_TOKENS)
-            whole_number("the room for received tokens", room.rows, 1, _MAX_ROWS)
-        if len(goes_to) > most:
-            raise ValueError(f"{len(goes_to)} tokens exceed the maximum of {most}")
-        return PickCounts(per_rank, per_expert, goes_to)
-
-    def _placement(self, num_experts: int) -> ExpertPlacement:
-        ranks = self._memory.ranks
-        most = ranks * grouping.MAX_LOCAL_EXPERTS
-        return ExpertPlacement(whole_number("num_experts", num_experts, 1, most), ranks)
-
     def _usable(self, sms: int) -> int:
         return min(whole_number("num_sms", sms, 1, 1 << 31), self._most_sms)
 
     def _require_own(self, routes: CompactRoutes) -> None:
-        if routes.source_ends.shape != (self._memory.ranks,):
+        if routes.positions.shape[1] != self._memory.ranks:
             raise ValueError("the handle comes from a buffer of another group")
+
+
+def _placement(num_experts: int, ranks: int) -> ExpertPlacement:
+    most = ranks * grouping.MAX_LOCAL_EXPERTS
+    return ExpertPlacement(whole_number("num_experts", num_experts, 1, most), ranks)
 
 
 def _cut(rows: torch.Tensor, columns: int) -> torch.Tensor:

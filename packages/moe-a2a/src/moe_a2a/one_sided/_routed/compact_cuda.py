@@ -54,10 +54,9 @@ class CudaCompact(Launcher):
         self.reset = self.synchronize
 
     def count(self, ids: torch.Tensor, counts: PickCounts, blocks: int) -> None:
-        placement = abi.Placement(*divmod(len(counts.per_expert), self.memory.ranks))
-        args = abi.CountArgs(
-            _ids(ids), placement, self.memory.ranks, *ids.shape, *map(address, counts)
-        )
+        ranks = len(counts.per_rank)
+        placement = abi.Placement(*divmod(len(counts.per_expert), ranks))
+        args = abi.CountArgs(_ids(ids), placement, ranks, *ids.shape, *map(address, counts))
         self.kernels.launch("count_picks", args, blocks, _THREADS, 4 * (placement.each + 1))
 
     def announce(

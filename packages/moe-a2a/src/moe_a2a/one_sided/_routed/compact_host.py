@@ -41,7 +41,7 @@ class HostCompact:
     @torch.inference_mode()
     def count(self, ids: torch.Tensor, counts: PickCounts, blocks: int) -> None:
         experts = len(counts.per_expert)
-        counts.goes_to.copy_(ExpertPlacement(experts, self._memory.ranks).destinations(ids))
+        counts.goes_to.copy_(ExpertPlacement(experts, len(counts.per_rank)).destinations(ids))
         counts.per_rank.copy_(counts.goes_to.sum(0))
         counts.per_expert.copy_(ids[(ids >= 0) & (ids < experts)].bincount(minlength=experts))
 
@@ -100,7 +100,7 @@ class HostCompact:
             goes_to = (routes.positions >= 0).unbind(1)
             step = f"dispatch {routes.expanded_rows is None}"
             got = self._swap_rows(routes, step, sms, sent, goes_to)
-            if sent.rows.shape[1]:  # Otherwise only the ids go, ahead of their dispatch.
+            if sent.rows.shape[1]:  # Otherwise this is a part of making the routes.
                 sizes = [int(it.sum()) for it in goes_to]
                 self._count(DISPATCH_STEP, len(sent.rows), sizes, sent.token_bytes)
             if got.ids is not None:

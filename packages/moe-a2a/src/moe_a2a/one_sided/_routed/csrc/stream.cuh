@@ -199,8 +199,8 @@ __device__ __forceinline__ bool give_and_take(const StreamArgs& args, Waves& wav
   return is_well;
 }
 
-// Thread i of the first block counts what went to rank i. Rows that have no values carry only ids,
-// ahead of their dispatch.
+// Thread i of the first block counts what went to rank i. A step whose rows have no values is a
+// part of making the routes.
 __device__ __forceinline__ void count_sent(const StreamArgs& args, Phase phase) {
   const Step& step = args.step;
   if (!is_first_block() || args.row_bytes == 0) return;
