@@ -87,6 +87,7 @@ class Checkpoint:
             raise ValueError("a model that is given a checkpoint must be built on the meta device")
         self._name, self._model, self._dtype = name, model, model.dtype
         self._modelopt_config = read_json(name, MODELOPT_CONFIG)
+        self._generation_config = _generation_config_in(name) if model.can_generate() else None
         settings = quantization_of(model)
         if "quant_method" not in (settings or {}) and self._modelopt_config is not None:
             settings = {"quant_method": "modelopt", **self._modelopt_config.get("quantization", {})}
@@ -107,11 +108,10 @@ class Checkpoint:
             cut(model.get_submodule(path), share)
 
     def load(self, device: torch.device) -> None:
-        from transformers import GenerationConfig, logging
+        from transformers import logging
         from transformers.modeling_utils import LoadStateDictConfig
 
         model = self._model
-        generation = read_json(self._name, "generation_config.json")
         for module in model.modules():  # Or buffers that no checkpoint holds stay uninitialised.
             vars(module).pop("_is_hf_initialized", None)
         planned = model.state_dict()
@@ -145,8 +145,8 @@ class Checkpoint:
         if self._assemblies:
             extras = {it.key: it[...] for it in self._extras}
             model._checkpoint_origin = Origin(self._assemblies, extras, self._modelopt_config)
-        if generation is not None and model.can_generate():
-            model.generation_config = GenerationConfig.from_dict(generation)
+        if self._generation_config is not None:
+            model.generation_config = self._generation_config
         model.eval()
 
     def _pieces_by_parameter(
@@ -253,6 +253,16 @@ def bytes_per_rank(model: nn.Module, checkpoint: str | os.PathLike[str], ranks: 
         shares = {name: share_of(it, 0, ranks) for name, it in shardable_experts(model).items()}
         Checkpoint(os.fspath(checkpoint), model, shares, undo, download=False)
         return sum(it.nbytes for it in (*model.parameters(), *model.buffers()))
+
+
+def _generation_config_in(checkpoint: str) -> Any:
+    from transformers import GenerationConfig
+
+    settings = read_json(checkpoint, "generation_config.json")
+    try:
+        return None if settings is None else GenerationConfig.from_dict(settings)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"generation_config.json of {checkpoint} is invalid: {error}") from error
 
 
 def _expert_in(key: str) -> int | None:

@@ -86,14 +86,14 @@ class Publisher(NamedTuple):
         method = getattr(method, "value", method)
         if method not in _LAYOUTS:
             raise ValueError(f"quant_method is {method!r}, but must be one of {list(_LAYOUTS)}")
-        blocks = [settings.get("weight_block_size")]
+        key, described = "weight_block_size", [settings]
         if settings.get("dequantize"):
             raise ValueError("a checkpoint's weights stay quantised: leave out dequantize")
         if method == "modelopt":
             _check_modelopt(settings)
         if method == "compressed-tensors":
-            blocks = [it.get("block_structure") for it in _compressed_tensors_schemes(settings)]
-        distinct = {(it[0], it[1]) for it in blocks if it}
+            key, described = "block_structure", _compressed_tensors_schemes(settings)
+        distinct = {_block_size(key, it[key]) for it in described if it.get(key)}
         if len(distinct) > 1:
             raise ValueError(f"the config has several sizes of FP8 block: {sorted(distinct)}")
         return cls(_LAYOUTS[method], next(iter(distinct), None))
@@ -116,6 +116,13 @@ class Publisher(NamedTuple):
 
 def _beside(name: str, ending: str) -> str:
     return name.removesuffix(".weight") + ending if ending[0] == "." else name + ending
+
+
+def _block_size(key: str, value: object) -> tuple[int, int]:
+    match value:
+        case [int(rows), int(columns)] if min(rows, columns) > 0:
+            return rows, columns
+    raise ValueError(f"{key} must be two whole numbers above 0, not {value!r}")
 
 
 def _check_modelopt(settings: Mapping[str, Any]) -> None:
