@@ -26,6 +26,8 @@ from .. import hf
 from .backends import path_taken, span_of
 from .load import show_load
 
+_NO_BAR = {"disable": True}
+
 
 @dataclass(frozen=True)
 class _Report:
@@ -58,8 +60,8 @@ def _empty_model(context: RankContext, name: str) -> tuple[Any, Any]:
 
     # The progress bar's own lock is a semaphore, which a rank's process would leave behind.
     transformers.logging.tqdm.set_lock(threading.RLock())
-    if context.rank != 0:
-        transformers.logging.disable_progress_bar()
+    if context.rank != 0:  # A download keeps its bar, since any rank may be the one that makes it.
+        transformers.logging.set_tqdm_hook(lambda bar, it, named: bar(*it, **named | _NO_BAR))
     config = transformers.AutoConfig.from_pretrained(name)
     is_text_only = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto = "AutoModelForCausalLM" if is_text_only else "AutoModelForImageTextToText"
