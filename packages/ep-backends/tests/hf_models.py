@@ -67,15 +67,29 @@ NEWER_FAMILIES = {
     },
     "granitemoeshared": {"num_local_experts": 8, "shared_intermediate_size": 16},
 }
+LINEAR_ATTENTION = {"linear_head_dim": 16, "linear_num_heads": 2}
+SPARSE = {**LATENT_ATTENTION, "moe_intermediate_size": 16, "mlp_layer_types": ["dense", "sparse"]}
+# Their experts are like some above, but have classes of their own.
+RELATED_FAMILIES = {
+    "minimax_m2": {"num_local_experts": 8, "head_dim": 16},
+    "kimi_linear": {**SPARSE, **LINEAR_ATTENTION, "num_local_experts": 8, "q_lora_rank": None},
+    "glm_moe_dsa": {**SPARSE, **INDEXER, "n_routed_experts": 8},
+    "glm5_next_text": {
+        **{**SPARSE, **INDEXER, **LINEAR_ATTENTION},
+        **{"n_routed_experts": 8, "qk_rope_head_dim": 0, "swiglu_limit": 2.0},
+    },
+}
 
 
 def random_model(family, **changes):
     if family not in transformers.CONFIG_MAPPING:
         pytest.skip(f"transformers {transformers.__version__} has no {family}")
-    sizes = {**COMMON, **(FAMILIES | NEWER_FAMILIES)[family], **changes}
+    sizes = {**COMMON, **(FAMILIES | NEWER_FAMILIES | RELATED_FAMILIES)[family], **changes}
     config = transformers.AutoConfig.for_model(family, **sizes)
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    has_head = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
+    model = auto.from_config(config).eval()
     for name, weight in model.named_parameters():
         if "norm" not in name:  # Large enough that the experts decide the logits.
             torch.nn.init.normal_(weight, std=0.2)

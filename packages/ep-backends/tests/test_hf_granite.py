@@ -3,6 +3,8 @@
 import os
 import re
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 PROMPTS = [("Why is the sky blue?", 32), ("Translate into French: the train is late again.", 12)]
 RANKS = 4
 CAPACITY = 8  # Even a quarter of a prompt is above it.
+IMPORTS_GB = 0.3  # The least that torch and transformers take.
 OPTIONS = {"mode": "processes", "device": "cpu", "timeout_sec": 900}
 
 pytestmark = [
@@ -115,6 +118,20 @@ def test_four_host_ranks_give_the_unsharded_tokens_within_their_share_of_memory(
         assert tokens[rank] == (unsharded.tokens if shares_batch else [unsharded.tokens[rank % 2]])
     assert unsharded.bytes_to_hold <= min(peaks)
     assert max(peaks) <= 1.25 * unsharded.bytes_to_hold
+
+
+def test_the_demo_under_torchrun_names_rivers_within_its_share_of_memory():
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+    options = ["--prompt=Name three rivers in Europe.", "--max-new-tokens=8", "--device=cpu"]
+    demo = ["-m", "ep_backends", "demo", "--model", MODEL, *options]
+    done = subprocess.run([*torchrun, *demo], capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    assert re.search("Volga|Danube|Rhine", done.stdout)
+    sizes = re.findall(r"([\d.]+) GB . +([\d.]+) GB", done.stdout)
+    assert len(sizes) == 2
+    for weights, peak in sizes:  # Half the experts and all else are 2.92 GB in FP32.
+        assert float(weights) == 2.9
+        assert float(peak) <= 1.25 * 2.92 + IMPORTS_GB
 
 
 def train_for_one_step(context):

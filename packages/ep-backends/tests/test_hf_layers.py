@@ -8,6 +8,7 @@ import torch
 from hf_models import (
     FAMILIES,
     NEWER_FAMILIES,
+    RELATED_FAMILIES,
     assert_same_blocks,
     assert_same_experts,
     blocks_of,
@@ -28,6 +29,7 @@ from moe_a2a.experts import Experts
     ("family", "changes", "is_plain"),
     [
         *((it, {}, True) for it in FAMILIES | NEWER_FAMILIES),
+        *(pytest.param(it, {}, True, marks=pytest.mark.slow) for it in RELATED_FAMILIES),
         # The last rank gets no expert.
         ("mixtral", {"num_local_experts": 2, "num_experts_per_tok": 2}, True),
         ("mixtral", {"hidden_act": "swish"}, True),
@@ -239,6 +241,9 @@ def calls_of_the_shared_experts_own_code(model):
         ("nemotron_h", {"n_routed_experts": 3, "moe_latent_size": None}, True),
         ("nemotron_h", {"n_routed_experts": 3, "moe_latent_size": 32}, False),
         ("minimax_m3_vl_text", {"num_local_experts": 3}, False),
+        pytest.param("kimi_linear", {"num_local_experts": 3}, True, marks=pytest.mark.slow),
+        pytest.param("glm_moe_dsa", {"n_routed_experts": 3}, True, marks=pytest.mark.slow),
+        pytest.param("glm5_next_text", {"n_routed_experts": 3}, True, marks=pytest.mark.slow),
     ],
 )
 def test_a_shared_expert_is_fused_where_it_is_a_plain_term(family, changes, is_plain_term):

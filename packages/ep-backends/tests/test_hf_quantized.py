@@ -95,8 +95,38 @@ def test_a_layout_gives_its_twins_results_and_is_saved_as_it_came(layout, tmp_pa
     assert config_in(tmp_path / "again").quantization_config == LAYOUTS[layout][0]
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout_gives_its_twins_logits_on_ranks_that_do_not_divide_the_experts(layout, tmp_path):
+    assert_loads_exactly(tmp_path, publish_small(tmp_path, layout), ranks=3)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "layout", ["gpt-oss", "block FP8", "CT INT4", "CT MXFP4", "CT channel FP8"]
+    "layout",
+    [it for it in LAYOUTS if it.startswith("CT")] + ["ModelOpt NVFP4", "ModelOpt tensor FP8"],
+)
+def test_compressed_tensors_reads_the_test_checkpoints_as_their_twins(layout):
+    library = pytest.importorskip("compressed_tensors")
+    from compressed_tensors.entrypoints.convert import ModelOptConverter
+
+    (settings, quantize), generator = LAYOUTS[layout], torch.Generator().manual_seed(0)
+    stored, meant = quantize(torch.randn(256, 384, generator=generator))
+    tensors = {"up_proj" + ".weight" * (k[:1] != ".") + k: it for k, it in stored.items()}
+    if layout.startswith("ModelOpt"):
+        converter = ModelOptConverter(quant_algo=settings["quant_algo"])
+        tensors, config = converter.process(tensors), converter.update_config(None)
+    else:
+        config = library.QuantizationConfig.model_validate(settings)
+    (scheme,) = config.config_groups.values()
+    reader = library.BaseCompressor.get_value_from_registry(scheme.format or config.format)
+    read = reader.decompress({k.removeprefix("up_proj."): it for k, it in tensors.items()}, scheme)
+    torch.testing.assert_close(read["weight"].float(), meant, rtol=0.01, atol=0)  # It gives BF16.
+
+
+@pytest.mark.parametrize(
+    "layout",
+    ["gpt-oss", "block FP8", "CT INT4", pytest.param("DeepSeek-V4", marks=pytest.mark.slow)],
 )
 def test_transformers_reads_the_test_checkpoints_as_their_twins(layout, tmp_path):
     if layout.startswith("CT"):
@@ -179,6 +209,7 @@ REFUSALS = {
         (changed(EXPERT("3.up_proj") + "_scale_inv", lambda it: it.repeat(2, 2)), "no grid of 128"),
         (plain_expert, "1.up_proj.weight is not, but both are in"),
         (None, "is not quantised: build the model from the checkpoint's config"),
+        (block_fp8("128")[0], "weight_block_size must be two whole numbers"),
         ({"quant_method": "awq"}, "quant_method is 'awq'"),
         (block_fp8(128)[0] | {"dequantize": True}, "leave out dequantize"),
     ],
