@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from hf_models import experts_of, prompt, random_model, runs_as_moe_layer, shard_a_copy
+from hf_models import experts_of, prompt, random_model, runs_as_moe_layer, shard, shard_a_copy
 from torch.utils.checkpoint import checkpoint
 
 from mnnvl_memory.local import run_ranks
@@ -121,5 +121,28 @@ def test_a_gradient_that_not_all_ranks_join_is_refused_in_the_backward_pass():
         for loss in losses[context.rank :]:
             with pytest.raises(RuntimeError, match="only if all ranks were in that layer together"):
                 loss.backward()
+
+    run_ranks(rank_main, 2, device="cpu")
+
+
+@pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
+def test_training_goes_on_after_inference_mode_has_built_the_layers(family):
+    count = {"num_experts" if family == "qwen2_moe" else "num_local_experts": 3}
+    whole = random_model(family, num_hidden_layers=1, **count).bfloat16()
+    reference = copy.deepcopy(whole).float()
+    sum(loss_of(reference, rank) for rank in range(2)).backward()
+
+    def rank_main(context):
+        model = copy.deepcopy(whole)
+        with torch.inference_mode():
+            shard(context, model)
+        (experts,) = experts_of(model)
+        experts.down_proj = torch.nn.Parameter(experts.down_proj.detach().contiguous().clone())
+        with torch.inference_mode():
+            model.generate(prompt(0, 3), max_new_tokens=2)
+        loss_of(model, context.rank).backward()
+        sum_dense_gradients(context, model)
+        assert_same_gradients(model, reference, 0.1)
+        torch.optim.SGD(model.parameters(), lr=0.03).step()
 
     run_ranks(rank_main, 2, device="cpu")

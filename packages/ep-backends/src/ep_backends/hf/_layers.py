@@ -197,7 +197,9 @@ class ShardedLayer:
             term = self.shared_term
             return pack, activation, None if term is None else term.pack(activation)
 
-        found = vote(comm, _INSPECTING, inspect)
+        # Parameters may get new memory, and that of `inference_mode` would end their training.
+        with torch.inference_mode(False), torch.no_grad():
+            found = vote(comm, _INSPECTING, inspect)
         reasons = allgather(comm, _INSPECTING, found if isinstance(found, str) else "")
         if any(reasons) or isinstance(found, str):
             return None, False, next(filter(None, reasons))

@@ -135,7 +135,7 @@ def _pack(experts: Any, gate_run: int | None, is_ours: bool) -> MoEWeightPack:
             data = parameter.detach()
             parameter.data = data.mT.contiguous().mT if is_transposed else data.contiguous()
         tensor = parameter if is_ours else parameter.detach()
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.enable_grad():
             tensors |= as_field(matrix, suffix, tensor.mT if is_transposed else tensor, format)
     if unused:
         raise NeedsOwnCode(f"they have the parameter {min(unused)}")

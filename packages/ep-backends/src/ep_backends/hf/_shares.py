@@ -56,6 +56,7 @@ def share_of(experts: Any, rank: int, ranks: int) -> Share:
     return held
 
 
+@torch.inference_mode(False)  # Its tensors could not be trained.
 def cut(experts: Any, share: Share) -> None:
     """Drop the other ranks' experts. If memory runs out, nothing has changed."""
     if hasattr(experts, "_share") or len(share.kept) == share.num_experts:
