@@ -321,6 +321,14 @@ def prometheus(session: nox.Session) -> None:
     pytest(session, "prometheus", "tests-integration/test_slow_rank.py", "-k", "prometheus")
 
 
+@nox.session(requires=["libraries", "compilers"], default=False)
+def triton_gemm(session: nox.Session) -> None:
+    """Compile the experts' Triton GEMM for SM100 and SM120. Needs no GPU."""
+    install(session, with_siblings("moe-a2a"))
+    session.install("--no-compile", "-c", "constraints.txt", "triton")
+    pytest(session, "triton_gemm", "packages/moe-a2a/tests/test_triton_gemm.py")
+
+
 def install_beside(session: nox.Session, engine: str, *options: str) -> None:
     """Have pip resolve `engine` and our packages with all their extras together, as users do.
 

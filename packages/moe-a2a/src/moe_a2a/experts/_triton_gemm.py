@@ -1,6 +1,6 @@
 """The grouped GEMM for what torch's does not take: quantised weights, a bias, and odd sizes.
 
-A fixed grid walks the tiles of the rows in use, which only the device knows. There is one tile
+A fixed grid walks the tiles of the rows in use, which only the device knows. A GEMM has one tile
 shape, so a row has the same bits in any batch, and a shape of weights is compiled once.
 """
 
@@ -21,6 +21,8 @@ from ._formats import Matrices
 from ._triton_products import direct_product, widened_product
 
 _BLOCKS_PER_SM = 2
+# Their tensor cores take 128 rows on the left, and stand half idle with 64.
+_TALL_GENERATIONS = (10,)
 _one_launch_at_a_time = threading.Lock()  # Ranks may be threads, and a first launch compiles.
 
 
@@ -40,8 +42,8 @@ def multiply(  # type: ignore[no-untyped-def]
     FORMAT: tl.constexpr,
     SCALE_GROUP: tl.constexpr,
     RUN: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
 ):
-    TILE_ROWS: tl.constexpr = 64
     TILE_COLUMNS: tl.constexpr = 128  # One block of FP8 weights, with one scale.
     COLUMN_TILES: tl.constexpr = (COLUMNS + TILE_COLUMNS - 1) // TILE_COLUMNS
     groups = tl.arange(0, triton.next_power_of_2(GROUPS if GROUPS > 32 else 32))
@@ -101,12 +103,14 @@ def fixed_arguments(matrices: Matrices) -> tuple[object, ...]:
     return values, scales, factors, bias, *sizes, format.name, format.group, run
 
 
-def launch_options(matrices: Matrices, rows: torch.dtype) -> dict[str, int]:
+def launch_options(matrices: Matrices, rows: torch.dtype, generation: int) -> dict[str, int]:
     """As many steps are in flight as the smallest shared memory holds, which is SM120's."""
-    if rows == matrices.values.dtype:
-        return {"num_warps": 4, "num_stages": 4}
-    # FP8 rows need a second set of sums, for which four warps have no registers left.
-    return {"num_warps": 4 if rows == torch.bfloat16 else 8, "num_stages": 3}
+    if rows != matrices.values.dtype:
+        # The weights are on the left. FP8 rows need a second set of sums, and so more warps.
+        return {"TILE_ROWS": 64, "num_warps": 4 if rows == torch.bfloat16 else 8, "num_stages": 3}
+    if generation in _TALL_GENERATIONS:
+        return {"TILE_ROWS": 128, "num_warps": 8, "num_stages": 4}
+    return {"TILE_ROWS": 64, "num_warps": 4, "num_stages": 4}
 
 
 class TritonGemm:
@@ -114,8 +118,9 @@ class TritonGemm:
 
     def __init__(self, matrices: Matrices, rows: torch.dtype) -> None:
         self._columns, self._fixed = matrices.values.shape[1], fixed_arguments(matrices)
-        self._options = launch_options(matrices, rows)
-        self._most_blocks = _BLOCKS_PER_SM * available_sms(matrices.values.device)
+        device = matrices.values.device
+        self._options = launch_options(matrices, rows, torch.cuda.get_device_capability(device)[0])
+        self._most_blocks = _BLOCKS_PER_SM * available_sms(device)
 
     def __call__(self, rows: Tensor, row_scales: Tensor | None, offsets: Tensor) -> Tensor:
         output = rows.new_empty(len(rows), self._columns, dtype=torch.bfloat16)
