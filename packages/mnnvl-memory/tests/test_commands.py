@@ -112,7 +112,7 @@ def test_json_is_versioned_and_strict(capsys):
     _, output, _ = call(capsys, "--ranks", 3, "--json")
     assert json.loads(output) == {
         "version": 3,
-        "hardware": {"ranks": 3, "device": "CPU", "gpus": 0},
+        "hardware": {"ranks": 3, "device": "CPU", "gpus": 0, "domains": [[0, 1, 2]]},
         "total": 3,
         "reduced": None,
         "undefined": [None],

@@ -9,9 +9,13 @@ from typer.testing import CliRunner
 
 from mnnvl_memory import _cli
 from mnnvl_memory._cli.doctor import _ask_each_rank, _describe_imex
+from mnnvl_memory._cli.network import describe_domains
 from mnnvl_memory._memory import hosts
+from mnnvl_memory._memory.links import Link
+from mnnvl_memory.domains import Domains
 from mnnvl_memory.kernels import _nvcc
 from mnnvl_memory.local import run_ranks
+from mnnvl_memory.wire import Wire
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
 TORCHRUN += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -59,14 +63,47 @@ def test_a_launched_job_prints_one_report(launcher, monkeypatch):
     assert checks_of(report)["shared memory"]["status"] == "yes"
 
 
-def test_ranks_that_cannot_share_memory_fail_the_command(monkeypatch):
-    monkeypatch.setattr(hosts, "_host_identity", lambda: threading.current_thread().name)
-    monkeypatch.setattr(_nvcc, "_candidates", list)
-    result = CliRunner().invoke(_cli.app, ["doctor", "--device=cpu"], env={"COLUMNS": "300"})
+@pytest.fixture
+def doctor_on_hosts(monkeypatch):
+    """Runs it on threads, each of which takes itself for a rank on the host of its letter."""
+
+    def run(letters, *options):
+        def identity():
+            return letters[int(threading.current_thread().name.removeprefix("rank-"))]
+
+        monkeypatch.setattr(hosts, "_host_identity", identity)
+        monkeypatch.setattr(_nvcc, "_candidates", list)
+        arguments = ["doctor", "--device=cpu", f"--ranks={len(letters)}", *options]
+        return CliRunner().invoke(_cli.app, arguments, env={"COLUMNS": "300"})
+
+    return run
+
+
+@pytest.mark.parametrize(("letters", "is_even"), [("aabb", True), ("aab", False)])
+def test_hosts_with_no_fabric_are_sent_to_the_network(doctor_on_hosts, letters, is_even):
+    result = doctor_on_hosts(letters, "--json")
+    report = json.loads(result.stdout)
+    checks = checks_of(report)
+    assert (result.exit_code, report["domains"][0]) == (0, [0, 1])
+    assert checks["shared memory"]["status"] == checks["network"]["status"] == "yes"
+    assert ("as many ranks in every domain" in checks["NVLink domains"]["remedy"]) != is_even
+    assert "nvidia-imex" not in result.stdout
+
+
+def test_a_network_that_garbles_words_fails_the_command(doctor_on_hosts, monkeypatch):
+    monkeypatch.setattr(Wire, "all_gather", lambda _, own: own.repeat(2))
+    result = doctor_on_hosts("ab")
     assert result.exit_code == 1
-    assert "CPU ranks on different hosts cannot share memory" in result.stdout
+    assert "are not those that were sent" in result.stdout
+    assert "NCCL_SOCKET_IFNAME" in result.stdout
     assert "none was found" in result.stdout
     assert "pip install 'mnnvl-memory[cuda]'" in result.stdout
+
+
+def test_the_daemon_is_advised_where_nvlink_joins_the_domains():
+    links = ((Link.LOCAL, Link.NVLINK), (Link.NVLINK, Link.LOCAL))
+    assert "IMEX" in describe_domains(Domains(((0,), (1,)), 0), links)[1]
+    assert not describe_domains(Domains(((0,), (1,)), 0, are_given=True), links)[1]
 
 
 def test_ranks_in_different_cliques_are_named():

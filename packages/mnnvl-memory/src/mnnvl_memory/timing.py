@@ -43,22 +43,27 @@ def capture_graph(context: RankContext, step: Callable[[], object]) -> torch.cud
     return graph
 
 
-def time_step(context: RankContext, step: Callable[[], object], repeats: int) -> float:
+def time_step(
+    context: RankContext, step: Callable[[], object], repeats: int, *, eager: bool = False
+) -> float:
     """Microseconds per `step` on the slowest rank: the median of seven samples. Collective.
 
     On a GPU a sample replays a graph of `repeats` steps, which should last a few milliseconds. If
     the GPU still runs out of work between replays, so that the host's launch loop would be what
-    gets timed, the graph is made longer.
+    gets timed, the graph is made longer. With `eager` there is no graph: the host times each step
+    until its stream is idle.
     """
 
     def steps() -> None:
         for _ in range(repeats):
             step()
+            if eager and context.device.type == "cuda":
+                torch.cuda.current_stream().synchronize()
 
     def median_of_worst(own: Sequence[float]) -> float:
         return float(statistics.median(map(max, zip(*context.comm.allgather(own), strict=True))))
 
-    if context.device.type != "cuda":
+    if eager or context.device.type != "cuda":
         step()
         samples = [_time_on_host(context, steps) for _ in range(_SAMPLES)]
         return median_of_worst(samples) * 1e6 / repeats

@@ -54,6 +54,7 @@ class BackendName(enum.StrEnum):
     AUTO = "auto"
     MNNVL = "mnnvl"
     TRTLLM = "trtllm"
+    TWO_TIER = "two_tier"
 
 
 class Strategy(enum.StrEnum):
@@ -136,7 +137,7 @@ def _time_halves(
     """As in a model, the residual stays with its rank."""
     way = partial(in_halves, case, workspace, case.arguments_on(context.device, context.rank))
     step = way(case.outputs(context.device, every=False), kept_apart=("residual_out",))
-    microseconds = time_case(context, case, step)
+    microseconds = time_case(context, case, step, eager=not workspace.supports_cuda_graph)
     if work.validate:
         _validate(context, case, way)
     workspace.check()
@@ -156,7 +157,8 @@ def _time(
         options: dict[str, Any] = {"pattern": work.pattern, "use_oneshot": use_oneshot}
         return partial(allreduce_fusion, workspace=workspace, **options, **arguments, **outputs)
 
-    microseconds = time_case(context, case, way(case.outputs(context.device, every=False)))
+    step = way(case.outputs(context.device, every=False))
+    microseconds = time_case(context, case, step, eager=not workspace.supports_cuda_graph)
     if work.validate:
         _validate(context, case, way)
     workspace.check()
@@ -187,6 +189,7 @@ def _measure(
         hidden_dim=work.hidden_size,
         dtype=dtype,
         comm_backend=context.comm,
+        group=context.process_group,
         force_oneshot_support=work.strategy == Strategy.ONESHOT,
         device=context.device,
         in_switch_reduction=in_switch,
@@ -200,9 +203,10 @@ def _measure(
             path = "our reduce_scatter with the pattern, then all_gather of its result"
             others.append(PeerResult("scatter + gather", path, times))
     if against:
+        theirs = BackendName.AUTO if backend == BackendName.TWO_TIER else backend
         others += time_peers(
             context,
-            flashinfer=partial(peers.time_flashinfer, cases=cases, backend=str(backend)),
+            flashinfer=partial(peers.time_flashinfer, cases=cases, backend=str(theirs)),
             torch_distributed=partial(peers.time_torch_distributed, cases=cases),
             timeout_sec=against_timeout_sec,
         )

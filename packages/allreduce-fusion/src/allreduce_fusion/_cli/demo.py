@@ -61,6 +61,7 @@ def _run(context: RankContext, tokens: int, hidden: int) -> _Report:
         hidden_dim=hidden,
         dtype=dtype,
         comm_backend=context.comm,
+        group=context.process_group,
         force_oneshot_support=True,
         device=context.device,
     ) as workspace:

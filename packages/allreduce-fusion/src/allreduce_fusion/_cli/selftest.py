@@ -13,6 +13,8 @@ from mnnvl_memory.commands import (
     ProcessesOption,
     RanksOption,
     TimeoutOption,
+    in_each_domain,
+    own_domain,
     progress,
     report_selftest,
     run_on_ranks,
@@ -31,14 +33,16 @@ class _Path(NamedTuple):
     name: str
     backend: str
     in_switch: bool = False
+    shares_memory: bool = True
 
 
 _PATHS = (
     _Path("peer memory", "trtllm"),
     _Path("multicast", "mnnvl"),
     _Path("in-switch reduction", "mnnvl", in_switch=True),
-    _Path("torch.distributed", "torch_distributed"),
+    _Path("torch.distributed", "torch_distributed", shares_memory=False),
 )
+_TWO_TIERS = _Path("two tiers", "two_tier", shares_memory=False)
 
 
 @dataclass(frozen=True)
@@ -94,8 +98,12 @@ def _test_path(context: RankContext, path: _Path, timeout_sec: float) -> _Outcom
 
 
 def _test_all(context: RankContext, timeout_sec: float) -> _Report:
-    paths = progress(context, _PATHS, "Testing")
-    return _Report(Hardware.of(context), [_test_path(context, it, timeout_sec) for it in paths])
+    hardware, domain, outcomes = Hardware.of(context), own_domain(context), []
+    paths = _PATHS if domain is context else (*_PATHS, _TWO_TIERS)
+    for path in progress(context, paths, "Testing"):
+        ranks = domain if path.shares_memory else context
+        outcomes.append(in_each_domain(context, ranks, _test_path(ranks, path, timeout_sec)))
+    return _Report(hardware, outcomes)
 
 
 def selftest(

@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -16,20 +16,24 @@ from rich.table import Table
 from rich.text import Text
 
 from .._errors import BuildError, SetupError
+from .._identity import ranks_text
 from .._memory import descriptors, driver, handles, probes
 from .._memory.group import PeerGroup
 from .._memory.handles import HandleType
 from .._memory.hosts import spans_hosts, spans_machines
-from .._memory.links import Link, find_links, pairs_joined_by
+from .._memory.links import Link, Links, find_links, pairs_joined_by
 from .._memory.multicast import MulticastMemory
 from .._memory.peer_memory import PeerMemory
 from ..comm import CommBackend
+from ..commands import own_domain
 from ..devices import DeviceLike, resolve_device
+from ..domains import Domains, find_domains
 from ..endpoints import Endpoints
 from ..kernels import architecture_of
 from ..kernels._nvcc import OLDEST_NVCC, find_nvcc, require_driver_runs
 from ..local import RankContext
 from ..votes import _ranks_by_value, gather, vote
+from .network import NETWORK_REMEDY, describe_domains, joins_machines, try_network
 from .trial import run_trial
 
 _IMEX_CHANNELS = Path("/dev/nvidia-caps-imex-channels")
@@ -37,6 +41,10 @@ _TRIAL_BYTES = 4096
 _CFT_NVCC = (13, 4)
 _MEMORY_CHECK = "shared memory"
 _KERNEL_CHECK = "kernel"
+_NETWORK_CHECK = "network"
+_FABRIC_CHECKS = ("IMEX channel", "fabric clique", "FABRIC handles")
+_FOR_FABRICS = "Needed for CFT, and for hosts that NVLink joins, as in an NVL72"
+_NO_FABRIC = "Not needed here: no NVLink joins these hosts, so the network does. Only CFT needs it."
 _CUDA_EXTRA = "Run `pip install 'mnnvl-memory[cuda]'`"
 _NEEDS_TWO_GPUS = "Run the doctor with a rank on each of two or more GPUs."
 _REMEDIES = {
@@ -44,22 +52,23 @@ _REMEDIES = {
     "GPU": "Use SM90 or later with a CUDA build of torch. Without a GPU, ranks run on the CPU.",
     "compiler": f"{_CUDA_EXTRA} and install g++, or bring a cache from `mnnvl-memory build`.",
     _KERNEL_CHECK: "Needed on GPUs: see driver, GPU and compiler.",
-    "NVLink pairs": "Keep each group within GPUs that NVLink joins: see `nvidia-smi topo -m`.",
+    "NVLink pairs": "Keep each domain within GPUs that NVLink joins: see `nvidia-smi topo -m`.",
     "NVLink": "See `nvidia-smi nvlink --status`. Without NVLink, peers are reached over PCIe.",
     "IMEX channel": (
-        f"Needed across hosts and for CFT: create {_IMEX_CHANNELS}/channel0, pass it into the "
-        "container, and run nvidia-imex on every host."
+        f"{_FOR_FABRICS}: create {_IMEX_CHANNELS}/channel0, pass it into the container, "
+        "and run nvidia-imex on every host."
     ),
     "fabric clique": (
-        "Needed across hosts and for CFT: keep the job in one NVLink partition. "
+        f"{_FOR_FABRICS}: keep the job in one NVLink partition. "
         "`nvidia-smi -q` shows each GPU's under Fabric."
     ),
-    "FABRIC handles": "Needed across hosts and for CFT: see IMEX channel and fabric clique.",
+    "FABRIC handles": f"{_FOR_FABRICS}: see IMEX channel and fabric clique.",
     "POSIX_FD handles": (
         "Needed on one host without FABRIC handles: ranks must share a network namespace or "
         "TMPDIR, and their GPUs need peer access."
     ),
     _MEMORY_CHECK: "GPU ranks need one of the two handle types. CPU ranks need one host.",
+    _NETWORK_CHECK: NETWORK_REMEDY,
     "multicast": "Optional: needs one GPU per rank, an NVSwitch and a running fabric manager.",
     "CFT endpoints": (
         "Optional: needs SM100 or later, FABRIC handles, and a driver and cuda-bindings for CUDA "
@@ -82,6 +91,8 @@ class Report:
     ranks: int
     device: str
     spans_hosts: bool
+    #: The ranks of each NVLink domain.
+    domains: tuple[tuple[int, ...], ...]
     usable: bool
     checks: list[Check]
 
@@ -221,13 +232,16 @@ def _try_memory(comm: CommBackend, device: torch.device) -> str:
     return f"every rank wrote to every rank, through {means}"
 
 
-def check_pairs(comm: CommBackend, device: torch.device) -> Check:
+def check_pairs(comm: CommBackend, device: torch.device, within: Domains | None = None) -> Check:
+    """Of all pairs, or of those `within` a domain."""
     name = "NVLink pairs"
     try:
         _require_gpus(device)
         links = find_links(comm, device)
     except SetupError as error:
         return Check(name, "no", error.reason, _REMEDIES[name])
+    if within is not None:
+        links = _inside(within, links)
     lacking = [
         f"{pairs} are joined by {kind.value} only"
         for kind in (Link.PCIE, Link.NETWORK)
@@ -237,9 +251,18 @@ def check_pairs(comm: CommBackend, device: torch.device) -> Check:
         return Check(name, "no", "; ".join(lacking), _REMEDIES[name])
     if pairs := pairs_joined_by(links, Link.UNKNOWN):
         return Check(name, "untested", f"NVML does not say what joins {pairs}", _REMEDIES[name])
+    where = " of a domain" * (within is not None)
     if not pairs_joined_by(links, Link.NVLINK):
-        return Check(name, "untested", "all ranks share one GPU", _NEEDS_TWO_GPUS)
-    return Check(name, "yes", "NVLink joins every pair of GPUs")
+        return Check(name, "untested", f"all ranks{where} share one GPU", _NEEDS_TWO_GPUS)
+    return Check(name, "yes", f"NVLink joins every pair of GPUs{where}")
+
+
+def _inside(domains: Domains, links: Links) -> Links:
+    home = {rank: members for members in domains.members for rank in members}
+    return tuple(
+        tuple(link if b in home[a] else Link.LOCAL for b, link in enumerate(row))
+        for a, row in enumerate(links)
+    )
 
 
 def _try_multicast(comm: CommBackend, device: torch.device) -> str:
@@ -276,24 +299,49 @@ def check_sharing(comm: CommBackend, device: torch.device) -> list[Check]:
     ]
 
 
+def _of_all_domains(comm: CommBackend, domains: Domains, own: Check) -> Check:
+    everyone: list[Check] = comm.allgather(own)
+    checks = {members: everyone[members[0]] for members in domains.members}
+    members = min(checks, key=lambda it: ("no", "untested", "yes").index(checks[it].status))
+    where = "each domain" if len(set(everyone)) == 1 else f"the domain of {ranks_text(members)}"
+    return replace(checks[members], detail=f"in {where}: {checks[members].detail}")
+
+
 def examine(context: RankContext) -> Report:
     """Run every check. Collective; all ranks get the same report."""
     comm, device = context.comm, context.device
+    domains, domain = find_domains(comm, device), own_domain(context)
+    links, is_split = find_links(comm, device), domain is not context
+    sharing = check_sharing(domain.comm, device)
+    if is_split:
+        sharing = [_of_all_domains(comm, domains, it) for it in sharing]
+        sharing.append(_try_together(_NETWORK_CHECK, lambda: try_network(comm, device, domains)))
+    detail, remedy = describe_domains(domains, links)
     checks = [
         _ask_each_rank(comm, "driver", _describe_driver),
         _ask_each_rank(comm, "GPU", lambda: _describe_gpu(device)),
         _ask_each_rank(comm, "compiler", lambda: _try_compiler(OLDEST_NVCC, device)),
         _ask_each_rank(comm, _KERNEL_CHECK, lambda: _try_kernel(device)),
         _ask_each_rank(comm, "NVLink", lambda: _describe_nvlinks(device)),
-        check_pairs(comm, device),
+        Check("NVLink domains", "no" if remedy else "yes", detail, remedy),
+        check_pairs(comm, device, domains if is_split else None),
         _ask_each_rank(comm, "IMEX channel", _describe_imex),
-        _ask_each_rank(comm, "fabric clique", lambda: _describe_clique(device), must_match=True),
-        *check_sharing(comm, device),
+        _ask_each_rank(
+            comm, "fabric clique", lambda: _describe_clique(device), must_match=not is_split
+        ),
+        *sharing,
         _ask_each_rank(comm, "CFT compiler", lambda: _try_compiler(_CFT_NVCC, device)),
     ]
-    needed = {_MEMORY_CHECK, _KERNEL_CHECK} if device.type == "cuda" else {_MEMORY_CHECK}
+    if spans_machines(comm) and not joins_machines(comm, links):
+        checks = [
+            replace(it, remedy=_NO_FABRIC) if it.name in _FABRIC_CHECKS and it.remedy else it
+            for it in checks
+        ]
+    needed = {_MEMORY_CHECK, _NETWORK_CHECK, *[_KERNEL_CHECK] * (device.type == "cuda")}
     usable = all(it.status == "yes" for it in checks if it.name in needed)
-    return Report(context.world_size, device.type, spans_hosts(comm), usable, checks)
+    return Report(
+        context.world_size, device.type, spans_hosts(comm), domains.members, usable, checks
+    )
 
 
 def as_table(report: Report) -> Table:

@@ -72,8 +72,8 @@ class PeerGroup:
             if self._spans_machines:
                 raise NoSharedMemoryError(
                     f"the ranks span hosts and share no NVLink fabric: {refusal.reason}",
-                    "Every host needs the IMEX daemon and a channel in "
-                    "/dev/nvidia-caps-imex-channels; `mnnvl-memory doctor` shows what is missing.",
+                    'If only a network joins the hosts, use the "auto" backend. If NVLink does, '
+                    "each needs the IMEX daemon and a channel; `mnnvl-memory doctor` says which.",
                 ) from refusal
             logger.debug("sharing memory by POSIX descriptor, because %s", refusal)
             return False

@@ -29,9 +29,9 @@ from ._options import (
     ValidateOption,
     token_counts,
 )
-from ._output import console, print_json, progress, report_selftest, save_plot
+from ._output import console, in_each_domain, print_json, progress, report_selftest, save_plot
 from ._peers import FlashInfer, PeerResult, time_peers
-from ._ranks import Hardware, ranks_take_turns, run_on_ranks
+from ._ranks import Hardware, own_domain, ranks_take_turns, run_on_ranks
 
 __all__ = [
     "AgainstOption",
@@ -52,6 +52,8 @@ __all__ = [
     "TokensOption",
     "ValidateOption",
     "console",
+    "in_each_domain",
+    "own_domain",
     "print_json",
     "progress",
     "ranks_take_turns",

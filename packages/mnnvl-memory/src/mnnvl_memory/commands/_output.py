@@ -22,6 +22,7 @@ from ._ranks import is_first_process
 T = TypeVar("T")
 
 _COLOURS = {"passed": "green", "failed": "red", "not offered": "yellow"}
+_WORST_FIRST = ("failed", "not offered", "passed")
 
 
 def console(context: RankContext | None = None) -> Console:
@@ -89,6 +90,14 @@ def save_plot(
         axes.grid(alpha=0.3, which="both")
         axes.legend()
     figure.savefig(path, dpi=130)
+
+
+def in_each_domain(context: RankContext, domain: RankContext, outcome: Any) -> Any:
+    """The worst of the outcomes that a selftest's path has had in each `domain`. Collective."""
+    if domain is context:
+        return outcome
+    worst = min(context.comm.allgather(outcome), key=lambda it: _WORST_FIRST.index(it.result))
+    return dataclasses.replace(worst, path=f"{worst.path}, in each domain")
 
 
 def report_selftest(

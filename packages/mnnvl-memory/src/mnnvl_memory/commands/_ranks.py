@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
 import torch
 
+from .._memory.group import NoSharedMemoryError, PeerGroup
 from ..devices import DeviceLike, resolve_device
+from ..domains import find_domains, split
 from ..local import RankContext, run_ranks
 from ..local._lanes import reserve_hardware_queues
 from ..local._launchers import find_launcher, gpu_identity, join
@@ -67,6 +70,8 @@ class Hardware:
     #: The GPU's name, or "CPU".
     device: str
     gpus: int
+    #: The ranks of each NVLink domain. Empty in results that were saved before 0.3.0.
+    domains: Sequence[Sequence[int]] = ()
 
     @classmethod
     def of(cls, context: RankContext) -> Hardware:
@@ -76,9 +81,18 @@ class Hardware:
         names, gpus = zip(
             *context.comm.allgather((name, gpu_identity(context.device))), strict=True
         )
-        return cls(context.world_size, " and ".join(sorted(set(names))), len(set(gpus) - {None}))
+        device, count = " and ".join(sorted(set(names))), len(set(gpus) - {None})
+        domains = find_domains(context.comm, context.device).members
+        return cls(context.world_size, device, count, domains)
 
     def __str__(self) -> str:
+        if len(self.domains) < 2:
+            return self._devices()
+        sizes = " and ".join(map(str, sorted(set(map(len, self.domains)), reverse=True)))
+        kind = "NVLink domains" if self.gpus > 1 else "domains"
+        return f"{self._devices()}; {len(self.domains)} {kind} of {sizes}"
+
+    def _devices(self) -> str:
         ranks = f"{self.ranks} rank{'s' * (self.ranks > 1)}"
         if self.gpus == 0:
             return f"{ranks} on the CPU"
@@ -86,6 +100,21 @@ class Hardware:
             return f"{ranks} on one {self.device}, so nothing crosses NVLink"
         verb = "on" if self.gpus == self.ranks else "sharing"
         return f"{ranks} {verb} {self.gpus} × {self.device}"
+
+
+def own_domain(context: RankContext) -> RankContext:
+    """The ranks with which this one shares memory under the "auto" backends. Collective.
+
+    That is `context` itself in one NVLink domain, and where PCIe stands in for missing links.
+    """
+    domains = find_domains(context.comm, context.device)
+    if domains.count == 1:
+        return context
+    if not domains.is_tiered and not domains.are_given:
+        with suppress(NoSharedMemoryError):
+            PeerGroup(context.comm, device=context.device)
+            return context
+    return RankContext(split(context.comm, domains.own), context.device)
 
 
 def ranks_take_turns(context: RankContext) -> bool:

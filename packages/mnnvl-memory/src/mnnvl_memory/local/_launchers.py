@@ -17,6 +17,7 @@ from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-de
 from .._memory.hosts import spans_hosts
 from ..comm import CommBackend, MPIBackend, TorchDistBackend
 from ..devices import DeviceLike, resolve_device
+from ..domains import find_domains
 from ..votes import vote
 from ._context import RankContext
 
@@ -55,7 +56,7 @@ def join(launcher: Launcher, wanted: DeviceLike, needs_process_group: bool) -> R
             device = torch.device("cuda", local_rank % torch.cuda.device_count())
         torch.cuda.set_device(device)
         torch.cuda.set_stream(torch.cuda.Stream())
-    if not needs_process_group:
+    if not needs_process_group and find_domains(comm, device).count == 1:
         return RankContext(comm, device)
     if not dist.is_initialized():
         _start_torch_distributed_over(comm)
