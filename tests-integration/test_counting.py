@@ -75,6 +75,7 @@ def all_to_all(context, config, in_place=False):
 
         yield backend, step
         context.synchronize()
+        backend.check()
 
 
 def one_sided(protocol):
