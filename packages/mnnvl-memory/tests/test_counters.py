@@ -13,6 +13,7 @@ from urllib.request import ProxyHandler, build_opener
 import pytest
 import torch
 from prometheus_client.parser import text_string_to_metric_families
+from test_status import Rounds
 from typer.testing import CliRunner
 
 from mnnvl_memory import _activity, _cli, _readback, _watcher, counters, devices
@@ -93,16 +94,6 @@ def test_a_wait_for_an_unknown_peer_counts_for_every_other():
     during, after = run_ranks(rank_main, 3, device=CPU)[1]
     assert during.keys() == after.keys() == {0, 2}
     assert 0.01 <= during[2] <= after[2] == after[0]
-
-
-class Rounds:
-    active_ranks = ()
-
-    def __init__(self):
-        self.monitor = FaultMonitor(CPU, 60, ["sum"], name="adder")
-
-    def reset(self, active_ranks):
-        self.monitor.reset()
 
 
 @pytest.fixture
