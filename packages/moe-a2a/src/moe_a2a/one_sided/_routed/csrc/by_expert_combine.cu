@@ -230,6 +230,28 @@ __device__ __forceinline__ void send_rows(const Args& args, const CombineTurn& t
       });
 }
 
+// A control warp counts the rows that go to a peer, while the workers send them.
+__device__ __forceinline__ void count_sent(const Args& args, const CombineTurn& turn,
+                                           const int* presuming) {
+  const Step& step = args.step;
+  const int most = min(args.schedule.kept.most_tokens(), step.rows.value);
+#pragma unroll 1
+  for (int peer = gridDim.x - 1 - blockIdx.x; peer < step.ranks(); peer += gridDim.x) {
+    if (!turn.takes_part(peer)) continue;
+    uint32_t rows = 0;
+#pragma unroll 1
+    for (int token = lane(); token < most; token += kWarpSize) {
+      const int32_t* slots = args.schedule.kept.slots(step, token, peer);
+      int picks = 0;
+#pragma unroll 8
+      for (int pick = 0; pick < step.top_k(); ++pick) picks += slots[pick] >= 0;
+      rows += args.presums && presuming[peer] ? picks > 0 : picks;
+    }
+    rows = __reduce_add_sync(kWholeWarp, rows);
+    if (lane() == 0) step.watchdog.tally->count_bytes(peer, uint64_t{rows} * args.row_bytes);
+  }
+}
+
 // The rows that make up a token's sum, in order: lane i has the i-th.
 struct Terms {
   const char* row;
@@ -297,28 +319,6 @@ __device__ __forceinline__ uint4 sum_piece(const Args& args, const Terms& terms,
   return total.take();
 }
 
-// A control warp counts the rows that went to a peer, while the workers sum.
-__device__ __forceinline__ void count_sent(const Args& args, const CombineTurn& turn,
-                                           const int* presuming) {
-  const Step& step = args.step;
-  const int most = min(args.schedule.kept.most_tokens(), step.rows.value);
-#pragma unroll 1
-  for (int peer = gridDim.x - 1 - blockIdx.x; peer < step.ranks(); peer += gridDim.x) {
-    if (!turn.takes_part(peer)) continue;
-    uint32_t rows = 0;
-#pragma unroll 1
-    for (int token = lane(); token < most; token += kWarpSize) {
-      const int32_t* slots = args.schedule.kept.slots(step, token, peer);
-      int picks = 0;
-#pragma unroll 8
-      for (int pick = 0; pick < step.top_k(); ++pick) picks += slots[pick] >= 0;
-      rows += args.presums && presuming[peer] ? picks > 0 : picks;
-    }
-    rows = __reduce_add_sync(kWholeWarp, rows);
-    if (lane() == 0) step.watchdog.tally->count_bytes(peer, uint64_t{rows} * args.row_bytes);
-  }
-}
-
 // A worker takes a run of neighbouring pieces. A failed step gives NaN.
 template <class T>
 __device__ __forceinline__ void receive(const Args& args, const CombineTurn& turn, int* presuming) {
@@ -333,7 +333,6 @@ __device__ __forceinline__ void receive(const Args& args, const CombineTurn& tur
   Token token(args, step.pieces.divide(task).quotient);
   int own_slot = own_slot_of(token);
   const bool arrived = turn.acquire(kRowsSent, presuming);
-  if (arrived && is_control_warp()) count_sent(args, turn, presuming);
   while (task < end) {
     const Terms terms(args, turn, token, own_slot, presuming);
     char* output = args.output + int64_t{token.index} * args.row_bytes;
@@ -363,6 +362,7 @@ __global__ void __maxnreg__(64) by_expert_combine(const __grid_constant__ Args a
       turn.say_no_weights();
     }
     if (agreed && !is_control_warp()) send_rows<T>(args, turn, presuming[kWeightsSent]);
+    if (agreed && is_control_warp()) count_sent(args, turn, presuming[kWeightsSent]);
     turn.release(kRowsSent, args.presums, args.presums);
   }
   if (step.waits) receive<T>(args, turn, presuming[kRowsSent]);
