@@ -93,7 +93,7 @@ def replay_an_elastic_round(context):
 def over_nccl(context):
     # NCCL refuses two ranks on one GPU unless it takes them for different hosts.
     os.environ.update(NCCL_HOSTID=f"host-{context.rank}", NCCL_SOCKET_IFNAME="lo")
-    os.environ.update(NCCL_IB_DISABLE="1", MNNVL_TIMEOUT_SEC=str(4 * TIMEOUT_SEC))
+    os.environ.update(NCCL_IB_DISABLE="1", MNNVL_DOMAIN_SIZE="2", MNNVL_TIMEOUT_SEC="40")
     Batch.domains = LAYOUTS["2x2"]
     with mock.patch.object(rounds, "on_ranks", lambda function, *_: function(context)):
         rounds.test_two_micro_batches_interleave_eagerly_and_in_a_graph("cuda", 4, False)
