@@ -4,6 +4,7 @@ Every rank draws the whole group's data from one seed, so each can check itself.
 the packages' routing, grouping or summing.
 """
 
+import os
 import time
 from dataclasses import dataclass
 
@@ -136,6 +137,10 @@ class Play:
         self.rank, self.ranks = context.rank, context.world_size
         self.rows, self.counts = round.row_count(self.ranks), round.counts(self.ranks)
         self.packs_rows = backend.backend_name == "nvlink_two_sided"
+        #: The ranks whose rows are summed and rounded before they cross the network.
+        self.domain_size = self.ranks
+        if backend.backend_name == "two_tier" and backend._rail.is_even:
+            self.domain_size = int(os.environ["MNNVL_DOMAIN_SIZE"])
         self.data = self._draw(seed)
         first = self.rank * self.rows
         self.own = slice(first, first + self.counts[self.rank])
@@ -219,20 +224,29 @@ class Play:
     def _expert(self, base, which):
         return (base * (1 + which % 7 * 17.25)).to(self.round.combine)
 
+    def _row_order(self):
+        """The group's rows as they lie here: by the source's place in its domain, then domain."""
+        rows = torch.arange(self.ranks * self.rows).view(-1, self.domain_size, self.rows)
+        active = self.round.active or range(self.ranks)
+        present = sorted(
+            range(len(rows)), key=lambda it: not any(r // self.domain_size == it for r in active)
+        )
+        return rows[present].transpose(0, 1).flatten().to(self.device)
+
     def _arrivals(self, data):
         """The group's rows that come here, and where they land."""
-        origins = (data["owners"] == self.rank).any(1).nonzero().flatten()
-        return origins, torch.arange(
-            len(origins), device=self.device
-        ) if self.packs_rows else origins
+        order = self._row_order()
+        slots = (data["owners"][order] == self.rank).any(1).nonzero().flatten()
+        packed = torch.arange(len(slots), device=self.device)
+        return order[slots], packed if self.packs_rows else slots
 
     def _groups(self, data):
         """For each pick of a local expert its row, slot and expert; and the groups' ends."""
         table = owner_table(self.backend.params.num_experts, self.ranks)
         ids, owners = data["ids"].tolist(), data["owners"].tolist()
         groups = {expert: [] for expert, rank in enumerate(table) if rank == self.rank}
-        for row, (row_ids, row_owners) in enumerate(zip(ids, owners, strict=True)):
-            for expert, owner in zip(row_ids, row_owners, strict=True):
+        for row in self._row_order().tolist():
+            for expert, owner in zip(ids[row], owners[row], strict=True):
                 if owner == self.rank:
                     groups[expert].append(row)
         picks, ends, end = [], [], 0
@@ -305,6 +319,7 @@ class Play:
         if in_place[self.rank % len(in_place)] and backend.backend_name in (
             "nvlink_one_sided",
             "cake",
+            "two_tier",
         ):
             y = backend.get_combine_input_buffer(y.dtype, hidden_size=round.hidden).copy_(y)
         options = {"wait": False} if round.split else {}
@@ -423,10 +438,14 @@ class Play:
         round, owners = self.round, self.data["owners"][self.own]
         low_precision = getattr(self.backend.config, "use_low_precision_combine", False)
         total = torch.zeros_like(self.data["base"][self.own])
+        sums = [total.clone() for _ in range(self.ranks // self.domain_size)]
         for rank in owners[owners >= 0].unique().tolist():
             partial = _through_wire(self._partial(rank), low_precision)
-            total += torch.where((owners == rank).any(1, keepdim=True), partial, 0)
-        expected = total.to(round.combine)
+            is_picked = (owners == rank).any(1, keepdim=True)
+            sums[rank // self.domain_size] += torch.where(is_picked, partial, 0)
+        if len(sums) > 1:
+            sums = [sum((it.to(round.combine) for it in sums), total)]
+        expected = sums[0].to(round.combine)
         if round.output_format:
             expected, scales = _QUANTIZERS[round.output_format](expected)
             written = formats.read_scales(self.kept["output_scales"], *scales.shape, round.layout)

@@ -193,13 +193,11 @@ def test_rows_grouped_by_expert(variant, device, ranks, experts):
     conform(variant, device, ranks, rounds, params=params_for(rounds, ranks, experts), graph=True)
 
 
-@every(DEFAULT + on("cpu", "two_sided", "torch_distributed") + on("cuda", "two_sided"))
-def test_grouped_calls_with_every_option(variant, device):
-    """On the GPU, torch's first launches for the two-sided backend need ranks as processes."""
+def _every_grouped_option():
     fixed = {"alignment": 1, "rows_per_expert": 40, "weighs_late": True}
     fused = {"quantize": True, "ids": torch.int64, **fixed}
     by_columns, in_tiles = SfLayout.layout_column_major, SfLayout.layout_128x4
-    rounds = [
+    return [
         Round((13, 0, 2), 45, stats=3, late=(0, "combine"), **fixed),
         Round((13, 0, 2), 1024, top_k=7, split=True, late=(1, "wait"), **fixed),
         Round(9, 1024, format="DeepSeekFp8", layout=by_columns, split=True, **fused),
@@ -210,10 +208,18 @@ def test_grouped_calls_with_every_option(variant, device):
         Round(5, alignment=2, weights=None),
         Round(0, **fixed),
     ]
+
+
+EVERY_GROUPED_OPTION = _every_grouped_option()
+
+
+@every(DEFAULT + on("cpu", "two_sided", "torch_distributed") + on("cuda", "two_sided"))
+def test_grouped_calls_with_every_option(variant, device):
+    """On the GPU, torch's first launches for the two-sided backend need ranks as processes."""
     mode = (
         "threads" if variant == "auto" or (variant, device) == ("two_sided", "cpu") else "processes"
     )
-    conform(variant, device, 3, rounds, graph=variant == "auto", mode=mode)
+    conform(variant, device, 3, EVERY_GROUPED_OPTION, graph=variant == "auto", mode=mode)
 
 
 @every(PROTOCOLS)
@@ -285,8 +291,8 @@ def test_every_kernel_on_one_rank(variant, device):
 
 
 @st.composite
-def scenarios(draw):
-    ranks = draw(st.integers(1, 8))
+def scenarios(draw, rank_counts):
+    ranks = draw(rank_counts)
     experts = draw(st.integers(1, 80))
     round = st.builds(
         Round,
@@ -317,7 +323,7 @@ def scenarios(draw):
     database=None,
     suppress_health_check=list(HealthCheck),
 )
-@given(scenario=scenarios())
+@given(scenario=scenarios(st.integers(1, 8)))
 def test_drawn_shapes_and_sequences(variant, device, scenario):
     ranks, experts, rounds = scenario
     params = params_for(rounds, ranks, experts)

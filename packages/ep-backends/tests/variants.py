@@ -60,7 +60,17 @@ def on(device, *names):
 ONE_SIDED = on("cpu", "auto", "cake") + on("cuda", "fence", "sentinel", "cft", "mixed", "cake")
 PROTOCOLS = on("cpu", "auto") + on("cuda", "fence", "sentinel", "cft")
 DEFAULT = on("cpu", "auto") + on("cuda", "auto")
+#: Two-tier backends by their domains and the ranks of each.
+TIERS = on("cpu", "2x2") + [
+    pytest.param(*it.values, marks=pytest.mark.slow, id=it.id) for it in on("cpu", "3x2", "2x3")
+]
+TIERS += on("cuda", "2x2", "2x4")
 PEER_MEMORY = ONE_SIDED + on("cpu", "two_sided") + on("cuda", "two_sided")
+
+
+def tiers_of(variant):
+    """The domains of a two-tier variant, and the ranks of each; None for another."""
+    return tuple(map(int, variant.split("x"))) if variant[0].isdigit() else None
 
 
 def libraries():
@@ -70,6 +80,8 @@ def libraries():
 
 def prepare(monkeypatch, variant, device, *, first_endpoint=0):
     """Build what `variant` needs, and put the stand-in in the place of CFT if it uses that."""
+    if tiers := tiers_of(variant):
+        monkeypatch.setenv("MNNVL_DOMAIN_SIZE", str(tiers[1]))
     if device != "cuda":
         return
     if variant == "cake":
@@ -90,6 +102,7 @@ def create(context, variant, params, **settings):
         "two_sided": ep_backends.NVLinkTwoSidedConfig,
         "torch_distributed": ep_backends.TorchDistributedConfig,
     }.get(variant, ep_backends.NVLinkOneSidedConfig)
+    kind = ep_backends.TwoTierConfig if tiers_of(variant) else kind
     settings = {"timeout_sec": TIMEOUT_SEC, **_ONE_SIDED.get(variant, {}), **settings}
     if context.process_group is None:
         settings["comm_backend"] = context.comm

@@ -14,6 +14,7 @@ from ._backends.one_sided.backend import (
 )
 from ._backends.one_sided.config import CakeAlltoAllConfig, NVLinkOneSidedConfig
 from ._backends.two_sided import NVLinkTwoSidedAlltoAll, NVLinkTwoSidedConfig
+from ._backends.two_tier import TwoTierAlltoAll, TwoTierConfig
 from ._contract import MoEEpCommunication
 from ._create import create_communication
 from ._layer.layer import MoELayer
@@ -51,6 +52,8 @@ __all__ = [
     "SlotPlacement",
     "TorchDistributedAlltoAll",
     "TorchDistributedConfig",
+    "TwoTierAlltoAll",
+    "TwoTierConfig",
     "available_communication_backends",
     "communication_backend_name",
     "create_communication",

@@ -1,4 +1,4 @@
-"""Creates a backend by name. "auto" is NVLink where all ranks can use it."""
+"""Creates a backend by name. "auto" is NVLink wherever ranks can use it."""
 
 from __future__ import annotations
 
@@ -10,10 +10,11 @@ import torch
 
 from mnnvl_memory import NoSharedMemoryError
 
-from ._backends.agreement import agree_on_config
+from ._backends.agreement import agree_on_config, domains_of
 from ._backends.distributed import TorchDistributedAlltoAll, TorchDistributedConfig
 from ._backends.one_sided.backend import NVLinkOneSidedAlltoAll
 from ._backends.one_sided.config import NVLinkOneSidedConfig, with_environment
+from ._backends.two_tier import TwoTierAlltoAll, TwoTierConfig
 from ._checks import not_offered
 from ._contract import MoEEpCommunication
 from ._params import BootstrapConfig, MoEEpCommParams
@@ -29,20 +30,25 @@ def _has_kernels(device: torch.device) -> bool:
 def create_best_backend(
     bootstrap: BootstrapConfig, params: MoEEpCommParams, config: NVLinkOneSidedConfig | None = None
 ) -> MoEEpCommunication:
-    """The one-sided backend if every rank can share memory, else the fallback. Collective.
+    """One-sided in one NVLink domain, two tiers over several, else the fallback. Collective.
 
     Other failures, such as a missing compiler, are raised: they have a better remedy than a
     slower backend.
     """
     config = config or NVLinkOneSidedConfig()
-    votes = agree_on_config(
+    comm, _, votes = agree_on_config(
         bootstrap, params, config, with_environment, lambda device, _: _has_kernels(device)
-    ).measures
+    )
     if all(votes):
+        domains = domains_of(comm, bootstrap)
+        if domains.is_tiered:
+            logger.info("auto chose two_tier: the NVLink domains are %s", domains)
+            return TwoTierAlltoAll(bootstrap, params, TwoTierConfig.like(config))
         try:
+            domains.refuse_given_split()
             backend = NVLinkOneSidedAlltoAll(bootstrap, params, config)
         except NoSharedMemoryError as refusal:
-            reason = str(refusal)
+            reason = domains.obstacle or str(refusal)
         else:
             logger.info("auto chose nvlink_one_sided: all %d ranks share memory", backend.ep_size)
             return backend
@@ -80,8 +86,8 @@ def create_communication(
     """Create the backend that `backend`, a name or a config, stands for. Collective.
 
     `options` are `config=` and the fields of that config; a backend that you have registered gets
-    them as they are. "auto" is the one-sided backend, whose options it takes, or
-    "torch_distributed" where the ranks cannot share memory.
+    them as they are. "auto" takes the options of the one-sided backend. It is that backend in one
+    NVLink domain, "two_tier" over several of one size, and otherwise "torch_distributed".
     """
     if not isinstance(backend, str):
         options["config"] = backend

@@ -16,6 +16,7 @@ __all__ = [
     "bytes_at",
     "create_tensor_from_cuda_memory",
     "current_stream_handle",
+    "lasting_bytes",
     "lasting_word",
     "resolve_device",
     "shared_bytes_per_block",
@@ -81,6 +82,15 @@ def bytes_at(address: int, size: int, device: torch.device, owner: object = None
     storage._owner = owner  # type: ignore[attr-defined]
     with torch.inference_mode(False):
         return torch.empty(0, dtype=torch.uint8, device=device).set_(storage)
+
+
+def lasting_bytes(size: int, device: torch.device) -> torch.Tensor:
+    """Uninitialised uint8 memory that is never freed, and that no sleep mode takes back."""
+    if device.type != "cuda":
+        with torch.inference_mode(False):
+            return torch.empty(size, dtype=torch.uint8, device=device)
+    with context_of(device):
+        return bytes_at(int(call("cuMemAlloc", size)), size, device)
 
 
 def lasting_word(device: torch.device) -> torch.Tensor:

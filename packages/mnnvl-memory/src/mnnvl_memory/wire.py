@@ -171,6 +171,12 @@ class Wire:
                 self._finish(group.allgather([list(incoming.unbind())], [outgoing]))
             return incoming.to(rows.device)
 
+    def close(self) -> None:
+        """End a group that was made by `among`, once no exchange is queued. Local."""
+        group, self.group = self.group, None
+        if not self._is_gloo and group is not None and group not in _closed:
+            bounded("closing the process group", group.shutdown)
+
     def _count_bytes(self, sent: Sequence[int], row_bytes: int) -> None:
         for rank, count in zip(self.ranks, sent, strict=True):
             self.monitor.tally.count_bytes(rank, count * row_bytes)

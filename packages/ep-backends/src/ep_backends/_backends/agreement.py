@@ -11,6 +11,7 @@ import torch
 from mnnvl_memory import CommBackend
 from mnnvl_memory.comm import resolve_comm
 from mnnvl_memory.devices import resolve_device
+from mnnvl_memory.domains import Domains, find_domains
 from mnnvl_memory.votes import gather, require_equal
 
 from .._params import BootstrapConfig, MoEEpCommParams, as_quant_format
@@ -58,3 +59,9 @@ def agree_on_config(
         settings["dispatch_format"] = as_quant_format(params.dispatch_format).name
     require_equal(comm, "the backend's configuration", settings)
     return Agreement(comm, resolved, measures)
+
+
+def domains_of(comm: CommBackend, bootstrap: BootstrapConfig) -> Domains:
+    """The NVLink domains of the ranks, once `bootstrap` has been checked. Collective."""
+    device = resolve_device(getattr(bootstrap, "device", None))
+    return find_domains(comm, device, bootstrap.process_group)

@@ -118,7 +118,7 @@ class WorkspaceOwner(Generic[R]):
     @property
     def has_all_ranks(self) -> bool:
         """Whether the next round leaves out none of the ranks that created the workspace."""
-        return len(self.workspace.rounds.active_ranks) == self.workspace.world_size
+        return len(self.workspace.active_ranks) == self.workspace.world_size
 
     def number_call(self) -> int:
         """A number by which all ranks know a call that needs a gradient; 0 if some are left out."""

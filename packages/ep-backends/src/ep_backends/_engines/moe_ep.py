@@ -7,6 +7,8 @@ converted when a backend is created.
 from __future__ import annotations
 
 import dataclasses
+import functools
+import logging
 from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
@@ -22,10 +24,16 @@ from .. import (
     NVLinkOneSidedConfig,
     NVLinkTwoSidedAlltoAll,
     NVLinkTwoSidedConfig,
+    TwoTierAlltoAll,
+    TwoTierConfig,
     communication_backend_name,
     create_communication,
 )
+from .._backends.agreement import agree_on_config, domains_of
+from .._backends.one_sided.config import with_environment
 from . import mega_plugin
+
+logger = logging.getLogger(__name__)
 
 _METHODS = ("__init__", "dispatch", "combine", "get_combine_input_buffer", "destroy")
 
@@ -45,9 +53,34 @@ def _convert(given: Any, kind: type) -> Any:
 
 
 class _NVLinkOneSidedAlltoAll(NVLinkOneSidedAlltoAll):
+    """An engine has no flag for "two_tier", so over several NVLink domains this becomes that."""
+
+    def __new__(cls, bootstrap: Any, params: Any, config: Any = None) -> Any:
+        config = _convert(config, NVLinkOneSidedConfig) or NVLinkOneSidedConfig()
+        params = _convert(params, MoEEpCommParams)
+        agreement = agree_on_config(bootstrap, params, config, with_environment, lambda *_: None)
+        domains = domains_of(agreement.comm, bootstrap)
+        if not domains.is_tiered:
+            domains.refuse_given_split()
+        return super().__new__(_TwoTierAlltoAll if domains.is_tiered else cls)
+
     def __init__(self, bootstrap: Any, params: Any, config: Any = None) -> None:
         config = _convert(config, NVLinkOneSidedConfig)
         super().__init__(bootstrap, _convert(params, MoEEpCommParams), config)
+
+
+class _TwoTierAlltoAll(_NVLinkOneSidedAlltoAll, TwoTierAlltoAll):
+    def __init__(self, bootstrap: Any, params: Any, config: Any = None) -> None:
+        config = _convert(config, NVLinkOneSidedConfig) or NVLinkOneSidedConfig()
+        super().__init__(bootstrap, params, TwoTierConfig.like(config))
+        if self.ep_rank == 0:
+            _announce(str(self._domains))
+
+
+@functools.cache
+def _announce(domains: str) -> None:
+    # Engines configure only their own loggers.
+    logger.warning("mnnvl-stack runs the all-to-all in two tiers, over NVLink domains: %s", domains)
 
 
 class _NVLinkTwoSidedAlltoAll(NVLinkTwoSidedAlltoAll):

@@ -11,11 +11,12 @@ from typing import Any
 from mnnvl_memory import CommBackend, NoSharedMemoryError
 from mnnvl_memory.comm import process_group_of
 
+from .._backends.agreement import domains_of
 from .._backends.backend import Backend
 from .._create import create_communication
 from .._params import BootstrapConfig, MoEEpCommParams
 from .._registry import AUTO, backend_named, communication_backend_name
-from . import one_launch
+from . import one_launch, two_tier
 from .local import LocalExperts
 from .path import LayerPath
 from .portable import PortablePath
@@ -50,7 +51,7 @@ class PathChoice:
         """Collective. `obstacle` is empty on all ranks or on none."""
         if not self.obstacle:
             try:
-                return one_launch.OneLaunchPath(comm, local, self._options)
+                return self._one_launch(comm, bootstrap, local)
             except NoSharedMemoryError as refusal:
                 if self.name != AUTO:
                     raise
@@ -77,3 +78,14 @@ class PathChoice:
         exchange = create_communication(bootstrap, params, backend, **options)
         assert isinstance(exchange, Backend)
         return exchange
+
+    def _one_launch(
+        self, comm: CommBackend, bootstrap: BootstrapConfig, local: LocalExperts
+    ) -> LayerPath:
+        domains = domains_of(comm, bootstrap)
+        if not domains.is_tiered:
+            domains.refuse_given_split()
+            return one_launch.OneLaunchPath(comm, local, self._options)
+        if reason := two_tier.obstacle(comm, local, domains):
+            raise NoSharedMemoryError(f"the one-launch kernel cannot span these domains: {reason}")
+        return two_tier.TwoTierPath(comm, local, self._options, domains, bootstrap.process_group)

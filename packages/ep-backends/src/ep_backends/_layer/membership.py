@@ -17,7 +17,8 @@ from torch import Tensor
 
 from mnnvl_memory import CommBackend
 from mnnvl_memory.counters import ExpertLoad
-from mnnvl_memory.votes import bounded, gather, vote
+from mnnvl_memory.domains import TieredWorkspace
+from mnnvl_memory.votes import bounded, gather, require_equal, vote
 from moe_a2a.experts import MoEWeightPack
 
 from .._backends.owner import WorkspaceOwner
@@ -96,8 +97,12 @@ class Membership:
     def resume(self, meeting: Meeting, load_expert: ExpertLoader | None) -> None:
         """Start afresh as the meeting has agreed."""
         local, ranks = self._local, tuple(sorted(it.rank for it in meeting.members))
+        workspace = self._owner.workspace
+        if any(it.is_new for it in meeting.members):  # Each must be where the lost one was.
+            tiers = str(workspace.domains) if isinstance(workspace, TieredWorkspace) else None
+            require_equal(meeting.comm, "the layer's NVLink domains", {"tiers": tiers})
         self.fail("a recovery was left unfinished")
-        if ranks != self._owner.workspace.connected_ranks:
+        if ranks != workspace.connected_ranks:
             for layer in self._siblings:
                 layer.fail("a layer that shares the workspace has recovered with other ranks")
         self._owner.recover(ranks, meeting.comm)

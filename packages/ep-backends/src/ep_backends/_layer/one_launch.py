@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, Self
 
 import torch
@@ -42,10 +43,10 @@ def _layout_for(local: LocalExperts) -> LayerLayout:
     return LayerLayout.of(local.ranks, *counts, local.spec, _shared_spec(local))
 
 
-def _unbuilt(local: LocalExperts) -> str:
+def unbuilt(local: LocalExperts, shared: ExpertSpec | None) -> str:
     """Builds the layer's variant if need be. A machine that cannot still has the portable path."""
     try:
-        variant = one_launch.Variant.of(local.spec, _shared_spec(local))
+        variant = one_launch.Variant.of(local.spec, shared)
         variant.library().load(local.device)
     except BuildError as error:
         logger.warning("the layer takes the slower, portable path: %s", error)
@@ -62,7 +63,8 @@ def obstacle(backend: str | None, options: Mapping[str, Any], local: LocalExpert
     if others := sorted(name for name in options.keys() - taken if options[name] is not None):
         reason = f"it does not take {', '.join(others)}"
     if backend == AUTO:
-        return reason or ("MNNVL_NUM_SMS is set" if settings.NUM_SMS.read() else _unbuilt(local))
+        reason = reason or ("MNNVL_NUM_SMS is set" if settings.NUM_SMS.read() else "")
+        return reason or unbuilt(local, _shared_spec(local))
     if reason:
         raise ValueError(f"the {NAME} backend cannot run this layer: {reason}")
     NVLinkOneSidedConfig(**options)  # It checks their values.
@@ -76,30 +78,29 @@ class OneLaunchPath(LayerPath):
     supports_cuda_graph = True
 
     def __init__(self, comm: CommBackend, local: LocalExperts, options: Mapping[str, Any]) -> None:
-        self.params, device = local.round, local.device
+        (layout, capacity), device = self._sizes(local), local.device
+        self.params = dataclasses.replace(local.round, max_tokens_per_rank=capacity)
         given = {name: it for name, it in options.items() if it is not None}
         config = vote(comm, "checking the options", lambda: NVLinkOneSidedConfig(**given))
         timeout_sec = vote(comm, "reading the timeout", lambda: resolve_timeout(config.timeout_sec))
         require_same_layout(comm, "moe-a2a", one_launch.LAYOUT_VERSION)
-        layout = _layout_for(local)
 
-        def create() -> Workspace[LayerRounds]:
-            memory = PeerMemory(PeerGroup(comm, device=device), layout.size)
+        def create(domain: CommBackend) -> Workspace[LayerRounds]:
+            memory = PeerMemory(PeerGroup(domain, device=device), layout.size)
 
             def load() -> LayerRounds:
                 load_torch_kernels(device)
                 rows = memory.as_torch_strided_tensor(torch.uint8)
-                return LayerRounds(rows, layout, comm.Get_rank(), timeout_sec)
+                return LayerRounds(rows, layout, domain.Get_rank(), timeout_sec)
 
-            return Workspace(comm, memory, load, name=config.workspace_name)
+            return Workspace(domain, memory, load, name=config.workspace_name)
 
         def bind() -> LayerKernel:
             blocks = min(available_sms(device), config.num_sms or 1 << 31)
-            rounds, pdl = self.owner.workspace.rounds, config.enable_pdl is not False
-            return LayerKernel(rounds, local.experts, local.routes, blocks, pdl, local.shared)
+            return self._bind(local, blocks, pdl=config.enable_pdl is not False)
 
         kind = layout, config.workspace_name, timeout_sec
-        super().__init__(WorkspaceOwner.join(comm, device, kind, create), local.round)
+        super().__init__(self._join(comm, device, kind, create, timeout_sec), self.params)
         try:
             self._kernel = vote(comm, "describing the weights", bind)
         except BaseException:
@@ -113,6 +114,25 @@ class OneLaunchPath(LayerPath):
     def destroy(self) -> None:
         vars(self).pop("_kernel", None)
         self.owner.destroy()
+
+    def _sizes(self, local: LocalExperts) -> tuple[LayerLayout, int]:
+        """The workspace's layout, and the most tokens that a rank may bring to a round."""
+        layout = _layout_for(local)
+        return layout, layout.max_tokens
+
+    def _join(
+        self,
+        comm: CommBackend,
+        device: torch.device,
+        kind: Hashable,
+        create: Callable[[CommBackend], Workspace[LayerRounds]],
+        timeout_sec: float,
+    ) -> WorkspaceOwner[LayerRounds]:
+        return WorkspaceOwner.join(comm, device, kind, lambda: create(comm))
+
+    def _bind(self, local: LocalExperts, blocks: int, pdl: bool) -> LayerKernel:
+        rounds = self.owner.workspace.rounds
+        return LayerKernel(rounds, local.experts, local.routes, blocks, pdl, local.shared)
 
     def _run_round(
         self,

@@ -16,12 +16,17 @@ import torch
 from torch import Tensor
 
 from mnnvl_memory import CommBackend, PeerGroup, PeerMemory
+from mnnvl_memory.domains import find_domains
+from mnnvl_memory.faults import FaultMonitor
+from mnnvl_memory.settings import SETUP_TIMEOUT_SEC
 from mnnvl_memory.sizes import round_up
 from mnnvl_memory.votes import bounded, vote
+from mnnvl_memory.wire import Wire
 
 from .placement import EMPTY, SlotPlacement
 
 _ALIGNMENT = 256
+_SENDING = "sending weights"
 
 
 def finish_stream(device: torch.device) -> None:
@@ -97,33 +102,35 @@ def moves_between(old: SlotPlacement, new: SlotPlacement) -> list[Move]:
 
 
 class Inbox:
-    """Peer memory in which weights wait until every rank has all that it needs."""
+    """Where weights wait until every rank has all that it needs: a row of bytes for each turn."""
 
-    def __init__(self, memory: PeerMemory | None, like: Iterable[Tensor]) -> None:
-        self._memory, self._like = memory, list(like)
+    def __init__(self, like: Iterable[Tensor]) -> None:
+        self._like = list(like)
+        sizes = (round_up(it.shape[1:].numel() * it.itemsize, _ALIGNMENT) for it in self._like)
+        *self._starts, self.row_bytes = 0, *itertools.accumulate(sizes)
+        self.rows: Sequence[Tensor] = ()
+        self.memory: PeerMemory | None = None
 
-    @staticmethod
-    def starts(tensors: Iterable[Tensor]) -> list[int]:
-        """Where each part of an expert begins, and then the next expert."""
-        sizes = (round_up(it.shape[1:].numel() * it.itemsize, _ALIGNMENT) for it in tensors)
-        return [0, *itertools.accumulate(sizes)]
+    def parts(self, turn: int) -> list[Tensor]:
+        """The weights of one expert."""
+        return self.parts_in(self.rows[turn])
 
-    def parts(self, turn: int, member: int | None = None) -> list[Tensor]:
-        """Room for one expert, here or at another member of the communicator."""
-        assert self._memory is not None
-        *starts, size = self.starts(self._like)
-        rows = self._memory.as_torch_strided_tensor(torch.uint8)
-        room = rows[self._memory.rank if member is None else member, turn * size :]
+    def parts_in(self, row: Tensor) -> list[Tensor]:
         return [
-            room[start : start + it.shape[1:].numel() * it.itemsize]
+            row[start : start + it.shape[1:].numel() * it.itemsize]
             .view(it.dtype)
             .view(it.shape[1:])
-            for start, it in zip(starts, self._like, strict=True)
+            for start, it in zip(self._starts, self._like, strict=True)
         ]
 
+    def write(self, row: Tensor, parts: Sequence[Tensor]) -> None:
+        for theirs, ours in zip(self.parts_in(row), parts, strict=True):
+            theirs.copy_(ours)
+
     def close(self) -> None:
-        if self._memory is not None:
-            self._memory.close()
+        self.rows = ()
+        if self.memory is not None:
+            self.memory.close()
 
 
 @contextmanager
@@ -137,22 +144,67 @@ def delivered(
     """An inbox that holds what `moves` bring to this rank. No slot has changed yet. Collective.
 
     `members` are the communicator's ranks, as the layer numbers them, and `read` gives the weights
-    of an expert that this rank sends. A sender's copies have finished before it votes, which orders
-    them before any receiver's reads.
+    of an expert that this rank sends.
     """
-    memory = None
-    if moves:
-        size = Inbox.starts(slots.tensors.values())[-1] * (1 + max(move.turn for move in moves))
-        memory = PeerMemory(PeerGroup(comm, device=slots.device), size)
+    with closing(Inbox(slots.tensors.values())) as inbox:
+        if moves:
+            domains = find_domains(comm, slots.device)
+            are_apart = domains.count > 1 and domains.has_network
+            send = _over_the_network if are_apart else _through_memory
+            send(comm, members, slots.device, moves, read, inbox)
+        yield inbox
+
+
+def _through_memory(
+    comm: CommBackend,
+    members: Sequence[int],
+    device: torch.device,
+    moves: Sequence[Move],
+    read: Callable[[int], list[Tensor]],
+    inbox: Inbox,
+) -> None:
+    """A sender's copies have finished before it votes, which orders them before any reads."""
+    turns = 1 + max(move.turn for move in moves)
+    inbox.memory = PeerMemory(PeerGroup(comm, device=device), turns * inbox.row_bytes)
+    rooms = inbox.memory.as_torch_strided_tensor(torch.uint8).unflatten(1, (turns, -1))
+    inbox.rows = rooms[comm.Get_rank()].unbind()
 
     def send() -> None:
         for move in moves:
             if move.source == members[comm.Get_rank()]:
-                room = inbox.parts(move.turn, members.index(move.target))
-                for theirs, ours in zip(room, read(move.expert), strict=True):
-                    theirs.copy_(ours)
-        finish_stream(slots.device)
+                inbox.write(rooms[members.index(move.target), move.turn], read(move.expert))
+        finish_stream(device)
 
-    with closing(Inbox(memory, slots.tensors.values())) as inbox:
-        vote(comm, "sending weights", send)
-        yield inbox
+    vote(comm, _SENDING, send)
+
+
+def _over_the_network(
+    comm: CommBackend,
+    members: Sequence[int],
+    device: torch.device,
+    moves: Sequence[Move],
+    read: Callable[[int], list[Tensor]],
+    inbox: Inbox,
+) -> None:
+    """In one all-to-all, over a process group that lasts only for this."""
+    rank = members[comm.Get_rank()]
+    sent = [[it for it in moves if (it.source, it.target) == (rank, peer)] for peer in members]
+    received = [[it for it in moves if (it.source, it.target) == (peer, rank)] for peer in members]
+
+    def pack() -> tuple[Tensor, FaultMonitor]:
+        own = list(itertools.chain(*sent))
+        rows = torch.empty(len(own), inbox.row_bytes, dtype=torch.uint8, device=device)
+        for row, move in zip(rows, own, strict=True):
+            inbox.write(row, read(move.expert))
+        return rows, FaultMonitor(device, SETUP_TIMEOUT_SEC.read(), ["weights"], name="MoELayer")
+
+    outgoing, monitor = vote(comm, _SENDING, pack)
+    wire = Wire(comm, None, device, monitor, members, among=range(len(members)))
+    with closing(wire), monitor.trial():  # A fault is the vote's to raise.
+        counts = [list(map(len, it)) for it in (sent, received)]
+        arrived = vote(comm, _SENDING, lambda: wire.all_to_all(outgoing, *counts))
+        vote(comm, _SENDING, lambda: finish_stream(device))
+    by_turn = {
+        move.turn: row for move, row in zip(itertools.chain(*received), arrived, strict=True)
+    }
+    inbox.rows = [by_turn[turn] for turn in range(len(by_turn))]

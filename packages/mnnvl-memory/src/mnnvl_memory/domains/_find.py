@@ -83,6 +83,12 @@ class Domains:
         """Whether two tiers are possible and each has work to do. The same on all ranks."""
         return not self.obstacle and self.count > 1 and self.size > 1
 
+    def refuse_given_split(self) -> None:
+        """Raise `NoSharedMemoryError` if the setting keeps apart ranks that might share memory."""
+        if self.are_given and self.count > 1:
+            reason = f"{DOMAIN_SIZE.name} puts the ranks in several NVLink domains ({self})"
+            raise NoSharedMemoryError(self.obstacle or reason)
+
     def __str__(self) -> str:
         return "; ".join(map(ranks_text, self.members))
 

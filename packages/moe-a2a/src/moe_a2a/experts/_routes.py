@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 
 import torch
 
+from mnnvl_memory.devices import lasting_bytes
 from mnnvl_memory.kernels import LoadedKernels
 from mnnvl_memory.sizes import ceil_div
 
@@ -24,6 +26,16 @@ class Routes:
             self._table = torch.full((experts, _TICKETS), -1, dtype=torch.int32, device=device)
         self._phase = rank * _RANK_STEP % 2**32
         self._kernels = LoadedKernels(EXPERTS, device) if device.type == "cuda" else None
+
+    @staticmethod
+    @functools.cache
+    def fixed(slots: tuple[int, ...], device: torch.device) -> Routes:
+        """Each expert's one slot, or -1. The table lasts, through an engine's sleep mode too."""
+        routes = Routes(len(slots), 0, device)
+        table = lasting_bytes(routes._table.nbytes, device).view(torch.int32)
+        routes._table = table.view_as(routes._table)
+        routes.write([{} if slot < 0 else {slot: 1.0} for slot in slots])
+        return routes
 
     def write(self, shares: Sequence[Mapping[int, float]]) -> None:
         """For each expert, the part of its picks that each slot serves. None drops its picks."""

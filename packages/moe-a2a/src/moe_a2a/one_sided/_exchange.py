@@ -259,9 +259,9 @@ class Exchange:
         """
         if self._state is not _OPEN:
             raise self._out_of_order("combine")
-        self._check_apart("output", output)
+        self.check_apart("output", output)
         if output_scales is not None:
-            self._check_apart("output_scales", output_scales)
+            self.check_apart("output_scales", output_scales)
             if overlap(output, output_scales):
                 raise ValueError("output_scales must not overlap output")
         arguments = partials, output, picks, output_scales, global_scale, weights
@@ -305,6 +305,17 @@ class Exchange:
             dispatch.grouping = groups.layout, self._end.plan_grouping(groups, dispatch.options)
         dispatch.grouping[1](groups)
 
+    def check_apart(self, name: str, output: torch.Tensor) -> None:
+        """Raise if `output` lies in the workspace, which peers use during a sum and after it."""
+        start, ours = output.data_ptr(), self._addresses
+        if start < ours.stop and ours.start < start + output.nbytes:
+            memories = self._memory.workspace[:, : self.layout.size]
+            if any(overlap(output, memory) for memory in memories):
+                raise ValueError(
+                    f"{name} must not overlap the workspace, which holds the received rows and "
+                    "the combine input buffer"
+                )
+
     def _place(self, shape: DispatchShape) -> list[int]:
         """The payloads' offsets, then the scales'. Made for the capacity, they never move."""
         for rows in (self.layout.max_tokens, shape.rows):
@@ -323,17 +334,6 @@ class Exchange:
         most = self.layout.combine_row_bytes * self.layout.max_tokens // rows
         if not 0 < row_bytes <= most:
             raise ValueError(f"a combine row must take 1 to {most} bytes, not {row_bytes}")
-
-    def _check_apart(self, name: str, output: torch.Tensor) -> None:
-        """Peers use the workspace while a sum is stored, and afterwards."""
-        start, ours = output.data_ptr(), self._addresses
-        if start < ours.stop and ours.start < start + output.nbytes:
-            memories = self._memory.workspace[:, : self.layout.size]
-            if any(overlap(output, memory) for memory in memories):
-                raise ValueError(
-                    f"{name} must not overlap the workspace, which holds the received rows and "
-                    "the combine input buffer"
-                )
 
     def _check_own_bit(self, mask: int) -> None:
         if not mask >> self.rank & 1:

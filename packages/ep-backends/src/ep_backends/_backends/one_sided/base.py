@@ -25,7 +25,7 @@ from ..backend import Backend
 from ..owner import WorkspaceOwner
 from ..rounds import GroupedPicks, OpenRound, ReturnPlan, RoundPlan
 from .config import OneSidedConfig, layout_for, with_environment
-from .rounds import OneSidedRounds, create_workspace
+from .rounds import OneSidedRounds, create_workspace, workspace_kind
 
 
 class _Steps(NamedTuple):
@@ -53,7 +53,7 @@ class OneSidedBase(Backend[OneSidedRounds]):
         buffer: torch.Tensor | None = plan.combines.get((dtype, hidden_size))
         if buffer is None:
             hidden = self.params.hidden_size if hidden_size is None else hidden_size
-            buffer = self._exchange.combine_buffer(plan.request.rows, hidden, dtype)
+            buffer = self._exchange.combine_buffer(plan.step.shape.rows, hidden, dtype)
             check_combine(self.params, self.device, buffer, self.ep_size, plan.request.rows)
             plan.combines[dtype, hidden_size] = buffer
         return buffer.data
@@ -103,17 +103,10 @@ class OneSidedBase(Backend[OneSidedRounds]):
         require_same_layout(comm, "moe-a2a", one_sided.LAYOUT_VERSION)
         layout = layout_for(self.ep_size, self.params, config, with_cft=False)
         self._room = layout.dispatch_row_bytes, layout.stats_count
-        # An instance that takes no mask would not wait for peers in another's masked round.
-        kind = (
-            layout_for(self.ep_size, self.params, config, with_cft=True),
-            config.workspace_name,
-            resolve_timeout(config.timeout_sec),
-            config.enable_rank_mask,
-        )
         return WorkspaceOwner.join(
             comm,
             self.device,
-            kind,
+            workspace_kind(self.ep_size, self.params, config),
             lambda: create_workspace(comm, self.device, self.params, config),
         )
 
@@ -142,16 +135,19 @@ class OneSidedBase(Backend[OneSidedRounds]):
         return one_sided.mask_bits(mask, self._options.may_be_masked)
 
     def _plan_dispatch(self, request: Request) -> RoundPlan:
-        """Payloads are ids, weights, scales and rows, in that order, less those not given."""
         if request.quantization is not None and not one_sided.can_quantize(request.quantization):
             request = request.quantized_by_torch()
+        return RoundPlan(request, self._plan_exchange(request, self.params.num_experts))
+
+    def _plan_exchange(self, request: Request, experts: int) -> one_sided.DispatchPlan:
+        """Payloads are ids, weights, scales and rows, in that order, less those not given."""
         ids = Payload(4 * request.top_k, torch.int32)
         payloads = filter(None, (ids, request.weights, request.scales, request.values))
         shape = DispatchShape(
             request.tokens,
             request.rows,
             request.top_k,
-            self.params.num_experts,
+            experts,
             *zip(*payloads, strict=True),
             ids_payload=0,
             invalid_id=self.params.invalid_expert_id,
@@ -159,7 +155,7 @@ class OneSidedBase(Backend[OneSidedRounds]):
             rank_mask=request.rank_mask,
             quantization=request.quantization,
         )
-        return RoundPlan(request, self._exchange.plan_dispatch(shape, self._options))
+        return self._exchange.plan_dispatch(shape, self._options)
 
     def _send(
         self,
@@ -171,11 +167,14 @@ class OneSidedBase(Backend[OneSidedRounds]):
         stats: torch.Tensor | None,
         global_scale: GlobalScale,
         wait: bool,
+        routes: torch.Tensor | None = None,
     ) -> MoEEpDispatchResult:
+        """With int32 `routes`, those say where the tokens go, and the ids only travel."""
         step: one_sided.DispatchPlan = round.plan.step
         payloads = [ids] if weights is None else [ids, weights]
         payloads += (rows,) if scale is None else (scale, rows)
         stats = None if stats is None else stats.contiguous()
+        ids = ids if routes is None else routes
         self._exchange.dispatch(step, ids, payloads, stats, global_scale, wait, self._owner.label)
         views = step.payloads
         scales = step.scales if scale is None else views[-2]

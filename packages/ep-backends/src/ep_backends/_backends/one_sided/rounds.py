@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 import torch
 
 from mnnvl_memory import CommBackend, PeerGroup, PeerMemory, all_ranks_agree
+from mnnvl_memory.faults import resolve_timeout
 from mnnvl_memory.workspace import Workspace
 from moe_a2a import Thresholds
 from moe_a2a.one_sided import Exchange, may_have_cft, start_cft
@@ -31,6 +32,17 @@ class OneSidedRounds(BackendRounds):
 
     def check(self) -> None:
         self.exchange.check()
+
+
+def workspace_kind(world_size: int, params: MoEEpCommParams, config: OneSidedConfig) -> Hashable:
+    """Equal for instances that may share a workspace."""
+    # An instance that takes no mask would not wait for peers in another's masked round.
+    return (
+        layout_for(world_size, params, config, with_cft=True),
+        config.workspace_name,
+        resolve_timeout(config.timeout_sec),
+        config.enable_rank_mask,
+    )
 
 
 def create_workspace(
