@@ -1,22 +1,21 @@
-"""Three CPU ranks for a state machine to drive. `./run test -s fuzz` runs many more sequences."""
+"""CPU ranks for a state machine to drive. `./run test -s fuzz` runs many more sequences."""
 
 import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine
+from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 
 from mnnvl_memory.comm import ThreadBackend
 
-EVERYONE = (0, 1, 2)
-GROUPS = [it for size in (3, 2, 1) for it in itertools.combinations(EVERYONE, size)]
 LONG_RUN = os.environ.get("MNNVL_TEST_SEQUENCES")
 
 choices = st.integers(0, 5)
-groups = st.sampled_from(GROUPS)
+groups = st.integers(0, 62)
 
 
 def sequences(count):
@@ -33,12 +32,24 @@ def sequences(count):
 class OnRanks(RuleBasedStateMachine):
     """Each of `instances` has `ends`, one for each rank."""
 
+    everyone, domain_size = (0, 1, 2), 3
+
+    @classmethod
+    def run_over_tiers(cls, domains, domain_size, count):
+        shape = {"everyone": tuple(range(domains * domain_size)), "domain_size": domain_size}
+        with mock.patch.dict(os.environ, MNNVL_DOMAIN_SIZE=str(domain_size)):
+            run_state_machine_as_test(type(cls.__name__, (cls,), shape), settings=sequences(count))
+
     def __init__(self):
         super().__init__()
+        self.size = len(self.everyone)
+        self.is_tiered = self.domain_size < self.size
         # Instances are shared within a thread, so each rank keeps its own.
-        self.threads = [ThreadPoolExecutor(1) for _ in EVERYONE]
+        self.threads = [ThreadPoolExecutor(1) for _ in self.everyone]
+        sizes = range(self.size, 0, -1)
+        subsets = (it for size in sizes for it in itertools.combinations(self.everyone, size))
         self.comms = {
-            it: dict(zip(it, ThreadBackend.create(len(it)), strict=True)) for it in GROUPS
+            it: dict(zip(it, ThreadBackend.create(len(it)), strict=True)) for it in subsets
         }
         self.instances = []
 
@@ -46,7 +57,7 @@ class OnRanks(RuleBasedStateMachine):
         for comms in self.comms.values():
             next(iter(comms.values())).abort()
         for instance in self.instances:
-            self.on(EVERYONE, lambda rank, it=instance: it.ends[rank].destroy())
+            self.on(self.everyone, lambda rank, it=instance: it.ends[rank].destroy())
         for thread in self.threads:
             thread.shutdown()
 
@@ -65,3 +76,18 @@ class OnRanks(RuleBasedStateMachine):
 
     def pick(self, choice):
         return self.instances[choice % len(self.instances)]
+
+    def group(self, choice):
+        return list(self.comms)[choice % len(self.comms)]
+
+    def odd_ones(self, ranks, who):
+        """Some of `ranks` whose disagreement all see at once; none if there are no such ranks."""
+        odd, size = ranks[who % len(ranks)], self.domain_size
+        domain = [it for it in ranks if it // size == odd // size]
+        if len(domain) == len(ranks):
+            return [odd] * (len(ranks) > 1)
+        places = {
+            it // size: {rank % size for rank in ranks if rank // size == it // size}
+            for it in ranks
+        }
+        return domain * all(it == places[odd // size] for it in places.values())

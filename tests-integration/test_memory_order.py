@@ -73,7 +73,7 @@ ORDERINGS = {
 #: Sources whose kernels are those of a listed source, for another dtype.
 TWINS = {"all_reduce_half", "all_reduce_float"}
 #: Sources with no kernel, or with kernels that wait for no peer and publish nothing.
-LOCAL = {"bindings", "trial", "received_rows", "activate", "gradients", "route", "shared"}
+LOCAL = {"bindings", "trial", "rail", "received_rows", "activate", "gradients", "route", "shared"}
 SLOW = set(LAYERS) - {"layer", "layer_bf16"}  # `mnnvl-memory build` leaves the PTX of the rest.
 ARCHITECTURE = os.environ.get("MNNVL_TEST_ARCHITECTURE", "sm_90a")
 SOURCES = {

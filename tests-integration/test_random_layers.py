@@ -5,34 +5,29 @@ own, which shows exactly in the output, as does a mixture of two.
 """
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from unittest import mock
 
 import pytest
 import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
-from random_ranks import EVERYONE, OnRanks, choices, groups, sequences
+from random_ranks import OnRanks, choices, groups, sequences
 
 import ep_backends as ep
 from ep_backends._layer import local
 from mnnvl_memory import PeerMismatchError, SetupError
 from moe_a2a import ExpertPlacement
 
-EXPERTS, HIDDEN, CAPACITY = 4, 8, 4
-PARAMS = ep.MoEEpCommParams(EXPERTS, 2, CAPACITY, HIDDEN)
-HOMES = ExpertPlacement(EXPERTS, 3)
-ROOM_FOR_ALL = 2 * EXPERTS  # Spare slots, with which each rank can hold every expert.
+HIDDEN, CAPACITY = 8, 4
 UNFINISHED = RuntimeError, "must call recover"
 
-kinds = st.tuples(
-    st.sampled_from(["nvlink_one_sided", "nvlink_two_sided"]), st.sampled_from([0, ROOM_FOR_ALL])
-)
+#: A backend, and whether there are spare slots with which each rank can hold every expert.
+kinds = st.tuples(st.sampled_from(["nvlink_one_sided", "nvlink_two_sided"]), st.booleans())
 
 
-@pytest.fixture(autouse=True)
-def two_tokens_per_round(monkeypatch):
-    monkeypatch.setattr(local, "_SCRATCH_BYTES", 2 * 3 * 2 * 80)
+def homes_among(ranks):
+    return ExpertPlacement(ranks + 1, ranks)
 
 
 def gain_of(stamp):
@@ -41,16 +36,17 @@ def gain_of(stamp):
 
 def pack_of(stamp, experts):
     """For the input (1, 0, ...), expert e puts `stamp * gain_of(stamp)` in column e."""
-    w13, w2 = torch.zeros(EXPERTS, 2 * HIDDEN, HIDDEN), torch.zeros(EXPERTS, HIDDEN, HIDDEN)
+    w13, w2 = torch.zeros(HIDDEN, 2 * HIDDEN, HIDDEN), torch.zeros(HIDDEN, HIDDEN, HIDDEN)
     w13[:, 0, 0], w13[:, HIDDEN, 0] = 64, gain_of(stamp) / 64  # The sigmoid of 64 is 1.
-    w2[range(EXPERTS), range(EXPERTS), 0] = stamp
+    w2[range(HIDDEN), range(HIDDEN), 0] = stamp
     return ep.MoEWeightPack(*(it[list(experts)].bfloat16() for it in (w13, w2)))
 
 
 def picks_of(seed, rank, most=CAPACITY):
     generator = torch.Generator().manual_seed(3 * seed + rank)
     tokens = torch.randint(most + 1, (), generator=generator)
-    return torch.rand(tokens, EXPERTS + 1, generator=generator).argsort()[:, :2] - 1
+    # Ids beyond the layer's experts go nowhere.
+    return torch.rand(tokens, HIDDEN, generator=generator).argsort()[:, :2] - 1
 
 
 def call(layer, ids, most=None):
@@ -63,7 +59,7 @@ def call(layer, ids, most=None):
 class Life:
     """The model of a workspace. It says nothing of ranks that are not connected."""
 
-    connected: tuple = EVERYONE
+    connected: tuple
     error: tuple | None = None
 
 
@@ -74,7 +70,7 @@ class Instance:
     given: list
     #: Of each rank's weights.
     stamps: list
-    life: Life = field(default_factory=Life)
+    life: Life
     own_error: tuple | None = None
 
     @property
@@ -86,8 +82,8 @@ class Instance:
         return self.stamps[self.life.connected[0]]
 
     def answer(self, ids):
-        ranks = EVERYONE if self.kind[1] else self.life.connected
-        served = [expert for rank in ranks for expert in HOMES.experts_of(rank)]
+        ranks = range(len(self.ends)) if self.kind[1] else self.life.connected
+        served = [it for rank in ranks for it in homes_among(len(self.ends)).experts_of(rank)]
         picked = (ids[:, :, None] == torch.arange(HIDDEN)).sum(1)
         picked *= torch.isin(torch.arange(HIDDEN), torch.tensor(served))
         return (picked * self.stamp * gain_of(self.stamp)).bfloat16()
@@ -96,7 +92,7 @@ class Instance:
 class Layers(OnRanks):
     def __init__(self):
         super().__init__()
-        self.stamps = itertools.count(1)
+        self.stamps, self.homes = itertools.count(1), homes_among(self.size)
 
     def all_raise(self, it, error, action):
         self.refused(dict.fromkeys(it.life.connected, error), action)
@@ -108,21 +104,30 @@ class Layers(OnRanks):
 
     @rule(kind=kinds)
     def create(self, kind):
-        (backend, spare), stamp = kind, next(self.stamps)
-        given = [pack_of(stamp, HOMES.experts_of(rank)) for rank in EVERYONE]
+        backend, stamp = "two_tier" if self.is_tiered else kind[0], next(self.stamps)
+        experts = self.homes.num_experts
+        params, spare = (
+            ep.MoEEpCommParams(experts, 2, CAPACITY, HIDDEN),
+            self.size * experts - experts,
+        )
+        given = [pack_of(stamp, self.homes.experts_of(rank)) for rank in self.everyone]
 
         def create(rank):
-            options = {"comm_backend": self.comms[EVERYONE][rank], "timeout_sec": 20}
-            place = ep.BootstrapConfig(3, rank, device="cpu")
+            options = {"comm_backend": self.comms[self.everyone][rank], "timeout_sec": 20}
+            place = ep.BootstrapConfig(self.size, rank, device="cpu")
             return ep.MoELayer(
-                place, PARAMS, given[rank], backend, redundant_experts=spare, **options
+                place, params, given[rank], backend, redundant_experts=spare * kind[1], **options
             )
 
-        new = Instance(kind, self.on(EVERYONE, create), given, [stamp] * 3)
+        with mock.patch.object(local, "_SCRATCH_BYTES", 2 * self.size * 2 * 80):
+            ends = self.on(self.everyone, create)
+        new = Instance(kind, ends, given, [stamp] * self.size, Life(self.everyone))
         assert new.ends[0].exchange.params.max_tokens_per_rank == 2
         for old in self.instances:
             if old.ends[0]._owner.workspace is new.ends[0]._owner.workspace:
-                assert old.life == Life(), "a new layer joined a workspace that is not intact"
+                assert old.life == Life(self.everyone), (
+                    "a new layer joined a workspace that is not intact"
+                )
                 new.life = old.life
         self.instances.append(new)
         self.serve(-1, stamp)
@@ -139,15 +144,15 @@ class Layers(OnRanks):
 
     @rule(choice=choices, other=choices, who=choices)
     def fall_out_of_step(self, choice, other, who):
-        """One rank calls another layer, or this one for fewer rounds."""
+        """A rank or a domain calls another layer, or this one for fewer rounds."""
         it = self.pick(choice)
         siblings, ranks = [s for s in self.instances if s.life is it.life], it.life.connected
-        odd_layer, odd_rank = siblings[other % len(siblings)], ranks[who % len(ranks)]
-        if it.error or odd_layer.error or len(ranks) == 1:
+        odd_layer, odd = siblings[other % len(siblings)], self.odd_ones(ranks, who)
+        if it.error or odd_layer.error or not odd:
             return
 
         def serve(rank):
-            if rank != odd_rank:
+            if rank not in odd:
                 call(it.ends[rank], picks_of(0, rank))
             else:
                 call(odd_layer.ends[rank], picks_of(0, rank, 2), 2 if odd_layer is it else None)
@@ -165,7 +170,7 @@ class Layers(OnRanks):
         odd = it.life.connected[who % len(it.life.connected)]
 
         def update(rank):
-            pack, slots = pack_of(stamp, HOMES.experts_of(rank)), it.ends[rank]._local.slots
+            pack, slots = pack_of(stamp, self.homes.experts_of(rank)), it.ends[rank]._local.slots
             if rank == odd and style == "rebound" and not it.error:
                 it.given[rank].w13.data, it.given[rank].w2.data = pack.w13, pack.w2
                 with pytest.raises(RuntimeError, match="must call update_weights"):
@@ -211,7 +216,7 @@ class Layers(OnRanks):
 
     @rule(choice=choices, group=groups)
     def recover(self, choice, group):
-        life = self.pick(choice).life
+        life, group = self.pick(choice).life, self.group(group)
         siblings = [it for it in self.instances if it.life is life]
 
         def recover(it, rank):
@@ -245,3 +250,9 @@ class Layers(OnRanks):
 
 TestLayers = Layers.TestCase
 TestLayers.settings = sequences(15)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("domains", "domain_size"), [(2, 2), (3, 2), (2, 3)])
+def test_over_two_tiers(domains, domain_size):
+    Layers.run_over_tiers(domains, domain_size, 4)

@@ -1,4 +1,4 @@
-"""Backends and all-reduce workspaces live through random sequences of calls, on three CPU ranks.
+"""Backends and all-reduce workspaces live through random sequences of calls, on CPU ranks.
 
 Each step must give the model's answer or the model's error.
 """
@@ -10,7 +10,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
-from random_ranks import EVERYONE, OnRanks, choices, groups, sequences
+from random_ranks import OnRanks, choices, groups, sequences
 
 import ep_backends as ep
 from allreduce_fusion import allreduce_fusion, create_allreduce_fusion_workspace
@@ -18,7 +18,6 @@ from mnnvl_memory import PeerMismatchError, PeerTimeoutError, SetupError
 from mnnvl_memory.faults import FaultMonitor
 
 HIDDEN, CAPACITY = 32, 4
-PARAMS = ep.MoEEpCommParams(3, 2, CAPACITY, HIDDEN, dtype=torch.float32)  # Expert r is on rank r.
 ONE_SIDED, ALL_REDUCE = ("nvlink_one_sided", "cake"), "all_reduce"
 
 kinds = st.sampled_from([*ONE_SIDED, "nvlink_two_sided", ALL_REDUCE])
@@ -28,8 +27,8 @@ kinds = st.sampled_from([*ONE_SIDED, "nvlink_two_sided", ALL_REDUCE])
 class Life:
     """The model of a workspace. It says nothing of ranks that are not connected."""
 
-    connected: tuple = EVERYONE
-    active: tuple = EVERYONE
+    connected: tuple
+    active: tuple
     asleep: bool = False
     errors: dict = field(default_factory=dict)  # What each failed rank raises.
 
@@ -45,17 +44,17 @@ class Instance:
     life: Life
 
 
-def data_of(seed):
+def data_of(seed, ranks):
     """Small whole numbers, whose sums are exact: every rank's rows, and picks with -1 for none."""
     generator = torch.Generator().manual_seed(seed)
-    counts = torch.randint(CAPACITY + 1, (3,), generator=generator).tolist()
-    rows = torch.randint(-99, 99, (3, CAPACITY, HIDDEN), generator=generator).float()
-    ids = torch.rand(3, CAPACITY, 4, generator=generator).argsort()[..., :2] - 1
+    counts = torch.randint(CAPACITY + 1, (ranks,), generator=generator).tolist()
+    rows = torch.randint(-99, 99, (ranks, CAPACITY, HIDDEN), generator=generator).float()
+    ids = torch.rand(ranks, CAPACITY, ranks + 1, generator=generator).argsort()[..., :2] - 1
     return counts, rows, ids
 
 
 def run_round(instance, rank, seed, style="plain"):
-    counts, rows, ids = data_of(seed)
+    counts, rows, ids = data_of(seed, len(instance.ends))
     end = instance.ends[rank]
     if instance.kind == ALL_REDUCE:
         return allreduce_fusion(rows[rank, : counts[0]], end, 0, use_oneshot=style == "plain")
@@ -78,7 +77,7 @@ def run_round(instance, rank, seed, style="plain"):
 
 
 def answer(instance, rank, seed):
-    counts, rows, ids = data_of(seed)
+    counts, rows, ids = data_of(seed, len(instance.ends))
     if instance.kind == ALL_REDUCE:
         return rows[:, : counts[0]].sum(0)
     factors = torch.isin(ids[rank], torch.tensor(instance.life.active)) * (ids[rank] + 1)
@@ -93,22 +92,25 @@ class Lives(OnRanks):
     @rule(kind=kinds | st.just("the same"))
     def create(self, kind):
         kind = self.instances[-1].kind if kind == "the same" else kind
+        kind, fresh = "two_tier" if self.is_tiered else kind, Life(self.everyone, self.everyone)
 
         def create(rank):
-            options = {"comm_backend": self.comms[EVERYONE][rank], "timeout_sec": 20}
+            options = {"comm_backend": self.comms[self.everyone][rank], "timeout_sec": 20}
             if kind == ALL_REDUCE:
-                shape = (3, rank, CAPACITY, HIDDEN, torch.float32)
+                shape = (self.size, rank, CAPACITY, HIDDEN, torch.float32)
                 return create_allreduce_fusion_workspace("trtllm", *shape, device="cpu", **options)
-            place = ep.BootstrapConfig(3, rank, device="cpu")
-            return ep.create_communication(place, PARAMS, kind, **options)
+            place = ep.BootstrapConfig(self.size, rank, device="cpu")
+            # Expert r is on rank r.
+            params = ep.MoEEpCommParams(self.size, 2, CAPACITY, HIDDEN, dtype=torch.float32)
+            return ep.create_communication(place, params, kind, **options)
 
-        new = Instance(kind, self.on(EVERYONE, create), Life())
+        new = Instance(kind, self.on(self.everyone, create), fresh)
         for old in self.instances:
             if (
                 ALL_REDUCE not in (kind, old.kind)
                 and old.ends[0]._owner.workspace is new.ends[0]._owner.workspace
             ):
-                assert old.life == Life(), "a new instance joined a workspace that is not intact"
+                assert old.life == fresh, "a new instance joined a workspace that is not intact"
                 new.life = old.life
         self.instances.append(new)
         self.round(-1, len(self.instances), "plain")
@@ -144,20 +146,20 @@ class Lives(OnRanks):
     def one_rank_calls_another_instance(self, choice, who):
         it, life = self.pick(choice), self.pick(choice).life
         other = next((o for o in self.instances if o.life is life and o is not it), None)
-        if other is None or life.refusals() or len(life.active) == 1:
+        odd = self.odd_ones(life.active, who)
+        if other is None or life.refusals() or not odd:
             return
-        odd = life.active[who % len(life.active)]
         life.errors = dict.fromkeys(life.active, (PeerMismatchError, "disagrees"))
-        self.refused(life.errors, lambda rank: run_round(other if rank == odd else it, rank, 1))
+        self.refused(life.errors, lambda rank: run_round(other if rank in odd else it, rank, 1))
 
     @rule(choice=choices, group=groups)
     def mask(self, choice, group):
-        it = self.pick(choice)
+        it, group = self.pick(choice), self.group(group)
 
         def call(rank):
             it.ends[rank].set_active_ranks(group)
 
-        if it.kind == "nvlink_two_sided":
+        if it.kind in ("nvlink_two_sided", "two_tier"):
             self.refused(dict.fromkeys(group, (NotImplementedError, "does not offer")), call)
         elif it.kind == ALL_REDUCE:
             return
@@ -190,22 +192,26 @@ class Lives(OnRanks):
         if life.refusals():
             return
         absent = life.active[who % len(life.active)]
-        life.errors = {
-            rank: (PeerTimeoutError, f"rank {absent} ") for rank in life.active if rank != absent
-        }
+        # Over tiers, a rank may name one that itself waits for the absent one.
+        error = PeerTimeoutError, "did not arrive" if self.is_tiered else f"rank {absent} "
+        life.errors = {rank: error for rank in life.active if rank != absent}
         note_wait = FaultMonitor.note_wait
 
         def hurry(monitor, waited_sec, peer, *where):
             note_wait(monitor, waited_sec + 99 * (peer == absent), peer, *where)
 
-        with mock.patch.object(FaultMonitor, "note_wait", hurry):
+        hurried = mock.patch.object(FaultMonitor, "note_wait", hurry)
+        if self.is_tiered:
+            short = property(lambda _: 0.1)
+            hurried = mock.patch.object(FaultMonitor, "timeout_sec", short, create=True)
+        with hurried:
             self.refused(life.errors, lambda rank: run_round(it, rank, 1))
 
     @rule(choice=choices, group=groups)
     def recover(self, choice, group):
-        it = self.pick(choice)
+        it, group = self.pick(choice), self.group(group)
         if it.kind == ALL_REDUCE:
-            group = EVERYONE
+            group = self.everyone
             self.on(group, lambda rank: it.ends[rank].recover())
         else:
             self.on(group, lambda rank: it.ends[rank].recover(group, self.comms[group][rank]))
@@ -217,10 +223,10 @@ class Lives(OnRanks):
         it = self.pick(choice)
         if mid_round and it.kind != ALL_REDUCE and not it.life.refusals():
             self.on(it.life.active, lambda rank: run_round(it, rank, 2, "unfinished"))
-            if it.kind in ONE_SIDED:
+            if it.kind in (*ONE_SIDED, "two_tier"):
                 it.life.errors = dict.fromkeys(it.life.active, (RuntimeError, "middle of a round"))
-        self.on(EVERYONE, lambda rank: it.ends[rank].destroy())
-        errors = dict.fromkeys(EVERYONE, (RuntimeError, "destroyed"))
+        self.on(self.everyone, lambda rank: it.ends[rank].destroy())
+        errors = dict.fromkeys(self.everyone, (RuntimeError, "destroyed"))
         self.refused(errors, lambda rank: run_round(it, rank, 3))
         self.instances = [other for other in self.instances if other is not it]
         if not self.instances:
@@ -236,3 +242,9 @@ class Lives(OnRanks):
 
 TestLives = Lives.TestCase
 TestLives.settings = sequences(50)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("domains", "domain_size"), [(2, 2), (3, 2), (2, 3)])
+def test_over_two_tiers(domains, domain_size):
+    Lives.run_over_tiers(domains, domain_size, 8)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from variants import reserve_memory
 
 import ep_backends as ep
 from mnnvl_memory.local import RankContext
@@ -94,9 +95,7 @@ class Model:
             weights or self.pack(own, device),
             **{"comm_backend": context.comm, "timeout_sec": 30, **self.options, **options},
         )
-        if device.type == "cuda":  # A cudaMalloc can block behind a peer's waiting kernel.
-            sizes = [1 << 19] * 32 + [1 << 26]
-            [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
+        reserve_memory(device)
         return layer
 
     def batch(self, tokens, seed, hot=()):

@@ -14,7 +14,7 @@ from mnnvl_memory.local import run_ranks
 
 EXPERTS, HIDDEN, TOP_K = 5, 16, 3
 PARAMS = ep.MoEEpCommParams(EXPERTS, TOP_K, 6, HIDDEN, torch.float32)
-TOKENS = 6, 0, 3
+TOKENS = 6, 0, 3, 5
 
 
 def data_of(rank, seed=0):
@@ -51,7 +51,7 @@ def grouped(backend, x, ids, weights, gains):
 
 def by_expert_with_late_weights(backend, x, ids, weights, gains):
     got, own = (
-        backend.dispatch_grouped(x, ids, rows_per_expert=3 * 6 * TOP_K),
+        backend.dispatch_grouped(x, ids, rows_per_expert=len(TOKENS) * 6 * TOP_K),
         backend.local_experts,
     )
     rows = got.hidden_states * gains[own.start : own.stop, None]
@@ -101,6 +101,13 @@ def test_each_is_the_others_gradient(variant, device):
     # Autograd runs all of a GPU's backward passes on one thread, so its ranks need processes.
     mode = "processes" if device == "cuda" or variant == "torch_distributed" else "threads"
     run_ranks(_check_every_layer, 3, variant, device=device, mode=mode)
+
+
+@pytest.mark.slow
+@every(on("cpu", "2x2") + on("cuda", "2x2"))
+def test_across_two_domains(variant, device):
+    mode = "processes" if device == "cuda" else "threads"
+    run_ranks(_check_every_layer, 4, variant, device=device, mode=mode)
 
 
 @pytest.mark.parametrize("use_reentrant", [False, True])

@@ -163,6 +163,13 @@ def test_a_trainer_computes_the_bits_that_a_server_does_in_another_batch(device)
         assert torch.equal(trained, served[own])
 
 
+@pytest.mark.slow
+def test_every_gradient_across_two_domains(device, monkeypatch):
+    monkeypatch.setenv("MNNVL_DOMAIN_SIZE", "2")
+    mode = "processes" if device == "cuda" else "threads"
+    run_ranks(check_gradients, 4, model_of(**CASES["everything"]), device=device, mode=mode)
+
+
 def test_micro_batches_accumulate_over_several_rounds_alike_in_every_run(monkeypatch):
     monkeypatch.setattr(local, "_SCRATCH_BYTES", 10 * 3 * 3 * 640)
 

@@ -74,7 +74,7 @@ def test_large_rounds(variant, device, monkeypatch):
 
 
 @pytest.mark.slow
-@every(TIERS[:3])
+@every(TIERS)
 @settings(
     max_examples=10,
     derandomize=True,

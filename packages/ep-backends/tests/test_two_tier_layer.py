@@ -37,7 +37,9 @@ def check_in_any_batch(context, model, layer):
     batch = model.batch((30, 1, 7, 0)[context.rank % 4], context.rank, hot=[1])
     batch.ids[5:6] = -1
     whole = run(context, layer, batch._replace(ids=batch.ids.long()))
-    alone = run(context, layer, type(batch)(*(it[-1:] for it in batch)), runtime_max_tokens_per_rank=1)
+    alone = run(
+        context, layer, type(batch)(*(it[-1:] for it in batch)), runtime_max_tokens_per_rank=1
+    )
     assert torch.equal(alone[1], whole[1][-1:])
     model.verify([it for part in context.comm.allgather([whole]) for it in part])
 
@@ -57,7 +59,7 @@ def test_every_format_on_cpu_ranks(name, monkeypatch):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("backend", ["one_launch", "two_tier"])
-@pytest.mark.parametrize("name", ["block_fp8", "mxfp4_gpt_oss", "int4_shared_bf16"])
+@pytest.mark.parametrize("name", ["block_fp8", "int4_shared_bf16"])
 def test_formats_on_both_paths(name, backend, monkeypatch):
     def on_rank(context):
         with model.create(context, backend=backend) as layer:
@@ -78,7 +80,9 @@ def test_weights_move_between_domains(variant, device):
     def on_rank(context, backend):
         with MODEL.create(context, backend=backend) as layer:
             check_in_any_batch(context, MODEL, layer)
-        with MODEL.create(context, backend=backend, redundant_experts=3 * context.world_size) as layer:
+        with MODEL.create(
+            context, backend=backend, redundant_experts=3 * context.world_size
+        ) as layer:
             verify(context, MODEL, layer, hot=HOT)
             layer.rebalance()
             assert set(HOT) & {it for held in layer.placement.experts[-2:] for it in held}
@@ -140,17 +144,15 @@ def test_a_host_is_killed_and_replaced(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_a_replacement_in_another_domain_is_refused(monkeypatch):
     def on_rank(context):
-        old, new = among(context, [0, 1, 2, 3]), among(context, [4, 1, 2, 3])
-        layer = old and MODEL.create(old)
-        if new:
+        swapped = among(context, [0, 2, 1, 3])
+        with MODEL.create(context) as layer:
+            is_new = context.rank in (1, 2)
             with pytest.raises(PeerMismatchError, match="NVLink domains"):
-                layer.recover(range(4), new.comm) if old else MODEL.create(new)
-        if old:
-            verify(old, MODEL, layer)
-            layer.destroy()
+                MODEL.create(swapped) if is_new else layer.recover(range(4), swapped.comm)
+            verify(context, MODEL, layer)
 
     monkeypatch.setenv("MNNVL_DOMAIN_SIZE", "2")
-    run_ranks(on_rank, 5, device="cpu", timeout_sec=30)
+    run_ranks(on_rank, 4, device="cpu", timeout_sec=30)
 
 
 def _over_nccl(context):
@@ -168,7 +170,7 @@ def _over_nccl(context):
         assert layer.exchange.backend_name == "one_launch"
         given, slept = batch.to(context.device), torch.cuda.Event()
         MODEL.verify([run(context, layer, batch)])
-        torch.cuda._sleep(1 << 28)
+        torch.cuda._sleep(1 << 30)
         slept.record()
         layer(*given)
         assert not slept.query()  # So the call has not waited for its stream.

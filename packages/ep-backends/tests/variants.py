@@ -111,7 +111,17 @@ def create(context, variant, params, **settings):
     bootstrap = ep_backends.BootstrapConfig(
         context.world_size, context.rank, process_group=context.process_group, device=context.device
     )
-    return ep_backends.create_communication(bootstrap, params, config)
+    backend = ep_backends.create_communication(bootstrap, params, config)
+    if tiers_of(variant):
+        reserve_memory(context.device)
+    return backend
+
+
+def reserve_memory(device):
+    """For calls that allocate, since a cudaMalloc can block behind a peer's waiting kernel."""
+    if device.type == "cuda":
+        sizes = [1 << 19] * 32 + [1 << 26]
+        [torch.empty(size, dtype=torch.uint8, device=device) for size in sizes]
 
 
 class _LateCopy(ctypes.Structure):

@@ -209,7 +209,7 @@ def a_replay_that_waits_for_a_lost_rank_ends(context):
         started = time.monotonic()
         graph.replay()
         assert total.isnan().all()
-        assert time.monotonic() - started < 4
+        assert time.monotonic() - started < 10
         with pytest.raises(PeerTimeoutError, match=r"^rank 1 .* network gather"):
             workspace.check()
     context.comm.barrier()

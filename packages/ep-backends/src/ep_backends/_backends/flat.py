@@ -65,7 +65,7 @@ class FlatExchange:
         present = {name: tensor for name, tensor in payloads.items() if tensor is not None}
         destinations = self._placement.destinations(ids).T[wire.ranks]
         sent_tokens, sent_counts = destinations.nonzero()[:, 1], destinations.sum(dim=1).tolist()
-        facts = {
+        facts: dict[str, object] = {
             "runtime_max_tokens_per_rank": step,
             **{name: _kind_of(tensor) for name, tensor in present.items()},
             "the length of eplb_local_stats": 0 if stats is None else len(stats),

@@ -130,11 +130,8 @@ class TwoTierAlltoAll(NVLinkOneSidedAlltoAll):
         (comm, config, _), device, group = agreement, self.device, self.bootstrap.process_group
         require_same_layout(comm, "moe-a2a", one_sided.LAYOUT_VERSION)
         self._domains = domains = domains_of(comm, self.bootstrap)
-        extra_bytes, stats_count = (
-            config.extra_payload_bytes_per_token,
-            config.eplb_stats_num_experts,
-        )
-        self._room = dispatch_row_capacity(self.params, extra_bytes), stats_count
+        row_bytes = dispatch_row_capacity(self.params, config.extra_payload_bytes_per_token)
+        self._room = _, stats_count = row_bytes, config.eplb_stats_num_experts
         tokens = domains.count * self.params.max_tokens_per_rank
         params = dataclasses.replace(self.params, max_tokens_per_rank=tokens)
         config = dataclasses.replace(config, eplb_stats_num_experts=domains.count * stats_count)

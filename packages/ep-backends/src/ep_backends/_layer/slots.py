@@ -152,6 +152,8 @@ def delivered(
             are_apart = domains.count > 1 and domains.has_network
             send = _over_the_network if are_apart else _through_memory
             send(comm, members, slots.device, moves, read, inbox)
+        # A sender's copies have finished before it votes, which orders them before any reads.
+        vote(comm, _SENDING, lambda: finish_stream(slots.device))
         yield inbox
 
 
@@ -163,7 +165,6 @@ def _through_memory(
     read: Callable[[int], list[Tensor]],
     inbox: Inbox,
 ) -> None:
-    """A sender's copies have finished before it votes, which orders them before any reads."""
     turns = 1 + max(move.turn for move in moves)
     inbox.memory = PeerMemory(PeerGroup(comm, device=device), turns * inbox.row_bytes)
     rooms = inbox.memory.as_torch_strided_tensor(torch.uint8).unflatten(1, (turns, -1))
@@ -173,7 +174,6 @@ def _through_memory(
         for move in moves:
             if move.source == members[comm.Get_rank()]:
                 inbox.write(rooms[members.index(move.target), move.turn], read(move.expert))
-        finish_stream(device)
 
     vote(comm, _SENDING, send)
 
@@ -203,7 +203,6 @@ def _over_the_network(
     with closing(wire), monitor.trial():  # A fault is the vote's to raise.
         counts = [list(map(len, it)) for it in (sent, received)]
         arrived = vote(comm, _SENDING, lambda: wire.all_to_all(outgoing, *counts))
-        vote(comm, _SENDING, lambda: finish_stream(device))
     by_turn = {
         move.turn: row for move, row in zip(itertools.chain(*received), arrived, strict=True)
     }

@@ -45,7 +45,7 @@ struct Part {
 
 struct Args {
   Watchdog watchdog;
-  const uint32_t* domain_tripped;
+  uint32_t* domain_tripped;
   uint32_t* round;
   Status* status;  // Pinned host memory.
   const uint32_t* device_label;
@@ -125,7 +125,7 @@ __device__ __forceinline__ void write_headers(const Args& args) {
 }
 
 // Whether all messages are whole and belong to this exchange. The first block records why not.
-__device__ __forceinline__ bool check_headers(const Args& args) {
+__device__ __forceinline__ bool headers_agree(const Args& args) {
   const Header own = *reinterpret_cast<const Header*>(args.outgoing);
   const bool records = blockIdx.x == 0 && !own.has_failed;
   uint64_t state = kOpen;
@@ -148,6 +148,13 @@ __device__ __forceinline__ bool check_headers(const Args& args) {
     }
   }
   return !__syncthreads_or(is_bad);
+}
+
+// A failed exchange stops the domain's kernels too, so that its other ranks learn of it.
+__device__ __forceinline__ bool check_headers(const Args& args) {
+  const bool is_sound = headers_agree(args);
+  if (!is_sound && blockIdx.x == 0 && threadIdx.x == 0) *args.domain_tripped = 1;
+  return is_sound;
 }
 
 __global__ void __launch_bounds__(kThreads) pack(const __grid_constant__ Args args) {
