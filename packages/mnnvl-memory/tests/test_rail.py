@@ -212,6 +212,7 @@ def a_replay_that_waits_for_a_lost_rank_ends(context):
         assert time.monotonic() - started < 10
         with pytest.raises(PeerTimeoutError, match=r"^rank 1 .* network gather"):
             workspace.check()
+        assert workspace.monitor.tally.read().waited_sec[1] > 1.5
     context.comm.barrier()
     workspace.recover()
     exchange_and_check(context, workspace)

@@ -54,13 +54,16 @@ class _Part(Structure):
 class _Args(Structure):
     _fields_ = (
         ("watchdog", Watchdog),
-        *((it, c_void_p) for it in ("domain_tripped", "round", "status", "device_label")),
+        *(
+            (it, c_void_p)
+            for it in ("domain_tripped", "round", "began_ns", "status", "device_label")
+        ),
         ("outgoing", c_void_p),
         ("incoming", c_void_p),
         ("message_bytes", c_int64),
         ("label", c_uint64),
         ("shape", c_uint32),
-        *((it, c_int32) for it in ("phase", "tokens", "messages", "runs", "part_count")),
+        *((it, c_int32) for it in ("phase", "rank", "tokens", "messages", "runs", "part_count")),
         ("parts", _Part * MAX_PARTS),
         ("peers", c_int16 * MAX_MESSAGES),
     )
@@ -185,21 +188,29 @@ class HostMessages:
 class DeviceMessages:
     """The same by kernels, which check the headers too. One follows each `pack`."""
 
-    def __init__(self, device: torch.device, monitor: FaultMonitor, domain: FaultMonitor) -> None:
+    def __init__(
+        self, device: torch.device, monitor: FaultMonitor, domain: FaultMonitor, rank: int
+    ) -> None:
         with torch.inference_mode(False):
-            self._round = lasting_word(device)
+            self._round, self._began_ns = lasting_word(device), lasting_word(device)
             self._status_bytes = torch.zeros(
                 ctypes.sizeof(Status), dtype=torch.uint8, device="cpu", pin_memory=True
             )
         self.status = Status.from_address(self._status_bytes.data_ptr())
-        words = domain.tripped, self._round, self._status_bytes
-        self._args = _Args(monitor.watchdog, *(it.data_ptr() for it in words))
+        words = domain.tripped.data_ptr(), self._round.data_ptr()
+        self._args = _Args(
+            monitor.watchdog, *words, status=self._status_bytes.data_ptr(), rank=rank
+        )
         self._most_blocks = available_sms(device) * _BLOCKS_PER_SM
         kernels = LoadedKernels(RAIL, device)
         self._kernels = {
             name: kernels.bind(name, self._args, 1, _THREADS)
             for name in ("pack", "unpack", *SUMMED_BY.values())
         }
+
+    def count_waits(self) -> None:
+        """For a transport that does not: the kernels count up to the watchdog's `warn_ns`."""
+        self._args.began_ns = self._began_ns.data_ptr()
 
     def pack(
         self,

@@ -99,12 +99,12 @@ class Rail:
         self._guard: Guard | None = None
         if device.type == "cuda":
             self._messages = messages = vote(
-                comm, "loading the kernels", lambda: DeviceMessages(device, *monitors)
+                comm, "loading the kernels", lambda: DeviceMessages(device, *monitors, domains.rank)
             )
             if self.wire.group is not None and not self.wire.waits_for_host:
                 others = [it for it in members if it != domains.rank]
-                peer = others[0] if len(others) == 1 else -1
-                self._guard = Guard(self.wire.group, messages, self._monitor, peer)
+                messages.count_waits()
+                self._guard = Guard(self.wire.group, messages, self._monitor, others)
                 weakref.finalize(self, self._guard.stop).atexit = False
 
     @property

@@ -131,6 +131,7 @@ class TieredWorkspace(Workspace[R]):
         if self.state in (State.INHERITED, State.CLOSED):
             return
         super().close()
+        self.monitor.retire()
         self.inner.close()
         # A rail that is dropped closes by itself, so queued work keeps its guard until it ends.
         held: list[object] = [self.rail, self._retired]

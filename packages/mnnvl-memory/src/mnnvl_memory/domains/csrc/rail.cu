@@ -47,7 +47,8 @@ struct Args {
   Watchdog watchdog;
   uint32_t* domain_tripped;
   uint32_t* round;
-  Status* status;  // Pinned host memory.
+  uint32_t* began_ns;  // Null if the host counts the waits.
+  Status* status;      // Pinned host memory.
   const uint32_t* device_label;
   char* outgoing;
   const char* incoming;
@@ -55,6 +56,7 @@ struct Args {
   uint64_t label;
   uint32_t shape;
   int32_t phase;
+  int32_t rank;
   int32_t tokens;
   int32_t messages;
   int32_t runs;  // Of `unpack`: those after the messages are filled with 0xff.
@@ -112,6 +114,7 @@ __device__ __forceinline__ uint4 arrived(const Args& args, const Part& part, int
 __device__ __forceinline__ void write_headers(const Args& args) {
   const uint32_t round = max(*args.round + 1, 1u);
   *args.round = round;
+  if (args.began_ns != nullptr) *args.began_ns = ptx::global_timer_low_ns();
   ptx::st_relaxed_sys(&args.status->in_flight, uint64_t{round} << 1 | args.phase);
   const uint32_t device_label = args.device_label == nullptr ? 0 : *args.device_label;
   const bool has_failed = args.watchdog.has_tripped() || *args.domain_tripped != 0;
@@ -150,8 +153,19 @@ __device__ __forceinline__ bool headers_agree(const Args& args) {
   return !__syncthreads_or(is_bad);
 }
 
+// NCCL does not say whom it has waited for, so every sender is charged. The host counts what lies
+// beyond warn_ns.
+__device__ __forceinline__ void count_wait(const Args& args) {
+  if (args.began_ns == nullptr || blockIdx.x != 0 || threadIdx.x >= args.messages) return;
+  const uint64_t waited_ns = ptx::global_timer_low_ns() - *args.began_ns;
+  const int peer = args.peers[threadIdx.x];
+  if (peer == args.rank) return;
+  Tally::add(&args.watchdog.tally->waited_ns[peer], min(waited_ns, args.watchdog.warn_ns));
+}
+
 // A failed exchange stops the domain's kernels too, so that its other ranks learn of it.
 __device__ __forceinline__ bool check_headers(const Args& args) {
+  count_wait(args);
   const bool is_sound = headers_agree(args);
   if (!is_sound && blockIdx.x == 0 && threadIdx.x == 0) *args.domain_tripped = 1;
   return is_sound;
