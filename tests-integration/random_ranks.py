@@ -51,6 +51,9 @@ class OnRanks(RuleBasedStateMachine):
         self.comms = {
             it: dict(zip(it, ThreadBackend.create(len(it)), strict=True)) for it in subsets
         }
+        for comms in self.comms.values():
+            for rank, comm in comms.items():
+                comm.world_rank = rank  # As if it had been split from the whole group's.
         self.instances = []
 
     def teardown(self):
