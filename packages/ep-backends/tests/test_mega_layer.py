@@ -147,6 +147,20 @@ def test_two_layers_match_fp64_in_every_workspace(device):
     clamped.verify([second for _, second in pairs])
 
 
+@pytest.mark.slow
+def test_ranks_with_equal_tokens_send_only_those_between_domains(monkeypatch):
+    model = model_for(4)
+
+    def on_rank(context):
+        with Caller(context, transformed(model, context)) as layer:
+            layer.mega.ranks_have_equal_tokens = True
+            model.verify([run(context, layer, model.batch(2, context.rank))])
+            return layer.mega._layer.exchange.counters().bytes_sent[context.rank ^ 2]
+
+    monkeypatch.setenv("MNNVL_DOMAIN_SIZE", "2")
+    assert all(2 * 3 * HIDDEN < it < 3 * 3 * HIDDEN for it in run_ranks(on_rank, 4, device="cpu"))
+
+
 def test_weights_that_are_permuted_in_place_reach_a_captured_call(device):
     model = model_for(2)
     order = torch.randperm(model.experts, generator=torch.Generator().manual_seed(0))

@@ -48,6 +48,8 @@ class MegaLayer(torch.nn.Module):
     """
 
     supports_output_view = supports_direct_output = supports_output_addend = False
+    #: For an engine that knows it. Between NVLink domains, graphs then send no unused rows.
+    ranks_have_equal_tokens = False
 
     def __init__(
         self,
@@ -168,6 +170,8 @@ class MegaLayer(torch.nn.Module):
                         "update_weights on this layer"
                     )
         most_tokens = None if workspace is None else workspace.max_tokens_per_rank
+        if self.ranks_have_equal_tokens:
+            most_tokens = min(max(len(x), 1), most_tokens or self._params.max_tokens_per_rank)
         return self._layer(x, ids, weights, runtime_max_tokens_per_rank=most_tokens)
 
 

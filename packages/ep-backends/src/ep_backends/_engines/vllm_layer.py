@@ -1,6 +1,8 @@
-"""Two changes to vLLM's side of `MoEEpMegaLayer`.
+"""Three changes to vLLM's side of `MoEEpMegaLayer`.
 
 NVFP4 weights are let through on Hopper, where FlashInfer has no kernel for them.
+
+Without data parallelism all ranks have equally many tokens, which vLLM does not tell the layer.
 
 Our layer survives a reload of the weights. vLLM would create another over temporary tensors and
 destroy the first. Its captured graphs would then launch a destroyed layer, and its load balancer
@@ -43,6 +45,8 @@ def _process_weights(module: ModuleType, original: Any) -> Any:
         if isinstance(experts._adapter._mega_layer, MegaLayer):
             if layer.apply_router_weight_on_input:  # vLLM checks it for the other formats.
                 raise ValueError("mnnvl-stack's MoE layer cannot apply router weights to its input")
+            moe = experts.moe_config
+            experts._adapter._mega_layer.ranks_have_equal_tokens = moe.dp_size == moe.pcp_size == 1
             _adapters[layer] = experts._adapter
 
     return process
