@@ -32,7 +32,7 @@ from ._shared_expert import SharedTerm
 logger = logging.getLogger(__name__)
 
 _ONE_LAUNCH = "one_launch"
-_WITH_KERNELS = (AUTO, _ONE_LAUNCH, "nvlink_one_sided", "nvlink_two_sided", "cake")
+_WITH_KERNELS = (AUTO, _ONE_LAUNCH, "nvlink_one_sided", "nvlink_two_sided", "cake", "two_tier")
 _INSPECTING = "inspecting the experts"
 _builds = itertools.count()
 
@@ -136,9 +136,12 @@ class ShardedLayer:
         if self.shared_term is not None:
             self.shared_term.is_in_layer = shares
         self._built_for = self._weights_now(), self._trains_shards
+        self.suits_graphs = not reason and runner.exchange.supports_cuda_graph
+        self.outdate_graphs()
+
+    def outdate_graphs(self) -> None:
         #: A graph that was compiled under another name must not be replayed.
         self.build_name = f"build {next(_builds)}"
-        self.suits_graphs = not reason and runner.exchange.supports_cuda_graph
 
     def exchange(self, batch: Batch, most_tokens: int) -> Tensor:
         """The layer's output for `batch`, when no rank has more than `most_tokens`. Collective."""

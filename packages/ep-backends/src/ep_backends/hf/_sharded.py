@@ -24,6 +24,7 @@ from torch.compiler import is_dynamo_compiling
 
 from mnnvl_memory import CommBackend, PeerMismatchError, SetupError
 from mnnvl_memory.comm import as_comm
+from mnnvl_memory.domains import find_domains
 from mnnvl_memory.modes import own_arithmetic
 from mnnvl_memory.operators import inference_only
 from mnnvl_memory.votes import allgather
@@ -136,6 +137,10 @@ class ShardedExperts:
             pass
         for runner in self._runners():
             runner.recover(range(comm.Get_size()), comm)
+        in_graphs = [it for it in self._layers if self._model is not None and it.suits_graphs]
+        if in_graphs and find_domains(comm, in_graphs[0].device).count > 1:
+            for layer in in_graphs:  # The network between the domains is a new one.
+                layer.outdate_graphs()
         self._comm, self._unusable_because = comm, None
 
     def checkpoint_prepare(self) -> None:
