@@ -47,6 +47,18 @@ def one_wrong_value(monkeypatch):
     monkeypatch.setattr(NVLinkOneSidedAlltoAll, "combine", faulty)
 
 
+@pytest.mark.parametrize(
+    ("ranks", "backend"),
+    [(4, "two_tier"), pytest.param(3, "torch_distributed", marks=pytest.mark.slow)],
+)
+def test_bench_takes_the_backend_that_fits_the_domains(command, monkeypatch, ranks, backend):
+    monkeypatch.setenv("MNNVL_DOMAIN_SIZE", "2")
+    options = [*SMALL, f"--ranks={ranks}", *["--processes"] * (ranks == 3)]
+    report = json_of(command("bench", *options, "--validate", "--device=cpu", "--json"))
+    assert report["workload"]["backend"] == backend
+    assert report["hardware"]["domains"] == [[0, 1], list(range(2, ranks))]
+
+
 def test_the_demo_prints_its_path_traffic_and_error(command, tmp_path):
     plot = ["--plot", tmp_path / "load.svg"] * bool(importlib.util.find_spec("matplotlib"))
     status, output, errors = command("demo", "--device=cpu", *plot)

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from mnnvl_memory.commands import Hardware
+from mnnvl_memory.commands import Hardware, own_domain
+from mnnvl_memory.domains import find_domains
 from mnnvl_memory.local import RankContext
 from mnnvl_memory.votes import vote
 from moe_a2a import ExpertPlacement
@@ -23,15 +24,18 @@ from .. import (
     NVLinkTwoSidedConfig,
     QuantFormat,
     TorchDistributedConfig,
+    TwoTierConfig,
     create_communication,
 )
 from .experts import SeededExperts
 
 
 class BackendName(enum.StrEnum):
+    AUTO = "auto"
     ONE_SIDED = "nvlink_one_sided"
     CAKE = "cake"
     TWO_SIDED = "nvlink_two_sided"
+    TWO_TIER = "two_tier"
     TORCH_DISTRIBUTED = "torch_distributed"
 
 
@@ -39,6 +43,7 @@ _CONFIGS: dict[BackendName, Any] = {
     BackendName.ONE_SIDED: NVLinkOneSidedConfig,
     BackendName.CAKE: CakeAlltoAllConfig,
     BackendName.TWO_SIDED: NVLinkTwoSidedConfig,
+    BackendName.TWO_TIER: TwoTierConfig,
     BackendName.TORCH_DISTRIBUTED: TorchDistributedConfig,
 }
 
@@ -47,6 +52,14 @@ def bootstrap_of(context: RankContext) -> BootstrapConfig:
     return BootstrapConfig(
         context.world_size, context.rank, process_group=context.process_group, device=context.device
     )
+
+
+def chosen_by_auto(context: RankContext) -> BackendName:
+    """Collective."""
+    if own_domain(context) is context:
+        return BackendName.ONE_SIDED
+    is_tiered = find_domains(context.comm, context.device).is_tiered
+    return BackendName.TWO_TIER if is_tiered else BackendName.TORCH_DISTRIBUTED
 
 
 def config_of(context: RankContext, backend: BackendName, **options: Any) -> Any:

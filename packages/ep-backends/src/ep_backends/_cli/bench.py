@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib import metadata
 from pathlib import Path
@@ -36,7 +36,7 @@ from mnnvl_memory.local import RankContext
 
 from . import peers
 from . import tune as tuner
-from .backends import BackendName
+from .backends import BackendName, chosen_by_auto
 from .measure import BenchSpec, Measurement, timer_for
 from .workload import Format
 
@@ -87,6 +87,8 @@ def _time_ours(context: RankContext, work: BenchSpec, cft: Cft) -> list[Measurem
 def _measure(
     context: RankContext, work: BenchSpec, cft: Cft, against: bool, against_timeout_sec: float
 ) -> _Report:
+    if work.backend == BackendName.AUTO:
+        work = replace(work, backend=chosen_by_auto(context))
     results = _time_ours(context, work, cft)
     theirs = []
     if against:
@@ -108,7 +110,7 @@ def _measure(
 
 
 def bench(
-    backend: Annotated[BackendName, typer.Option(help="What to time.")] = BackendName.ONE_SIDED,
+    backend: Annotated[BackendName, typer.Option(help="What to time.")] = BackendName.AUTO,
     tokens: TokensOption = None,
     hidden_size: HiddenSizeOption = 7168,
     num_experts: Annotated[int, typer.Option(min=1)] = 256,
@@ -145,6 +147,8 @@ def bench(
     """Time a round of dispatch and combine by token count."""
     if tokens is None and tune:
         tokens = _TUNE_TOKENS
+    if backend == BackendName.AUTO and (tune or cft == Cft.ON):
+        backend = BackendName.ONE_SIDED
     validate = validate or against
     shape = (token_counts(tokens, device), hidden_size, num_experts, top_k)
     work = BenchSpec(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from typing import Any, cast
 import torch
 
 from mnnvl_memory.commands import ranks_take_turns
+from mnnvl_memory.domains import find_domains
 from mnnvl_memory.formats import BLOCK_FP8_SIZE
 from mnnvl_memory.local import RankContext
 from mnnvl_memory.timing import time_step
@@ -21,6 +21,7 @@ from moe_a2a import ExpertPlacement
 from .. import MoEEpCommParams, MoEEpCommunication, MoELayer
 from .backends import (
     BackendName,
+    chosen_by_auto,
     config_of,
     create_backend,
     create_layer,
@@ -112,6 +113,7 @@ class Timer:
         self.backend = backend
         self._is_one_launch = backend.backend_name == "one_launch"
         self._work = work
+        self._domains = find_domains(context.comm, context.device).members
         self._dtype = backend.params.token_dtype
         self._is_slow = ranks_take_turns(context) or work.expert_size > 0
         self._experts = experts_for(work.params, work.expert_size, context.device)
@@ -197,17 +199,10 @@ class Timer:
         context = self._context
         if context.device.type == "cpu":
             return time_step(context, step, repeats=1)
-        if self.backend.supports_cuda_graph:
-            # Enough rounds to fill a millisecond.
-            repeats = 2 if self._is_slow else min(max(2048 // count, 4), 200)
-            return time_step(context, step, repeats)
-
-        def finished_step() -> None:
-            step()
-            torch.cuda.current_stream().synchronize()
-
-        by_the_hosts_clock = dataclasses.replace(context, device=torch.device("cpu"))
-        return time_step(by_the_hosts_clock, finished_step, repeats=4)
+        if not self.backend.supports_cuda_graph:
+            return time_step(context, step, repeats=4, eager=True)
+        # Enough rounds to fill a millisecond.
+        return time_step(context, step, 2 if self._is_slow else min(max(2048 // count, 4), 200))
 
     def _validate(self, tokens: Tokens, timed_output: torch.Tensor) -> None:
         context = self._context
@@ -219,7 +214,7 @@ class Timer:
 
         verify = compare_with_one_process
         if not self._work.expert_size:
-            known = KnownRound(self.backend, tokens, len(timed_output))
+            known = KnownRound(self.backend, tokens, len(timed_output), self._domains)
             known.run(context.synchronize)
             verify = known.verify
         vote(context.comm, f"validating {len(timed_output)} tokens", verify)
@@ -230,7 +225,7 @@ def timer_for(context: RankContext, work: BenchSpec, **options: Any) -> Iterator
     """The timer of a new backend or layer, whichever `work` asks for. Collective."""
     if work.layer:
         choice, own = config_of(context, work.backend, **options), {}
-        if work.backend == BackendName.ONE_SIDED and all(it is None for it in options.values()):
+        if work.backend == chosen_by_auto(context) and all(it is None for it in options.values()):
             choice, own = "auto", {"comm_backend": context.comm}  # What users get.
         with create_layer(context, work.params, work.expert_size, choice, **own) as layer:
             yield Timer(context, cast(MoEEpCommunication, layer.exchange), work, layer)

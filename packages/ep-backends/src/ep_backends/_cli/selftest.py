@@ -16,10 +16,13 @@ from mnnvl_memory.commands import (
     JsonOption,
     RanksOption,
     TimeoutOption,
+    in_each_domain,
+    own_domain,
     progress,
     report_selftest,
     run_on_ranks,
 )
+from mnnvl_memory.domains import find_domains
 from mnnvl_memory.local import RankContext
 from mnnvl_memory.timing import capture_graph
 from mnnvl_memory.votes import vote
@@ -31,6 +34,7 @@ from .workload import Format, KnownRound, Tokens
 _JSON_VERSION = 1
 _HIDDEN_SIZE = 1024
 _TOP_K = 6
+_OVER_THE_NETWORK = (BackendName.TWO_TIER, BackendName.TORCH_DISTRIBUTED)
 # Sizes and formats change from round to round, so that a stale row or flag shows.
 _ROUNDS = (
     (1, Format.BF16),
@@ -51,7 +55,7 @@ class _Path:
     protocol: str | None = None
 
 
-def _paths(device: torch.device) -> Iterator[_Path]:
+def _paths(device: torch.device, spans_domains: bool) -> Iterator[_Path]:
     yield _Path("one-sided", BackendName.ONE_SIDED)
     if device.type == "cuda":  # The host has one protocol.
         for protocol in ("fence", "sentinel"):
@@ -62,6 +66,8 @@ def _paths(device: torch.device) -> Iterator[_Path]:
     yield _Path("cake", BackendName.CAKE)
     yield _Path("two-sided", BackendName.TWO_SIDED)
     yield _Path("torch.distributed", BackendName.TORCH_DISTRIBUTED)
+    if spans_domains:
+        yield _Path("two tiers", BackendName.TWO_TIER)
 
 
 @dataclass
@@ -82,12 +88,12 @@ class _Report:
 
 def _exercise(context: RankContext, backend: Any, outcome: _Outcome) -> None:
     """Adds each stage to `outcome` as it passes. A failure raises SetupError on every rank."""
-    rounds = []
+    rounds, domains = [], find_domains(context.comm, context.device).members
     for index, (most, row_format) in enumerate(_ROUNDS):
         count = most if (context.rank + index) % 3 else most // 2
         seed = index * context.world_size + context.rank
         tokens = Tokens(backend.params, count, seed, context.device, row_format)
-        rounds.append(KnownRound(backend, tokens, max(most, 1)))
+        rounds.append(KnownRound(backend, tokens, max(most, 1), domains))
 
     def run_rounds() -> None:
         for known in rounds:  # Back to back, so that ranks can run ahead of each other.
@@ -127,8 +133,8 @@ def _test_path(context: RankContext, path: _Path, timeout_sec: float) -> _Outcom
                 reason = "no CFT here: `mnnvl-memory doctor` says why"
                 return dataclasses.replace(outcome, result="not offered", reason=reason)
             _exercise(context, backend, outcome)
-    except NoSharedMemoryError:
-        return dataclasses.replace(outcome, result="not offered", reason="no shared memory")
+    except NoSharedMemoryError as refusal:
+        return dataclasses.replace(outcome, result="not offered", reason=refusal.reason)
     except (SetupError, PeerMismatchError) as error:
         return dataclasses.replace(outcome, result="failed", reason=str(error))
     if path.protocol not in (None, *outcome.protocols):
@@ -138,12 +144,14 @@ def _test_path(context: RankContext, path: _Path, timeout_sec: float) -> _Outcom
 
 
 def _test_all(context: RankContext, timeout_sec: float) -> _Report:
+    domain, outcomes = own_domain(context), []
     try:
-        memory = f"{PeerGroup(context.comm, device=context.device).handle_type.name} handles"
+        memory = f"{PeerGroup(domain.comm, device=context.device).handle_type.name} handles"
     except NoSharedMemoryError as refusal:
         memory = f"not shared: {refusal}"
-    paths = progress(context, _paths(context.device), "Testing")
-    outcomes = [_test_path(context, path, timeout_sec) for path in paths]
+    for path in progress(context, _paths(context.device, domain is not context), "Testing"):
+        ranks = context if path.backend in _OVER_THE_NETWORK else domain
+        outcomes.append(in_each_domain(context, ranks, _test_path(ranks, path, timeout_sec)))
     return _Report(Hardware.of(context), memory, outcomes)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -80,18 +80,33 @@ class KnownRound:
     """A round in which experts scale their rows, so that each rank can work out its answer.
 
     The factor depends on the ids, weights and extra bytes that arrive, and the arithmetic is the
-    same on both sides, so the answer is known to the bit.
+    same on both sides, so the answer is known to the bit. Two tiers round the sum of each of the
+    `domains`.
     """
 
-    def __init__(self, backend: MoEEpCommunication, tokens: Tokens, most_tokens: int) -> None:
+    def __init__(
+        self,
+        backend: MoEEpCommunication,
+        tokens: Tokens,
+        most_tokens: int,
+        domains: Sequence[Sequence[int]] = (),
+    ) -> None:
         self.backend = backend
         self.tokens = tokens
         self.most_tokens = most_tokens
         shape = (len(tokens.ids), backend.params.hidden_size)
-        total = torch.zeros(shape, device=backend.device)
-        for rank in range(backend.ep_size if len(total) else 0):
-            total += self._experts(rank, tokens.rows, tokens.ids, tokens.weights, tokens.side, 0.0)
-        self._expected = total.to(backend.params.token_dtype)
+        sent = tokens.rows, tokens.ids, tokens.weights, tokens.side
+
+        def rounded_sum(parts: Iterable[Tensor]) -> Tensor:
+            total = torch.zeros(shape, device=backend.device)
+            for part in parts if len(total) else ():
+                total += part
+            return total.to(backend.params.token_dtype)
+
+        groups = domains if backend.backend_name == "two_tier" else [range(backend.ep_size)]
+        self._expected = rounded_sum(
+            rounded_sum(self._experts(rank, *sent, 0.0) for rank in ranks) for ranks in groups
+        )
         self._output = torch.full_like(self._expected, torch.nan)
 
     def run(self, pause: Callable[[], None] = no_pause) -> None:
