@@ -303,6 +303,16 @@ def mutations(session: nox.Session) -> None:
 
 
 @nox.session(requires=["libraries", "compilers"], default=False)
+def two_hosts(session: nox.Session) -> None:
+    """Run jobs on two network namespaces, count the bytes on their link, and cut it. Needs root."""
+    if shutil.which("ip") is None:
+        session.error("it needs `ip`: install iproute2")
+    install(session, PROJECTS)
+    session.env["MNNVL_TEST_NAMESPACES"] = "1"
+    pytest(session, "two-hosts", "--log-cli-level=INFO", "tests-integration/test_two_hosts.py")
+
+
+@nox.session(requires=["libraries", "compilers"], default=False)
 def granite(session: nox.Session) -> None:
     """Download a real MoE model (2.7 GB) and check its tokens and memory when sharded."""
     install(session, with_siblings("ep-backends"))

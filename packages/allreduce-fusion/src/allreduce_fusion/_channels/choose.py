@@ -61,9 +61,8 @@ def open_channel(request: ChannelRequest) -> Workspace[Channel]:
     domains = find_domains(request.comm, request.device, request.group)
     if request.backend == "two_tier" or domains.is_tiered:
         return _open_two_tiers(request, domains)
-    if domains.are_given and domains.count > 1:
-        return _fall_back(request, domains.obstacle or "no two ranks share an NVLink domain")
     try:
+        domains.refuse_given_split()
         peers = PeerGroup(request.comm, device=request.device)
     except NoSharedMemoryError as refusal:
         return _fall_back(request, domains.obstacle or str(refusal))
