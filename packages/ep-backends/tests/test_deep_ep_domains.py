@@ -68,6 +68,17 @@ def test_normal_and_elastic_rounds(ranks):
         rounds.test_the_elastic_buffer("cpu", syncs, 4, ranks, is_hybrid)
 
 
+@pytest.mark.gpu
+def test_our_kernels_in_the_domains_and_gloo_between_them(ranks, monkeypatch):
+    """A first launch of torch's could block behind a peer's wait, so domains of one rehearse."""
+    monkeypatch.setattr(rounds, "on_ranks", lambda it, n, device: run_ranks(it, n, device=device))
+    for members in ((0,), (1,), (2,), (3,)), LAYOUTS["2x2"]:
+        monkeypatch.setenv("MNNVL_DOMAIN_SIZE", str(len(members[0])))
+        monkeypatch.setattr(Batch, "domains", members)
+        rounds.test_a_handle_outlives_its_round("cuda", ranks)
+        rounds.test_the_elastic_buffer("cuda", False, 4, ranks, is_hybrid=False)
+
+
 def replay_an_elastic_round(context):
     buffer = ElasticBuffer(context.comm, None, 0, MOST, 256, allow_hybrid_mode=False)
     batch, results = Batch(context, 0), []
