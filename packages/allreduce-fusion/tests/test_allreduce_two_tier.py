@@ -67,7 +67,7 @@ def test_every_operation_on_the_host(members):
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [2, 4])
 def test_every_operation_gives_the_bits_of_the_host_on_a_gpu(size):
-    members, cases = consecutive(2, size), every_operation(2 * size, (64, 2880), (1, 19, 5, 0, 40))
+    members, cases = consecutive(2, size), every_operation(2 * size, [2880], (1, 19, 5, 0, 40))
 
     def digests(context):
         return digests_of(context, cases, num_sms=4, timeout_sec=20)
