@@ -92,13 +92,15 @@ class Lives(OnRanks):
     @rule(kind=kinds | st.just("the same"))
     def create(self, kind):
         kind = self.instances[-1].kind if kind == "the same" else kind
-        kind, fresh = "two_tier" if self.is_tiered else kind, Life(self.everyone, self.everyone)
+        kind = "two_tier" if self.is_tiered and kind != ALL_REDUCE else kind
+        fresh = Life(self.everyone, self.everyone)
 
         def create(rank):
             options = {"comm_backend": self.comms[self.everyone][rank], "timeout_sec": 20}
             if kind == ALL_REDUCE:
                 shape = (self.size, rank, CAPACITY, HIDDEN, torch.float32)
-                return create_allreduce_fusion_workspace("trtllm", *shape, device="cpu", **options)
+                backend = "two_tier" if self.is_tiered else "trtllm"
+                return create_allreduce_fusion_workspace(backend, *shape, device="cpu", **options)
             place = ep.BootstrapConfig(self.size, rank, device="cpu")
             # Expert r is on rank r.
             params = ep.MoEEpCommParams(self.size, 2, CAPACITY, HIDDEN, dtype=torch.float32)
