@@ -63,7 +63,8 @@ def test_the_manual_says_which_backend_refuses_what(feature):
     lines = [it for it in MANUAL.read_text().splitlines() if it.startswith("|")]
     rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in lines]
     (names,) = (row[1:] for row in rows if row[0] == "What it offers")
-    (cells,) = (row[1:] for row in rows if feature in row[0].split(", ") and len(row) == 5)
+    rows = [row for row in rows if len(row) == 1 + len(names)]
+    (cells,) = (row[1:] for row in rows if feature in row[0].split(", "))
     for name, cell in zip(names, cells, strict=True):
         name = name.strip("`")
         if cell == "no":
