@@ -17,15 +17,13 @@ from mnnvl_memory.local import run_ranks
 MODELS = [Model.random(4, 128, 128, 2, fp8=True, seed=seed) for seed in range(2)]
 PARAMS = ep.MoEEpCommParams(2, 1, 4, 64)
 # On lanes, the first launches of a backend that groups rows by torch can wait behind a peer.
+PORTABLE_PATHS = [
+    *(("cpu", it) for it in ("nvlink_one_sided", "nvlink_two_sided")),
+    pytest.param("cuda", "nvlink_one_sided", marks=pytest.mark.gpu),
+]
 ON_EVERY_PATH = pytest.mark.parametrize(
     ("device", "backend"),
-    [
-        *(("cpu", it) for it in ("nvlink_one_sided", "nvlink_two_sided")),
-        *(
-            pytest.param("cuda", it, marks=pytest.mark.gpu)
-            for it in ("one_launch", "nvlink_one_sided")
-        ),
-    ],
+    [*PORTABLE_PATHS, pytest.param("cuda", "one_launch", marks=pytest.mark.gpu)],
 )
 
 
@@ -58,7 +56,7 @@ def test_ranks_in_different_layers_get_an_error_and_can_recover(device, backend)
     run_ranks(on_rank, 3, device=device)
 
 
-@ON_EVERY_PATH
+@pytest.mark.parametrize(("device", "backend"), PORTABLE_PATHS)
 def test_ranks_that_need_different_numbers_of_rounds_get_an_error(device, backend, monkeypatch):
     monkeypatch.setattr(local, "_SCRATCH_BYTES", 4 * 2 * 2 * 1024)
 

@@ -1,5 +1,6 @@
 """Random stored weights, their FP64 meaning, and the one-launch kernel over plain GPU memory."""
 
+import time
 from typing import NamedTuple
 
 import torch
@@ -230,7 +231,7 @@ class Ranks:
         for it in self.rounds:
             it.reset(range(self.count))
 
-    def run(self, batches, labels=None, blocks=None):
+    def run(self, batches, labels=None, blocks=None, late_rank=None):
         """The outputs for each rank's list of batches."""
         model, homes = self.model, ExpertPlacement(self.model.experts, self.count)
         outputs = [[torch.zeros_like(it.x) for it in own] for own in batches]
@@ -247,6 +248,7 @@ class Ranks:
             sms = blocks or available_sms(context.device)
             kernel = LayerKernel(self.rounds[rank], experts, None, sms, True, shared)
             context.synchronize()
+            time.sleep(0.5 * (rank == late_rank))
             for batch, output in zip(batches[rank], outputs[rank], strict=True):
                 kernel(*batch[:3], output, labels[rank] if labels else 7, batch.shared_weights)
             context.synchronize()

@@ -59,6 +59,20 @@ def test_a_token_has_the_same_bits_at_any_number_of_ranks(kind, monkeypatch):
             assert all(map(torch.equal, results, (whole[a:b] for a, b in own))), count
 
 
+@pytest.mark.parametrize("kind", [KINDS[0], KINDS[-1]], ids=str)
+def test_a_batch_whose_activations_go_round_the_ring_has_the_bits_of_small_ones(kind):
+    model = Model(kind, 5, 128, 2048)
+    batches, ranks = [model.batch(it, 3) for it in (20_000, 15_001)], Ranks(model, 2, 3, 20_000)
+    assert 2 * ranks.layout.ring_units * _abi.TILE_ROWS < 35_001 * 3 * 3 / 5
+    starts = range(0, 20_000, 2500)
+    outputs = ranks.run([[it, it, *(it.part(at, at + 2500) for at in starts)] for it in batches])
+    ranks.check()
+    for batch, (whole, again, *parts) in zip(batches, outputs, strict=True):
+        assert torch.equal(whole, again)
+        assert torch.equal(whole, torch.cat(parts))
+        model.verify(batch.part(0, 300), whole[:300])
+
+
 @pytest.mark.parametrize("kind", [KINDS[0], Kind("int4", shared="bf16")], ids=str)
 @pytest.mark.parametrize("labels", [(1, 2), (5, 5, 5, 5 + 2**31), (0, 1, 2, 3, 4, 5, 6, 2**32 - 1)])
 def test_ranks_whose_labels_differ_all_fail_at_once(kind, labels, caplog):
@@ -86,3 +100,22 @@ def test_rounds_go_on_when_the_number_in_their_flags_wraps():
     for own, results in zip(batches, ranks.run(batches), strict=True):
         for batch, output in zip(own, results, strict=True):
             model.verify(batch, output)
+
+
+@pytest.mark.parametrize(("kind", "row_bytes"), [(KINDS[0], 256 + 8), (KINDS[1], 512)], ids=str)
+def test_rounds_count_their_tokens_their_bytes_and_the_wait_for_a_late_rank(kind, row_bytes):
+    model = Model(kind, 8, 256, 128)
+    ranks, batches = Ranks(model, 4, 3, 300), [model.batch(it, 3) for it in (300, 0, 1, 77)]
+    batches[0].ids[::3, 0] = -1
+    ranks.run([[it, it] for it in batches], late_rank=2)
+    ranks.check()
+    picks = [it.ids.cpu()[..., None] // 2 == torch.arange(4) for it in batches]
+    for rank, rounds in enumerate(ranks.rounds):
+        counts, rows = rounds.monitor.tally.read(), 2 * picks[rank].any(1).sum(0)
+        results = 2 * torch.stack([it[..., rank].sum() for it in picks])
+        assert sum(counts.steps.values()) == 2
+        assert counts.tokens == 2 * len(batches[rank].x)
+        assert [counts.rows[it] for it in range(4)] == rows.tolist()
+        assert [counts.bytes[it] for it in range(4)] == (rows * row_bytes + results * 512).tolist()
+        assert counts.waited_sec[rank] == 0
+        assert rank == 2 or counts.waited_sec[2] > 0.1

@@ -29,23 +29,34 @@ def test_each_region_holds_the_worst_routing_and_begins_on_a_line(layout):
     picks, own_tokens = tokens * layout.top_k, layout.max_tokens * bool(layout.shared)
     # Every pick comes here, and each expert's last unit has one row.
     used = min(layout.most_local, picks)
-    units = used + (picks - used) // _abi.TILE_ROWS
+    units = used + (picks - used) // _abi.LEAST_UNIT_ROWS
+    shared_units = len(range(0, own_tokens, _abi.LEAST_UNIT_ROWS))
+    ring_rows = min(units, layout.ring_units) * _abi.TILE_ROWS
     needed = {
         "control": ctypes.sizeof(_abi.Control),
         "starts": layout.world_size * (layout.most_local + 1) * 4,
-        "progress": (units + len(range(0, own_tokens, _abi.TILE_ROWS))) * 4,
+        "progress": (units + shared_units) * 4,
         "lists": picks * 4,
+        "sorted": picks * 4,
         "rows": tokens * layout.routed.token * _abi.LINE_BYTES,
-        "inner": units * _abi.TILE_ROWS * layout.routed.inner * _abi.LINE_BYTES,
+        "inner": ring_rows * layout.routed.inner * _abi.LINE_BYTES,
         "results": (layout.max_tokens * layout.top_k + own_tokens) * layout.hidden * 2,
         "shared_rows": own_tokens * shared.token * _abi.LINE_BYTES,
-        "shared_inner": own_tokens * shared.inner * _abi.LINE_BYTES,
+        "shared_inner": shared_units * _abi.TILE_ROWS * shared.inner * _abi.LINE_BYTES,
     }
     assert sizes.keys() == needed.keys()
     assert [name for name in sizes if sizes[name] < needed[name]] == []
     assert [it for it in offsets.values() if it % _abi.LINE_BYTES] == []
     assert layout.shape.share * layout.world_size + layout.shape.larger_ranks == layout.slots
     assert not layout.excess()
+
+
+def test_deepseek_v3_takes_under_2_gib_for_8192_tokens_and_memory_grows_no_faster_than_tokens():
+    tenth, whole, tenfold = (
+        LayerLayout(8, 256, 8, it, 7168, RowLines(58, 17)).size for it in (819, 8192, 81920)
+    )
+    assert whole < 2 << 30
+    assert tenfold < 10 * whole < 100 * tenth
 
 
 def test_rows_have_room_for_whole_blocks_and_their_scales():
@@ -63,6 +74,7 @@ def test_rows_have_room_for_whole_blocks_and_their_scales():
         ((16, 2032, 1, 1), (16, 2033, 1, 1), "2048 experts and ranks together"),
         ((1, 64, 32, 1), (1, 64, 33, 1), "32 picks per token"),
         ((1, 8, 8, 2**21), (1, 8, 8, 2**21 + 1), "16777216 picks per rank"),
+        ((64, 64, 8, 2**16), (64, 64, 8, 2**16 + 1), "33554432 picks of all ranks"),
     ],
 )
 def test_a_shape_just_past_a_limit_names_that_limit(within, beyond, limit):

@@ -39,7 +39,7 @@ def _shared_spec(local: LocalExperts) -> ExpertSpec | None:
 
 
 def _layout_for(local: LocalExperts) -> LayerLayout:
-    counts = local.round.num_experts, local.round.top_k, local.round.max_tokens_per_rank
+    counts = local.round.num_experts, local.round.top_k, local.params.max_tokens_per_rank
     return LayerLayout.of(local.ranks, *counts, local.spec, _shared_spec(local))
 
 
@@ -72,7 +72,7 @@ def obstacle(backend: str | None, options: Mapping[str, Any], local: LocalExpert
 
 
 class OneLaunchPath(LayerPath):
-    """The kernel carries the rows itself. Collective."""
+    """The kernel carries the rows itself, and one round takes the layer's capacity. Collective."""
 
     backend_name = NAME
     supports_cuda_graph = True

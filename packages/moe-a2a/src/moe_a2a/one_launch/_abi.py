@@ -14,6 +14,8 @@ MAX_STARTS = 2048
 THREADS = 384
 SHARED_BYTES = 227 << 10
 TILE_ROWS = 128
+LEAST_UNIT_ROWS = 96
+TURN_UNITS = 8
 LINE_BYTES = 128
 OWNER_SHIFT = 24
 #: As faults name them, in the words of the other backends.
@@ -31,7 +33,7 @@ class Control(Structure):
 
 
 class Regions(Structure):
-    _fields_ = tuple((it, c_int64) for it in ("starts", "progress", "lists", "results"))
+    _fields_ = tuple((it, c_int64) for it in ("starts", "progress", "lists", "sorted", "results"))
 
 
 class Shape(Structure):
@@ -39,7 +41,7 @@ class Shape(Structure):
         (it, c_int32)
         for it in (
             *("ranks", "capacity", "most_picks", "hidden", "share", "larger_ranks"),
-            *("starts_pitch", "early_experts"),
+            *("starts_pitch", "list_pitch", "ring_units", "early_experts"),
         )
     )
 
@@ -72,7 +74,7 @@ class Args(Structure):
         ("label", c_uint32),
         ("late_senders", c_int32),
         ("banks", Bank * 2),
-        ("padding", c_bool * 48),  # ctypes cannot align a struct to 64 bytes.
+        ("padding", c_bool * 32),  # ctypes cannot align a struct to 64 bytes.
     )
 
 
@@ -85,6 +87,8 @@ CONSTANTS = {
         "kThreads": THREADS,
         "kSharedBytes": SHARED_BYTES,
         "kTileRows": TILE_ROWS,
+        "kLeastUnitRows": LEAST_UNIT_ROWS,
+        "kTurnUnits": TURN_UNITS,
         "kLineBytes": LINE_BYTES,
         "kOwnerShift": OWNER_SHIFT,
     }.items()

@@ -15,11 +15,15 @@ from ..experts import ExpertSpec
 from . import _abi
 
 #: Ranks compare this at creation. Raise it with any change to the regions or to the protocol.
-LAYOUT_VERSION = 3
+LAYOUT_VERSION = 4
 _ALIGNMENT = 1024
 # The rows for an eighth of each rank's experts travel first. Those experts then run for longer
 # than the other rows take on a link.
 _EARLY_PART = 8
+#: No Hopper GPU has more SMs.
+MOST_BLOCKS = 144
+# A tile of the first GEMM writes at most so many lines of each row's activation.
+_TILE_LINES = 4
 
 
 class RowLines(NamedTuple):
@@ -64,6 +68,12 @@ class LayerLayout:
     def most_local(self) -> int:
         return ceil_div(self.slots, self.world_size)
 
+    @property
+    def ring_units(self) -> int:
+        """Twice what `csrc/order.cuh` needs, so that a tile seldom waits for room."""
+        tiles = ceil_div(self.routed.inner, _TILE_LINES)
+        return min(2 * (4 * _abi.TURN_UNITS + ceil_div(2 * MOST_BLOCKS, tiles)), self._units)
+
     def excess(self, max_starts: int = _abi.MAX_STARTS) -> str:
         """What is more than the kernel's tables hold; empty if nothing is."""
         limits = {
@@ -72,6 +82,7 @@ class LayerLayout:
             "experts and ranks together": (self.world_size * (self.most_local + 1), max_starts),
             "picks per token": (self.top_k, 32),
             "picks per rank": (self._results, 1 << _abi.OWNER_SHIFT),
+            "picks of all ranks": (self.world_size * self._picks, 1 << 25),
         }
         beyond = (f"at most {most} {name}" for name, (it, most) in limits.items() if it > most)
         return " and ".join(beyond)
@@ -87,22 +98,24 @@ class LayerLayout:
             share=share,
             larger_ranks=larger_ranks,
             starts_pitch=self.most_local + 1,
+            list_pitch=round_up(self._picks, 4),
+            ring_units=self.ring_units,
             early_experts=ceil_div(self.most_local, _EARLY_PART),
         )
 
     @functools.cached_property
     def offsets(self) -> dict[str, int]:
         """Of each region, and of the "end". All before "rows" starts as zeros."""
-        picks, shared = self.max_tokens * self.top_k, self.shared or RowLines(0, 0)
-        units = self.world_size * picks // _abi.TILE_ROWS + self.most_local
-        shared_units = ceil_div(self.max_tokens, _abi.TILE_ROWS) if self.shared else 0
+        shared, lists = self.shared or RowLines(0, 0), self.world_size * self.shape.list_pitch * 4
+        shared_units = ceil_div(self.max_tokens, _abi.LEAST_UNIT_ROWS) if self.shared else 0
         sizes = {
             "control": ctypes.sizeof(_abi.Control),
             "starts": self.world_size * self.shape.starts_pitch * 4,
-            "progress": (shared_units + units) * 4,
-            "lists": self.world_size * picks * 4,
+            "progress": (shared_units + self._units) * 4,
+            "lists": lists,
+            "sorted": lists,
             "rows": self.world_size * self.max_tokens * self.routed.token * _abi.LINE_BYTES,
-            "inner": units * _abi.TILE_ROWS * self.routed.inner * _abi.LINE_BYTES,
+            "inner": self.ring_units * _abi.TILE_ROWS * self.routed.inner * _abi.LINE_BYTES,
             "results": self._results * self.hidden * 2,
             "shared_rows": self.max_tokens * shared.token * _abi.LINE_BYTES,
             "shared_inner": shared_units * _abi.TILE_ROWS * shared.inner * _abi.LINE_BYTES,
@@ -114,6 +127,14 @@ class LayerLayout:
     def size(self) -> int:
         """The bytes of one rank's workspace."""
         return self.offsets["end"]
+
+    @property
+    def _picks(self) -> int:
+        return self.max_tokens * self.top_k
+
+    @property
+    def _units(self) -> int:
+        return self.world_size * self._picks // _abi.LEAST_UNIT_ROWS + self.most_local
 
     @property
     def _results(self) -> int:

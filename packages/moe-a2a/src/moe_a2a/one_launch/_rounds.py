@@ -14,7 +14,7 @@ from mnnvl_memory.votes import bounded
 from ..experts import Experts, Routes, SharedExpert
 from ..experts._kernels import Picks
 from ..one_sided._abi import Peers
-from . import _abi
+from . import _abi, _layout
 from ._layout import LayerLayout, RowLines
 from ._variants import Variant
 
@@ -95,6 +95,7 @@ class LayerKernel:
     ) -> None:
         layout, workspace = rounds.layout, rounds.workspace
         self._routes, self._layout = routes, layout
+        blocks = min(blocks, _layout.MOST_BLOCKS)
         self._late_senders = blocks // _BLOCKS_PER_LATE_SENDER * (layout.most_local > 1)
         self._args = args = _abi.Args(
             memory=workspace[rounds.rank].data_ptr(),

@@ -6,6 +6,7 @@
 #include <mnnvl/pipeline.cuh>
 #include <mnnvl/watchdog.cuh>
 
+#include "order.cuh"
 #include "picks.cuh"
 #include "variant.cuh"
 
@@ -19,7 +20,6 @@ constexpr int kSharedBytes = 227 << 10;
 constexpr int kOwnerShift = 24;
 
 enum Phase : int32_t { kRoutes, kRows, kResults, kPhases };
-enum Gemm : int32_t { kFirst, kSecond, kGemms };
 
 // The start of every rank's memory. Peers write `flags`; the rest is private.
 struct Control {
@@ -33,8 +33,9 @@ struct Control {
 // Byte offsets into a rank's memory.
 struct Regions {
   int64_t starts;    // [source, expert + 1]: where each expert's part of a source's list begins
-  int64_t progress;  // [unit]: the tiles of the first GEMM that are finished
-  int64_t lists;     // [source, capacity × top-k]: token × top-k + pick, sorted by expert
+  int64_t progress;  // [unit]: its finished tiles
+  int64_t lists;     // [source, list_pitch]: token × top-k + pick, sorted by expert
+  int64_t sorted;    // This rank's lists before they travel, if shared memory is too small.
   int64_t results;   // [capacity, top-k]: a BF16 row for each pick; then the shared expert's rows
 };
 
@@ -46,6 +47,8 @@ struct Shape {
   int32_t share;  // Experts per rank. The first `larger_ranks` hold one more.
   int32_t larger_ranks;
   int32_t starts_pitch;
+  int32_t list_pitch;
+  int32_t ring_units;     // The routed experts' activations have room for so many.
   int32_t early_experts;  // Of each rank: the rows that they need travel first.
 
   __device__ __forceinline__ int experts_of(int rank) const {
@@ -62,7 +65,7 @@ struct Bank {
   const float* factors[kGemms];
   const __nv_bfloat16* biases[kGemms];
   int64_t rows;   // The region of tokens: [source, capacity], or [capacity] for the shared expert.
-  int64_t inner;  // The region of activations: [unit, kTileRows].
+  int64_t inner;  // The region of activations: [room, kTileRows].
   int32_t row_lines;
   int32_t inner_lines;
   int32_t intermediate;
@@ -88,7 +91,7 @@ struct Args {
   uint32_t label;        // Whose round this is. All ranks must give the same.
   int32_t late_senders;  // The blocks that send the later experts' rows. With none, all are early.
   Bank banks[2];         // The routed experts, and the shared one.
-  bool padding[48];
+  bool padding[32];
 
   template <class T = char>
   __device__ __forceinline__ T* local(int64_t offset) const {

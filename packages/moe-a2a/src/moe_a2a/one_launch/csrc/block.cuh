@@ -1,8 +1,6 @@
 // A block's warps, and the shared memory through which they pass tiles and their operands.
 #pragma once
 
-#include <algorithm>
-
 #include "args.cuh"
 
 namespace moe_a2a::one_launch {
@@ -24,11 +22,12 @@ constexpr int kStagedRows = 32;
 constexpr int kStagedVectors = 33;  // One more than a row has, against bank conflicts.
 constexpr int kLineVectors = kLineBytes / sizeof(uint4);
 
-// A unit is up to kTileRows picks of one expert. A tile is a unit times 256 rows of its weights.
+// See order.cuh.
 struct Tile {
   Gemm gemm;  // kGemms ends the block's work.
   int expert;
   int unit;
+  int room;  // Of the unit's activations.
   int column;
   int rows;
   bool has_sole_use;  // No other tile reads these weights.
@@ -58,7 +57,7 @@ struct Tile {
 template <class P>
 struct Operands {
   uint4 weights[4][kBlock / 2][P::kWeightBytes / sizeof(uint4)];  // A box has two quarters.
-  uint4 rows[P::kRowLines][kTileRows][kLineVectors];
+  uint4 rows[P::kRowLines][P::kUnitRows][kLineVectors];
 };
 
 template <class P>
@@ -88,13 +87,20 @@ union ForBoth {
   }
 };
 
-constexpr int kMostStages = 5;  // A sixth would leave no room for its scales.
-constexpr int kStages = std::min<int>((192 << 10) / sizeof(ForBoth<Operands>), kMostStages);
+constexpr int kStages = (192 << 10) / sizeof(ForBoth<Operands>);
+
+// What one block needs while it sorts the picks.
+struct Sorting {
+  static constexpr int kEntries = 32 << 10;
+
+  uint32_t counts[kMaxStarts];
+  uint32_t lists[kEntries];
+};
 
 struct alignas(1024) Shared {
   union {
     ForBoth<Operands> operands[kStages];
-    uint32_t slot_counts[kMaxStarts];  // While the picks are sorted.
+    Sorting sorting;
   };
   ForBoth<Scales> scales[kStages];
   uint4 staged[kStagedRows][kStagedVectors];
@@ -127,8 +133,8 @@ __device__ __forceinline__ int warp() { return threadIdx.x / kWarpSize; }
 
 __device__ __forceinline__ void sync_math_warps() { ptx::barrier_sync<kMathBarrier>(kMathThreads); }
 
-__device__ __forceinline__ uint32_t inner_line(const Bank& bank, uint32_t unit, uint32_t row) {
-  return bank.inner / kLineBytes + (unit * kTileRows + row) * bank.inner_lines;
+__device__ __forceinline__ uint32_t inner_line(const Bank& bank, uint32_t room, uint32_t row) {
+  return bank.inner / kLineBytes + (room * kTileRows + row) * bank.inner_lines;
 }
 
 // The row of the results that the shared expert writes for a token.

@@ -11,7 +11,7 @@ template <class P>
 class InnerBlock {
  public:
   __device__ InnerBlock(const Args& args, const Tile& tile, int block)
-      : args_(args), bank_(tile.bank(args)), rows_(tile.rows), unit_(tile.unit), block_(block) {}
+      : args_(args), bank_(tile.bank(args)), rows_(tile.rows), room_(tile.room), block_(block) {}
 
   __device__ __forceinline__ int rows() const { return rows_; }
   __device__ __forceinline__ int values_left() const {
@@ -33,12 +33,12 @@ class InnerBlock {
 
  private:
   __device__ __forceinline__ char* start_of(int row) const {
-    return args_.local(int64_t{inner_line(bank_, unit_, row)} * kLineBytes);
+    return args_.local(int64_t{inner_line(bank_, room_, row)} * kLineBytes);
   }
 
   const Args& args_;
   const Bank& bank_;
-  const int rows_, unit_, block_;
+  const int rows_, room_, block_;
 };
 
 // In these, value(i) is the activation at index i of a half of Sums.

@@ -57,10 +57,13 @@ __device__ __forceinline__ bool await_all_ranks(const Args& args, Phase phase) {
     if (!shared().is_active(peer)) continue;
     uint64_t flag;
     const Watchdog watchdog = peer == args.rank ? patient_watchdog(args) : args.watchdog;
-    arrived &= watchdog.wait({peer, phase, round}, [&] {
+    const auto has_arrived = [&] {
       flag = ptx::ld_flag_relaxed_sys(&args.control().flags[phase][peer]);
       return is_of_round(flag, round);
-    });
+    };
+    // In a small round, the last block has no token to sum.
+    const bool counts = blockIdx.x == gridDim.x - 1 && peer != args.rank;
+    arrived &= watchdog.timed_wait({peer, phase, round}, has_arrived, counts);
     if (flag >> 32 != args.label) stranger = peer;
   }
   ptx::fence_acquire_sys();

@@ -19,6 +19,7 @@
 #include <mnnvl/registry.cuh>
 
 #include "adjustments.cuh"
+#include "counts.cuh"
 #include "epilogues.cuh"
 #include "loaders.cuh"
 #include "multipliers/bf16.cuh"
@@ -46,20 +47,25 @@ __device__ __forceinline__ bool open_round(const Args& args) {
   return !__syncthreads_or(warp() == 3 && args.watchdog.has_tripped());
 }
 
+// A flag waits only for the blocks that have something to send. The last block has the lists.
 __device__ __forceinline__ void dispatch(const Args& args) {
-  if (blockIdx.x == gridDim.x - 1) send_lists(args);
-  ptx::fence_proxy_async_shared();  // The copy engine will overwrite the barriers and the counts.
+  const bool has_lists = blockIdx.x == gridDim.x - 1;
+  if (has_lists) send_lists(args);
+  ptx::fence_proxy_async_shared();  // The copy engine will overwrite the barriers and the lists.
 #pragma unroll 1
   for (Phase phase = kRoutes; phase != kResults; phase = static_cast<Phase>(phase + 1)) {
-    const int senders = phase == kRoutes ? max(gridDim.x - 1, 1) : args.late_senders;
-    if (blockIdx.x < senders) {
+    const int senders =
+        phase == kRoutes ? min(max(gridDim.x - 1, 1), row_pieces(args)) : args.late_senders;
+    const bool is_sender = blockIdx.x < senders;
+    if (is_sender) {
       send_rows<false>(args, phase, senders);
       if (kHasSharedExpert && phase == kRoutes) send_rows<true>(args, phase, senders);
     } else if (phase == kRows) {
       return;
     }
     __syncthreads();
-    if (warp() == 0 && is_last_to_finish(args, phase, phase == kRoutes ? gridDim.x : senders)) {
+    const int awaited = senders + (phase == kRoutes && senders < gridDim.x);
+    if (warp() == 0 && (is_sender || has_lists) && is_last_to_finish(args, phase, awaited)) {
       announce(args, phase, args.late_senders == 0 ? kRows : phase);
     }
   }
@@ -71,7 +77,7 @@ __device__ __forceinline__ void compute_tile(const Args& args, const Tile& tile,
   using Multiplier = std::conditional_t<P::kIsFp8, Fp8Multiplier<P>, Bf16Multiplier<P>>;
   const int rows = uniform(tile.rows);
   Sums sums = {};
-  if constexpr (P::kNarrowRows < kTileRows) {
+  if constexpr (P::kNarrowRows < P::kUnitRows) {
     if (rows > P::kNarrowRows) {
       Multiplier::wide(sums, depth, stage);
       adjust_wide<P>(args, tile, sums);
@@ -141,6 +147,7 @@ __global__ void __launch_bounds__(kThreads, 1) layer(const __grid_constant__ Arg
       Scheduler(args).run();
     } else if (warp() != kWeightWarp) {
       load_rows(args);
+      count_round(args);
     } else if (lane() < kWeightThreads) {
       load_weights(args);
     }

@@ -150,9 +150,9 @@ __device__ __forceinline__ void load_tile_rows(const Args& args, const Tile& til
   const int vector = thread % kLineVectors, first_row = thread / kLineVectors;
   const int rows = tile.rows, steps = steps_of<P>(args.depth(tile.bank(args), tile.gemm));
   const float* block_scales = block_scales_of(args, tile, thread % 4);
-  uint32_t lines[kTileRows / kAtOnce], scale_lines[kTileRows / kRowThreads];
+  uint32_t lines[P::kUnitRows / kAtOnce], scale_lines[kTileRows / kRowThreads];
 #pragma unroll
-  for (int i = 0; i < kTileRows / kAtOnce; ++i) lines[i] = tile.lines[first_row + i * kAtOnce];
+  for (int i = 0; i < P::kUnitRows / kAtOnce; ++i) lines[i] = tile.lines[first_row + i * kAtOnce];
 #pragma unroll
   for (int i = 0; i < kTileRows / kRowThreads; ++i) {
     scale_lines[i] = tile.lines[thread + i * kRowThreads] + steps;
@@ -164,7 +164,7 @@ __device__ __forceinline__ void load_tile_rows(const Args& args, const Tile& til
         args.memory + (step * P::kRowLines * kLineVectors + vector) * sizeof(uint4);
     Operands<P>& operands = block.operands[stage.place()].of<P>();
 #pragma unroll
-    for (int i = 0; i < kTileRows / kAtOnce; ++i) {
+    for (int i = 0; i < P::kUnitRows / kAtOnce; ++i) {
       const char* source = ptx::lines_after(values, lines[i]);
 #pragma unroll
       for (int line = 0; line < P::kRowLines; ++line) {

@@ -1,8 +1,10 @@
-// The order of a rank's tiles, and the warp that draws them for its block.
+// The warp that draws a block's tiles, in the order of order.cuh, and waits for what they need.
 //
-// All blocks draw tickets from one counter. The tiles of the second GEMM follow those of the first
-// at a distance, so results leave while other experts still run. A tile waits only for peers and
-// for lower tickets, and a block takes its tickets in order, so the lowest can always go on.
+// All blocks draw tickets from one counter. A tile waits only for peers and for lower tickets, and
+// a block takes its tickets in order, so the lowest can always go on.
+//
+// The activations lie in a ring. A unit's first GEMM waits until the second GEMM has finished with
+// the unit that had its room before.
 //
 // The shared expert needs no peer. Its first GEMM has the lowest tickets, and so fills the wait for
 // the routes. Its second has the highest, and runs while the last results travel.
@@ -12,41 +14,12 @@
 
 namespace moe_a2a::one_launch {
 
-// The GEMMs take turns of so many units, and so many of an expert's units share their weights.
-constexpr uint32_t kTurnUnits = 8;
-
-struct Numbered {
-  Gemm gemm;
-  uint32_t index;
-};
-
-// Among the routed experts' tiles. Beyond them, the index says how far.
-__device__ __forceinline__ Numbered tile_of_ticket(const Args& args, uint32_t units,
-                                                   uint32_t ticket) {
-  const uint32_t across_first = args.column_tiles(args.banks[0], kFirst);
-  const uint32_t across = args.column_tiles(args.banks[0], kSecond);
-  // Units that share weights may straddle two turns, and every block may hold two tiles.
-  const uint32_t lead = 2 * (kTurnUnits * across_first + gridDim.x);
-  uint32_t firsts_before = ticket;
-  bool is_turn_of_first = true;
-  if (ticket >= lead) {
-    const uint32_t period = kTurnUnits * (across_first + across);
-    const int into_turn = (ticket - lead) % period - kTurnUnits * across;
-    is_turn_of_first = into_turn >= 0;
-    firsts_before = lead + (ticket - lead) / period * kTurnUnits * across_first + max(into_turn, 0);
-  }
-  if (is_turn_of_first && firsts_before < units * across_first) return {kFirst, firsts_before};
-  const uint32_t index = ticket - min(firsts_before, units * across_first);
-  if (index < units * across) return {kSecond, index};
-  return {kGemms, index - units * across};
-}
-
 __device__ __forceinline__ uint32_t routed_units(const Args& args) {
   return shared().first_units[args.shape.experts_of(args.rank)];
 }
 
 __device__ __forceinline__ uint32_t shared_units(const Args& args) {
-  return kHasSharedExpert ? ceil_div<uint32_t>(args.picks.tokens, kTileRows) : 0;
+  return kHasSharedExpert ? ceil_div<uint32_t>(args.picks.tokens, OfShared::kUnitRows) : 0;
 }
 
 // The shared expert's counters come first.
@@ -92,6 +65,11 @@ class Scheduler {
     return shared_units(args_) * args_.column_tiles(args_.banks[1], gemm);
   }
 
+  // Of one unit.
+  __device__ __forceinline__ uint32_t routed_tiles(Gemm gemm) const {
+    return args_.column_tiles(args_.banks[0], gemm);
+  }
+
   __device__ __forceinline__ void count_units() const {
     Shared& block = shared();
     const uint4* starts = args_.local<uint4>(args_.regions.starts);
@@ -114,7 +92,7 @@ class Scheduler {
         if (blockIdx.x == 0)
           atomicAdd(reinterpret_cast<unsigned long long*>(args_.load + expert), rows);
       }
-      const uint32_t first_unit = running_sum(ceil_div<uint32_t>(rows, kTileRows), units);
+      const uint32_t first_unit = running_sum(ceil_div<uint32_t>(rows, OfRouted::kUnitRows), units);
       if (expert <= experts) block.first_units[expert] = first_unit;
     }
     __syncwarp();
@@ -122,7 +100,9 @@ class Scheduler {
 
   // False if this ticket ends the block's work.
   __device__ __forceinline__ bool post_ticket(uint32_t ticket) {
-    const Numbered tile = tile_of_ticket(args_, is_sound_ ? routed_units(args_) : 0, ticket);
+    const TileOrder order = {routed_tiles(kFirst), routed_tiles(kSecond), gridDim.x,
+                             is_sound_ ? routed_units(args_) : 0};
+    const Numbered tile = order.tile_of(ticket);
     const bool is_shared = is_sound_ && tile.gemm == kGemms && tile.index < shared_tiles(kSecond);
     post({is_shared ? kSecond : tile.gemm, tile.index}, is_shared);
     return is_shared || tile.gemm != kGemms;
@@ -133,18 +113,17 @@ class Scheduler {
     const auto [gemm, index] = numbered;
     if (lane() == 0) tile.gemm = gemm;
     if (kHasSharedExpert && lane() == 0) tile.of_shared_expert = is_shared;
-    const uint32_t first_row = gemm == kGemms ? 0 : place(tile, gemm, index, is_shared);
+    const uint32_t unit = gemm == kGemms ? 0 : place(tile, gemm, index, is_shared);
     posted_.signal(shared().posted);
     if (gemm != kGemms) {
-      is_shared ? list_own_tokens(tile, first_row) : list_rows(tile, first_row);
+      is_shared ? list_own_tokens(tile, unit) : list_rows(tile, unit);
       await_rows(tile);
     }
     // After a failure too: the tile then reads stale rows, and its results are never announced.
     posted_.signal(shared().ready);
   }
 
-  // Units vary fastest, so blocks that run together read the same weights. Returns how many of the
-  // expert's rows come before the tile's.
+  // Returns which of the expert's units the tile has.
   __device__ __forceinline__ uint32_t place(Tile& tile, Gemm gemm, uint32_t index,
                                             bool is_shared) const {
     const Shared& block = shared();
@@ -161,59 +140,61 @@ class Scheduler {
       first_unit = block.first_units[expert], rows = block.expert_rows[expert];
       units = block.first_units[expert + 1] - first_unit;
     }
-    index -= first_unit * across;
-    const uint32_t units_before = index / (kTurnUnits * across) * kTurnUnits;
-    const uint32_t sharing = min(kTurnUnits, units - units_before);
-    index -= units_before * across;
-    const uint32_t unit = units_before + index % sharing;
-    const uint32_t first_row = unit * kTileRows;
+    const auto [unit, column] = place_tile(index - first_unit * across, units, across);
+    const uint32_t unit_rows = is_shared ? OfShared::kUnitRows : OfRouted::kUnitRows;
     if (lane() == 0) {
-      tile.expert = expert, tile.unit = first_unit + unit, tile.column = index / sharing;
-      tile.rows = min(kTileRows, rows - first_row);
+      tile.expert = expert, tile.unit = first_unit + unit, tile.column = column;
+      tile.room = is_shared ? unit : (first_unit + unit) % shape_.ring_units;
+      tile.rows = min(unit_rows, rows - unit * unit_rows);
       tile.has_sole_use = units == 1;
     }
-    return first_row;
+    return unit;
   }
 
   // `token` counts in the bank's region of rows.
   __device__ __forceinline__ static void set_row(Tile& tile, const Bank& bank, uint32_t index,
                                                  uint32_t token, uint32_t home) {
     const uint32_t received = bank.rows / kLineBytes + token * bank.row_lines;
-    tile.lines[index] = tile.gemm == kFirst ? received : inner_line(bank, tile.unit, index);
+    tile.lines[index] = tile.gemm == kFirst ? received : inner_line(bank, tile.room, index);
     tile.homes[index] = home;
   }
 
-  __device__ __forceinline__ void list_own_tokens(Tile& tile, uint32_t first_row) const {
+  __device__ __forceinline__ void list_own_tokens(Tile& tile, uint32_t unit) const {
 #pragma unroll 1
     for (uint32_t index = lane(); index < kTileRows; index += kWarpSize) {
-      const uint32_t token = first_row + index;
+      const uint32_t token = unit * OfShared::kUnitRows + index;
       set_row(tile, args_.banks[1], index, token,
               args_.rank << kOwnerShift | shared_result(shape_, token));
     }
   }
 
-  // An expert's rows are its parts of the sources' lists, one after another.
-  __device__ __forceinline__ void list_rows(Tile& tile, uint32_t first_row) const {
-    constexpr int kRowsPerLane = kTileRows / kWarpSize;
-    const uint32_t list_length = shape_.capacity * shape_.most_picks;
+  // An expert's rows are its parts of the sources' lists, one after another from the next rank on.
+  __device__ __forceinline__ void list_rows(Tile& tile, uint32_t unit) const {
+    constexpr int kRowsPerLane = OfRouted::kUnitRows / kWarpSize;
+    const uint32_t all_rows = shared().expert_rows[tile.expert];
     uint32_t found[kRowsPerLane] = {};  // The source, and the place in its list.
-    uint32_t row = first_row + lane();  // From the start of the source's part.
+    uint32_t rows[kRowsPerLane];        // From the start of the source's part.
+#pragma unroll
+    for (int i = 0; i < kRowsPerLane; ++i) {
+      rows[i] = row_of(all_rows, OfRouted::kUnitRows, unit, i * kWarpSize + lane());
+    }
 #pragma unroll 2
-    for (uint32_t source = 0; source < shape_.ranks; ++source) {
+    for (uint32_t after = args_.rank + 1; after <= args_.rank + shape_.ranks; ++after) {
+      const uint32_t source = min(after, after - shape_.ranks);
       const uint32_t* start = &shared().starts[source * shape_.starts_pitch + tile.expert];
       const uint32_t count = start[1] - start[0];
 #pragma unroll
       for (int i = 0; i < kRowsPerLane; ++i) {
-        const uint32_t within = row + i * kWarpSize;
-        if (within < count) found[i] = source << kOwnerShift | (start[0] + within);
+        if (rows[i] < count) found[i] = source << kOwnerShift | (start[0] + rows[i]);
+        rows[i] -= count;
       }
-      row -= count;
     }
     const uint32_t* lists = args_.local<uint32_t>(args_.regions.lists);
     uint32_t picks[kRowsPerLane];
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
-      picks[i] = lists[(found[i] >> kOwnerShift) * list_length + found[i] % (1 << kOwnerShift)];
+      picks[i] =
+          lists[(found[i] >> kOwnerShift) * shape_.list_pitch + found[i] % (1 << kOwnerShift)];
     }
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
@@ -224,22 +205,37 @@ class Scheduler {
   }
 
   __device__ __forceinline__ void await_rows(const Tile& tile) {
+    const uint32_t* progress = progress_of(args_, tile);
     if (tile.gemm == kSecond) {
-      bool arrived = true;
-      if (lane() == 0) {
-        // The tiles awaited may be this block's own.
-        arrived = patient_watchdog(args_).wait({args_.rank, kRows, shared().round}, [&] {
-          retire();
-          return ptx::ld_acquire_gpu(progress_of(args_, tile)) ==
-                 args_.column_tiles(tile.bank(args_), kFirst);
-        });
-      }
-      is_sound_ = __all_sync(kWholeWarp, arrived);
+      await_tiles(progress, args_.column_tiles(tile.bank(args_), kFirst));
     } else if (tile.is_shared()) {
       is_sound_ = await_own_routes(args_);
-    } else if (tile.expert >= shape_.early_experts && !has_all_rows_) {
-      is_sound_ = has_all_rows_ = await_all_ranks(args_, kRows);
+    } else {
+      if (tile.expert >= shape_.early_experts && !has_all_rows_) {
+        is_sound_ = has_all_rows_ = await_all_ranks(args_, kRows);
+      }
+      if (tile.unit >= shape_.ring_units) {
+        await_tiles(progress - shape_.ring_units, routed_tiles(kFirst) + routed_tiles(kSecond));
+      }
     }
+  }
+
+  // They may be this block's own.
+  __device__ __forceinline__ void await_tiles(const uint32_t* progress, uint32_t tiles) {
+    bool arrived = true;
+    if (lane() == 0) {
+      arrived = patient_watchdog(args_).wait({args_.rank, kRows, shared().round}, [&] {
+        retire();
+        return ptx::ld_acquire_gpu(progress) >= tiles;
+      });
+    }
+    is_sound_ &= __all_sync(kWholeWarp, arrived);
+  }
+
+  // Only such tiles are counted, so no count comes after the round has been closed.
+  __device__ __forceinline__ bool is_awaited(const Tile& tile) const {
+    if (tile.gemm == kFirst) return true;
+    return !tile.is_shared() && tile.unit + shape_.ring_units < routed_units(args_);
   }
 
   // Frees the oldest tile if it is finished. Releasing it here spares the math warps the wait.
@@ -247,7 +243,7 @@ class Scheduler {
     if (retired_.count == posted_.count) return;
     if (!ptx::mbarrier_test(&shared().finished[retired_.place()], retired_.parity())) return;
     const Tile& tile = shared().tiles[retired_.place()];
-    if (tile.gemm == kFirst) ptx::add_release_gpu(progress_of(args_, tile), 1);
+    if (is_awaited(tile)) ptx::add_release_gpu(progress_of(args_, tile), 1);
     ++retired_.count;
   }
 

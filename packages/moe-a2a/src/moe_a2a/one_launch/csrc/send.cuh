@@ -46,10 +46,37 @@ __device__ __forceinline__ void for_each_pick(const Picks& picks, Visit visit) {
   }
 }
 
+// Copies each rank's list from `sorted` in whole vectors. `ends` says where each slot's part ends.
+__device__ __forceinline__ void copy_lists(const Args& args, const uint32_t* sorted, int pitch,
+                                           const uint32_t* ends) {
+  constexpr int kAtOnce = 4;
+  const Shape& shape = args.shape;
+  const uint32_t parts = max(kWarps / shape.ranks, 1), stride = parts * kWarpSize;
+#pragma unroll 1
+  for (uint32_t task = warp(); task < shape.ranks * parts; task += kWarps) {
+    const int peer = (args.rank + 1 + task) % shape.ranks;
+    if (!shared().is_active(peer) || shape.experts_of(peer) == 0) continue;
+    const uint32_t length = ceil_div<uint32_t>(ends[shape.first_slot_of(peer + 1) - 1], 4);
+    const uint4* source = reinterpret_cast<const uint4*>(sorted + peer * pitch);
+    uint4* list = args.peers.at<uint4>(peer, args.regions.lists) + args.rank * shape.list_pitch / 4;
+#pragma unroll 1
+    for (uint32_t first = task / shape.ranks * kWarpSize + lane(); first < length;
+         first += kAtOnce * stride) {
+      uint4 vectors[kAtOnce];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) vectors[i] = source[min(first + i * stride, length - 1)];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * stride < length) list[first + i * stride] = vectors[i];
+      }
+    }
+  }
+}
+
 // A counting sort by one block. The order within an expert varies, and no result depends on it.
 __device__ __forceinline__ void send_lists(const Args& args) {
   const Shape& shape = args.shape;
-  uint32_t* counts = shared().slot_counts;
+  uint32_t* counts = shared().sorting.counts;
   for (int slot = threadIdx.x; slot < shape.first_slot_of(shape.ranks); slot += kThreads) {
     counts[slot] = 0;
   }
@@ -72,13 +99,17 @@ __device__ __forceinline__ void send_lists(const Args& args) {
     }
   }
   __syncthreads();
-  const int64_t own_list = int64_t{args.rank} * shape.capacity * shape.most_picks;
+  const int pitch = ceil_div(args.picks.tokens * args.picks.top_k, 4) * 4;
+  uint32_t* sorted = shape.ranks * pitch <= Sorting::kEntries
+                         ? shared().sorting.lists
+                         : args.local<uint32_t>(args.regions.sorted);
   for_each_pick(args.picks, [&](int slot, int token, int pick) {
     const Route route = route_of(args, slot);
     if (route.rank < 0) return;
-    uint32_t* list = args.peers.at<uint32_t>(route.rank, args.regions.lists) + own_list;
-    list[atomicAdd(&counts[slot], 1)] = token * shape.most_picks + pick;
+    sorted[route.rank * pitch + atomicAdd(&counts[slot], 1)] = token * shape.most_picks + pick;
   });
+  __syncthreads();
+  copy_lists(args, sorted, pitch, counts);
 }
 
 // One lane for each rank that a token goes to in this phase.
@@ -90,17 +121,22 @@ __device__ __forceinline__ uint32_t lanes_that_send(const Args& args, Route rout
   return __ballot_sync(kWholeWarp, route.rank >= 0 && is_due && lane() == __ffs(to_same_rank) - 1);
 }
 
-// The first `blocks` call this. A warp takes 2048 values of a token at a time. The shared expert's
-// rows stay on this rank.
+// A warp sends so many values of a token at a time.
+constexpr int kPieceValues = 2048;
+
+__device__ __forceinline__ uint32_t row_pieces(const Args& args) {
+  return args.picks.tokens * ceil_div(args.shape.hidden, kPieceValues);
+}
+
+// The first `blocks` call this. The shared expert's rows stay on this rank.
 template <bool kIsShared>
 __device__ __forceinline__ void send_rows(const Args& args, Phase phase, int blocks) {
   using P = std::conditional_t<kIsShared, OfShared, OfRouted>;
   using Rows = typename P::Rows;
-  constexpr int kParts = 4, kPartValues = kWarpSize / kBlockLanes * kBlock;
-  constexpr int kPieceValues = kParts * kPartValues;
+  constexpr int kPartValues = kWarpSize / kBlockLanes * kBlock, kParts = kPieceValues / kPartValues;
   const Shape& shape = args.shape;
   const Bank& bank = args.banks[kIsShared];
-  const uint32_t pieces = ceil_div(shape.hidden, kPieceValues), tasks = args.picks.tokens * pieces;
+  const uint32_t pieces = ceil_div(shape.hidden, kPieceValues), tasks = row_pieces(args);
 #pragma unroll 1
   for (uint32_t task = warp() * blocks + blockIdx.x; task < tasks; task += kWarps * blocks) {
     const int token = task / pieces, first = task % pieces * kPieceValues;

@@ -13,6 +13,7 @@
 namespace moe_a2a::one_launch {
 
 constexpr int kTileRows = 128;
+constexpr int kLeastUnitRows = 96;
 constexpr int kLineBytes = 128;  // Rows begin on lines, so no two share one in a cache.
 
 template <class Format, int kRowBits, bool kMayHaveBias>
@@ -27,8 +28,10 @@ struct Product {
   static constexpr int kDepth = kIsUnpacked ? kBlock : kLineBytes * 8 / kRowBits;
   static constexpr int kWeightBytes = kDepth * Weights::kBits / 8;
   static constexpr int kRowLines = kDepth * kRowBits / 8 / kLineBytes;
+  // Sums, products and unpacked weights together leave no registers for more rows.
+  static constexpr int kUnitRows = kIsFp8 && kIsUnpacked ? kLeastUnitRows : kTileRows;
   // A tile with more rows is wide: see multipliers/steps.cuh.
-  static constexpr int kNarrowRows = kIsUnpacked ? kTileRows : kIsFp8 ? 64 : 96;
+  static constexpr int kNarrowRows = kIsUnpacked ? kUnitRows : kIsFp8 ? 64 : 96;
 };
 
 constexpr auto kActivation = static_cast<ActivationKind>(MOE_A2A_ACTIVATION);

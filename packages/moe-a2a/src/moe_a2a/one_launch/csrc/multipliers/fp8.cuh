@@ -6,32 +6,6 @@
 
 namespace moe_a2a::one_launch {
 
-// Makes the two warpgroups start their products in turn, so that one adds while the other
-// multiplies. Each waits at a barrier of its own, at which the other arrives.
-template <bool kIsUsed>
-class Alternation {
- public:
-  __device__ Alternation() : own_(kFirstBarrier + uniform(warpgroup())) {
-    if (own_ != kFirstBarrier) pass();
-  }
-  __device__ ~Alternation() {
-    if (own_ == kFirstBarrier) await();
-  }
-
-  __device__ __forceinline__ void await() const {
-    if (kIsUsed) asm volatile("bar.sync %0, %1;" ::"r"(own_), "n"(kMathThreads) : "memory");
-  }
-  __device__ __forceinline__ void pass() const {
-    if (kIsUsed) asm volatile("bar.arrive %0, %1;" ::"r"(own_ ^ 1), "n"(kMathThreads) : "memory");
-  }
-
- private:
-  static constexpr int kFirstBarrier = kMathBarrier + 1;
-  static_assert(kFirstBarrier % 2 == 0);
-
-  const int own_;
-};
-
 template <class P>
 class Fp8Multiplier {
  public:
@@ -147,81 +121,90 @@ class Fp8Multiplier {
     }
   }
 
-  // The unpacker folds the weights' scales into their values, in a unit that it chooses for each
-  // weight row. The sums count in that unit until the end.
+  // A thread's two weight rows of one half. The unpacker folds the weights' scales into their
+  // values, in a unit that it chooses for each row. The sums count in that unit until the end.
+  template <int kWidth>
+  class PackedHalf {
+   public:
+    uint32_t weights[8][2];  // By vector and row.
+
+    __device__ PackedHalf(Sums& sums, Quarters quarters, int half)
+        : sums_(sums[half]), quarters_(quarters), half_(half) {}
+
+    __device__ __forceinline__ void load(const Turn<kStages>& stage) {
+      const Operands<P>& operands = shared().operands[stage.place()].of<P>();
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        exponents_[row] = group_scales<P>(stage, quarters_, half_, row, 0, kBlock)[place_in_quad()];
+        load_codes(operands, quarters_.weight_row(half_, row), codes_[row]);
+      }
+    }
+
+    // The sums must have all earlier steps.
+    __device__ __forceinline__ void make_room() {
+      const bool fits = unpackers_[0].holds(exponents_[0]) & unpackers_[1].holds(exponents_[1]);
+      if (__builtin_expect(__all_sync(kWholeWarp, fits), true)) return;
+#pragma unroll
+      for (int row = 0; row < 2; ++row) scale(row, unpackers_[row].make_room_for(exponents_[row]));
+    }
+
+    __device__ __forceinline__ void unpack() {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        uint32_t values[8];
+        unpackers_[row].unpack(codes_[row], exponents_[row], values);
+#pragma unroll
+        for (int vector = 0; vector < 8; ++vector) weights[vector][row] = values[vector];
+      }
+      ptx::pin<16>(weights[0]);
+    }
+
+    __device__ __forceinline__ void finish() {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) scale(row, unpackers_[row].unit());
+    }
+
+   private:
+    __device__ __forceinline__ void scale(int row, float factor) {
+#pragma unroll
+      for (int i = 0; i < kWidth / 4; ++i) sums_[i / 2 * 4 + row * 2 + i % 2] *= factor;
+    }
+
+    float* const sums_;
+    const Quarters quarters_;
+    const int half_;
+    typename P::Weights::ToFp8 unpackers_[2];
+    Codes<P::Weights::kBits> codes_[2];
+    int exponents_[2];
+  };
+
+  // While the tensor cores multiply one half, the other is unpacked. The last step unpacks its
+  // first half again, which costs less than a branch among the products would.
   template <int kWidth>
   __device__ __forceinline__ static void narrow_from_registers(Sums& sums, Quarters quarters,
                                                                int depth, Turn<kStages>& stage) {
-    typename P::Weights::ToFp8 unpackers[4];  // By half and row.
-    const auto scale_sums = [&](int row, float factor) {
-#pragma unroll
-      for (int i = 0; i < kWidth / 4; ++i) sums[row / 2][i / 2 * 4 + row % 2 * 2 + i % 2] *= factor;
-    };
-    constexpr bool kHoldsBoth = kWidth <= 64;  // Whether the registers hold both halves' products.
-    float products[1 + kHoldsBoth][kWidth / 2] = {};
-    const Alternation<!kHoldsBoth> turns;
+    PackedHalf<kWidth> halves[] = {{sums, quarters, 0}, {sums, quarters, 1}};
+    float products[kWidth / 2] = {};
+    await_step<P>(stage);
+    halves[0].load(stage), halves[1].load(stage);
+    halves[0].make_room(), halves[0].unpack();
 #pragma unroll 1
     for (const uint32_t end = stage.count + steps_of<P>(depth); stage.count != end; ++stage.count) {
-      const Operands<P>& operands = await_step<P>(stage);
-      int exponents[4];
-      bool all_fit = true;
+      const Turn<kStages> next = stage.after(stage.count + 1 != end);
+      const uint4* rows = shared().operands[stage.place()].of<P>().rows[0][0];
 #pragma unroll
-      for (int row = 0; row < 4; ++row) {
-        const uint8_t* scales = group_scales<P>(stage, quarters, row / 2, row % 2, 0, kBlock);
-        exponents[row] = scales[place_in_quad()];
-        all_fit &= unpackers[row].holds(exponents[row]);
-      }
-      if (!__all_sync(kWholeWarp, all_fit)) {
-#pragma unroll
-        for (int row = 0; row < 4; ++row)
-          scale_sums(row, unpackers[row].make_room_for(exponents[row]));
-      }
-      uint32_t weights[2][8][2];  // By half, vector and row.
-      const auto unpack = [&](int half) {
-#pragma unroll
-        for (int which = 0; which < 2; ++which) {
-          Codes<P::Weights::kBits> codes;
-          uint32_t values[8];
-          load_codes(operands, quarters.weight_row(half, which), codes);
-          unpackers[2 * half + which].unpack(codes, exponents[2 * half + which], values);
-#pragma unroll
-          for (int vector = 0; vector < 8; ++vector) weights[half][vector][which] = values[vector];
-        }
-        ptx::pin<16>(weights[half][0]);
-      };
-      const float* row_scales = shared().scales[stage.place()].of<P>().rows;
-      if constexpr (kHoldsBoth) {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          unpack(half);
-          start_product(products[half], weights[half], operands.rows[0][0]);
-        }
-        const RowScales<kWidth> of_rows(row_scales);
-        ptx::wgmma_wait<1>();
-        ptx::pin<kWidth / 2>(products[0]);
-        of_rows.add(products[0], sums[0]);
-        finish_product(products[1]);
-        stage.signal(shared().drained);
-        of_rows.add(products[1], sums[1]);
-      } else {
-#pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          unpack(half);
-          turns.await();
-          start_product(products[0], weights[half], operands.rows[0][0]);
-          turns.pass();
-          // In the widest tiles, the scales need the registers that the weights leave.
-          constexpr bool kScalesWait = kWidth > 96;
-          if (kScalesWait) finish_product(products[0]);
-          const RowScales<kWidth> of_rows(row_scales);
-          if (!kScalesWait) finish_product(products[0]);
-          if (half == 1) stage.signal(shared().drained);
-          of_rows.add(products[0], sums[half]);
-        }
+      for (int half = 0; half < 2; ++half) {
+        halves[1 - half].make_room();
+        start_product(products, halves[half].weights, rows);
+        halves[1 - half].unpack();
+        const RowScales<kWidth> of_rows(shared().scales[stage.place()].of<P>().rows);
+        finish_product(products);
+        half == 0 ? void(await_step<P>(next)) : stage.signal(shared().drained);
+        halves[half].load(next);
+        of_rows.add(products, sums[half]);
       }
     }
-#pragma unroll
-    for (int row = 0; row < 4; ++row) scale_sums(row, unpackers[row].unit());
+    halves[0].finish(), halves[1].finish();
   }
 
   template <int N>
