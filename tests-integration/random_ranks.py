@@ -1,16 +1,20 @@
-"""CPU ranks for a state machine to drive. `./run test -s fuzz` runs many more sequences."""
+"""Ranks for a state machine to drive. `./run test -s fuzz` runs many more sequences."""
 
+import contextlib
+import gc
 import itertools
 import os
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import pytest
+import torch
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, run_state_machine_as_test
 
 from mnnvl_memory.comm import ThreadBackend
+from mnnvl_memory.local import run_ranks
 
 LONG_RUN = os.environ.get("MNNVL_TEST_SEQUENCES")
 
@@ -29,16 +33,28 @@ def sequences(count):
     )
 
 
-class OnRanks(RuleBasedStateMachine):
-    """Each of `instances` has `ends`, one for each rank."""
+def lane_with_memory(context):
+    """A cudaMalloc in a round could block behind a peer's waiting kernel."""
+    [torch.empty(1 << 19, dtype=torch.uint8, device=context.device) for _ in range(32)]
+    return torch.cuda.current_stream()
 
-    everyone, domain_size = (0, 1, 2), 3
+
+class OnRanks(RuleBasedStateMachine):
+    """Each of `instances` has `ends`, one for each rank. On a GPU, each rank has a lane."""
+
+    everyone, domain_size, device = (0, 1, 2), 3, "cpu"
 
     @classmethod
-    def run_over_tiers(cls, domains, domain_size, count):
+    @contextlib.contextmanager
+    def over_tiers(cls, domains, domain_size, device):
         shape = {"everyone": tuple(range(domains * domain_size)), "domain_size": domain_size}
         with mock.patch.dict(os.environ, MNNVL_DOMAIN_SIZE=str(domain_size)):
-            run_state_machine_as_test(type(cls.__name__, (cls,), shape), settings=sequences(count))
+            yield type(cls.__name__, (cls,), shape | {"device": device})
+
+    @classmethod
+    def run_over_tiers(cls, domains, domain_size, count, device="cpu"):
+        with cls.over_tiers(domains, domain_size, device) as machine:
+            run_state_machine_as_test(machine, settings=sequences(count))
 
     def __init__(self):
         super().__init__()
@@ -46,6 +62,11 @@ class OnRanks(RuleBasedStateMachine):
         self.is_tiered = self.domain_size < self.size
         # Instances are shared within a thread, so each rank keeps its own.
         self.threads = [ThreadPoolExecutor(1) for _ in self.everyone]
+        self.lanes = []
+        if self.device == "cuda":
+            self.lanes = run_ranks(lane_with_memory, self.size, device=self.device)
+            self.on(self.everyone, lambda rank: torch.cuda.set_stream(self.lanes[rank]))
+            gc.disable()  # Freeing an old workspace in a round could block as well.
         sizes = range(self.size, 0, -1)
         subsets = (it for size in sizes for it in itertools.combinations(self.everyone, size))
         self.comms = {
@@ -57,6 +78,7 @@ class OnRanks(RuleBasedStateMachine):
         self.instances = []
 
     def teardown(self):
+        gc.enable()
         for comms in self.comms.values():
             next(iter(comms.values())).abort()
         for instance in self.instances:
@@ -66,7 +88,10 @@ class OnRanks(RuleBasedStateMachine):
 
     def on(self, ranks, action):
         futures = [self.threads[rank].submit(action, rank) for rank in ranks]
-        return [future.result(timeout=60) for future in futures]
+        results = [future.result(timeout=60) for future in futures]
+        for lane in self.lanes:
+            lane.synchronize()
+        return results
 
     def refused(self, errors, action):
         """`errors` has, for some ranks, the kind of error that `action` raises and its words."""

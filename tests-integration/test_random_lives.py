@@ -1,8 +1,9 @@
-"""Backends and all-reduce workspaces live through random sequences of calls, on CPU ranks.
+"""Backends and all-reduce workspaces live through random sequences of calls.
 
 Each step must give the model's answer or the model's error.
 """
 
+import itertools
 from dataclasses import dataclass, field
 from unittest import mock
 
@@ -19,6 +20,9 @@ from mnnvl_memory.faults import FaultMonitor
 
 HIDDEN, CAPACITY = 32, 4
 ONE_SIDED, ALL_REDUCE = ("nvlink_one_sided", "cake"), "all_reduce"
+STYLES = ["plain", "split", "grouped", "refused"]
+# A kernel's timeout cannot be hurried, so a GPU has a short one.
+TIMEOUT_SEC = {"cpu": 20, "cuda": 3}
 
 kinds = st.sampled_from([*ONE_SIDED, "nvlink_two_sided", ALL_REDUCE])
 
@@ -42,6 +46,7 @@ class Instance:
     kind: str
     ends: list
     life: Life
+    device: str
 
 
 def data_of(seed, ranks):
@@ -54,13 +59,21 @@ def data_of(seed, ranks):
 
 
 def run_round(instance, rank, seed, style="plain"):
-    counts, rows, ids = data_of(seed, len(instance.ends))
-    end = instance.ends[rank]
+    total = launch_round(instance, rank, seed, style)
+    if instance.device == "cuda":
+        torch.cuda.current_stream().synchronize()
+        instance.ends[rank].check()
+    return None if total is None else total.cpu()
+
+
+def launch_round(instance, rank, seed, style):
+    counts, *tensors = data_of(seed, len(instance.ends))
+    end, (rows, ids) = instance.ends[rank], (it.to(instance.device) for it in tensors)
     if instance.kind == ALL_REDUCE:
         return allreduce_fusion(rows[rank, : counts[0]], end, 0, use_oneshot=style == "plain")
     x, ids = rows[rank, : counts[rank]], ids[rank, : counts[rank]]
     if style == "grouped":
-        grouped = end.dispatch_grouped(x, ids, torch.ones(ids.shape), alignment=2)
+        grouped = end.dispatch_grouped(x, ids, x.new_ones(ids.shape), alignment=2)
         return end.combine_grouped(grouped.hidden_states * (rank + 1))
     received = end.dispatch(x, ids, wait=style != "split")
     if style == "unfinished":
@@ -96,17 +109,18 @@ class Lives(OnRanks):
         fresh = Life(self.everyone, self.everyone)
 
         def create(rank):
-            options = {"comm_backend": self.comms[self.everyone][rank], "timeout_sec": 20}
+            comm, device = self.comms[self.everyone][rank], self.device
+            options = {"comm_backend": comm, "timeout_sec": TIMEOUT_SEC[device]}
             if kind == ALL_REDUCE:
                 shape = (self.size, rank, CAPACITY, HIDDEN, torch.float32)
                 backend = "two_tier" if self.is_tiered else "trtllm"
-                return create_allreduce_fusion_workspace(backend, *shape, device="cpu", **options)
-            place = ep.BootstrapConfig(self.size, rank, device="cpu")
+                return create_allreduce_fusion_workspace(backend, *shape, device=device, **options)
+            place = ep.BootstrapConfig(self.size, rank, device=device)
             # Expert r is on rank r.
             params = ep.MoEEpCommParams(self.size, 2, CAPACITY, HIDDEN, dtype=torch.float32)
             return ep.create_communication(place, params, kind, **options)
 
-        new = Instance(kind, self.on(self.everyone, create), fresh)
+        new = Instance(kind, self.on(self.everyone, create), fresh, self.device)
         for old in self.instances:
             if (
                 ALL_REDUCE not in (kind, old.kind)
@@ -117,11 +131,7 @@ class Lives(OnRanks):
         self.instances.append(new)
         self.round(-1, len(self.instances), "plain")
 
-    @rule(
-        choice=choices,
-        seed=st.integers(0, 999),
-        style=st.sampled_from(["plain", "split", "grouped", "refused"]),
-    )
+    @rule(choice=choices, seed=st.integers(0, 999), style=st.sampled_from(STYLES))
     def round(self, choice, seed, style):
         it = self.pick(choice)
         if errors := it.life.refusals():
@@ -133,7 +143,7 @@ class Lives(OnRanks):
 
     @rule(choice=choices, who=choices)
     def one_rank_makes_a_bad_call(self, choice, who):
-        it, too_many = self.pick(choice), torch.ones(4096, HIDDEN)
+        it, too_many = self.pick(choice), torch.ones(4096, HIDDEN, device=self.device)
         rank = it.life.connected[who % len(it.life.connected)]
 
         def call(rank):
@@ -250,3 +260,21 @@ TestLives.settings = sequences(50)
 @pytest.mark.parametrize(("domains", "domain_size"), [(2, 2), (3, 2), (2, 3)])
 def test_over_two_tiers(domains, domain_size):
     Lives.run_over_tiers(domains, domain_size, 8)
+
+
+def load_torch_kernels():
+    """A first launch could block behind a peer's kernel, and in a domain of one none waits."""
+    with Lives.over_tiers(2, 1, "cuda") as machine:
+        lives = machine()
+        for kind in "two_tier", ALL_REDUCE:
+            lives.create(kind)
+            for seed, style in itertools.product(range(4), STYLES):
+                lives.round(-1, seed, style)
+        lives.teardown()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("domain_size", [2, 4])
+def test_over_two_tiers_on_lanes(domain_size):
+    load_torch_kernels()
+    Lives.run_over_tiers(2, domain_size, 4, "cuda")
