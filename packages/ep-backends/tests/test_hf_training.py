@@ -82,7 +82,7 @@ def test_twenty_steps_follow_the_unsharded_loss_curve(dtype):
     whole = random_model("qwen3_moe", num_experts=3).to(dtype).train()
 
     def curve(model, backward):
-        optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.03), []
+        optimiser, losses = torch.optim.SGD(model.parameters(), lr=0.01), []
         for _ in range(20):
             optimiser.zero_grad()
             losses.append(backward())
@@ -106,7 +106,7 @@ def test_twenty_steps_follow_the_unsharded_loss_curve(dtype):
     found = run_ranks(rank_main, 2, device="cpu")[0]
     wanted = curve(whole, unsharded_backward)
     assert wanted[-1] < wanted[0] / 2
-    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-4 if dtype == torch.float32 else 0.15)
+    torch.testing.assert_close(found, wanted, rtol=0, atol=1e-4 if dtype == torch.float32 else 0.05)
 
 
 def test_a_gradient_that_not_all_ranks_join_is_refused_in_the_backward_pass():
