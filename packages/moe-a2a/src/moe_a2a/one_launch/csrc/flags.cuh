@@ -61,8 +61,7 @@ __device__ __forceinline__ bool await_all_ranks(const Args& args, Phase phase) {
       flag = ptx::ld_flag_relaxed_sys(&args.control().flags[phase][peer]);
       return is_of_round(flag, round);
     };
-    // In a small round, the last block has no token to sum.
-    const bool counts = blockIdx.x == gridDim.x - 1 && peer != args.rank;
+    const bool counts = blockIdx.x == 0 && peer != args.rank;
     arrived &= watchdog.timed_wait({peer, phase, round}, has_arrived, counts);
     if (flag >> 32 != args.label) stranger = peer;
   }
