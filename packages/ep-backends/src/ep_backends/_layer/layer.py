@@ -207,9 +207,9 @@ class MoELayer:
     ) -> None:
         """Start afresh with `active_ranks`, over a communicator of exactly those. Collective.
 
-        Picks go to the copies that these ranks hold, in captured graphs too. Recover every layer,
-        in the same order on all ranks. If an expert is left with no copy, a `SetupError` names it
-        and nothing has changed.
+        Picks go to the copies that these ranks hold. Captured graphs follow in one NVLink domain,
+        and must be captured again in several. Recover every layer, in the same order on all ranks.
+        If an expert is left with no copy, a `SetupError` names it and nothing has changed.
 
         Args:
             load_expert: Gives one expert's weights, as a pack of one on any device. It is called

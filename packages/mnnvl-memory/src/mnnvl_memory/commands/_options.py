@@ -54,7 +54,7 @@ ProcessesOption = Annotated[
 TokensOption = Annotated[
     str | None,
     typer.Option(
-        "--tokens", help=f"Tokens a rank. Default: {_CPU_TOKENS}, and on a GPU {_GPU_TOKENS}."
+        "--tokens", help=f"Tokens per rank. Default: {_CPU_TOKENS}, and on a GPU {_GPU_TOKENS}."
     ),
 ]
 HiddenSizeOption = Annotated[int, typer.Option("--hidden-size", min=1, help="Values in a row.")]
