@@ -34,7 +34,9 @@ nox.options.allow_parallel = True
 
 ROOT = Path(__file__).resolve().parent
 PROJECTS = read_packages(ROOT)
-SUITES = [*PROJECTS, "integration"]
+# Sessions start in order, two at a time, so a long one must not come late.
+LONGEST_FIRST = sorted(PROJECTS, key=lambda it: it != "ep-backends")
+SUITES = [*LONGEST_FIRST, "integration"]
 LIBRARIES = ROOT / ".nox/libraries"
 REPORTS = ROOT / ".nox/reports"
 OTHER_ARCHITECTURES = ["sm_100a", "sm_103a", "sm_120a"]
@@ -184,6 +186,21 @@ def kernels(session: nox.Session) -> None:
     build_and_check_fences(session, "sm_90a", "-m", "not slow")
 
 
+@nox.session(requires=["libraries", "compilers"])
+@nox.parametrize("package", LONGEST_FIRST, ids=LONGEST_FIRST)
+def tests(session: nox.Session, package: str) -> None:
+    """Test one package, with only itself and the siblings it declares."""
+    install(session, with_siblings(package))
+    pytest(session, package, "-m", "not slow", f"packages/{package}/tests")
+
+
+@nox.session(requires=["libraries", "compilers"])
+def integration(session: nox.Session) -> None:
+    """Test the packages together."""
+    install(session, PROJECTS)
+    pytest(session, "integration", "-m", "not slow", f"--ignore={FENCE_TESTS}", "tests-integration")
+
+
 @nox.session(venv_backend="none", requires=["libraries"])
 def types(session: nox.Session) -> None:
     """Check the packages' sources with strict mypy."""
@@ -198,21 +215,6 @@ def versions(session: nox.Session) -> None:
     run_tool(session, "python", "-m", "tools", "check")
     report = f"--junitxml={REPORTS}/versions.xml"
     run_tool(session, "python", "-m", "pytest", "-q", "--override-ini=addopts=", report, "tools")
-
-
-@nox.session(requires=["libraries", "compilers"])
-@nox.parametrize("package", list(PROJECTS), ids=list(PROJECTS))
-def tests(session: nox.Session, package: str) -> None:
-    """Test one package, with only itself and the siblings it declares."""
-    install(session, with_siblings(package))
-    pytest(session, package, "-m", "not slow", f"packages/{package}/tests")
-
-
-@nox.session(requires=["libraries", "compilers"])
-def integration(session: nox.Session) -> None:
-    """Test the packages together."""
-    install(session, PROJECTS)
-    pytest(session, "integration", "-m", "not slow", f"--ignore={FENCE_TESTS}", "tests-integration")
 
 
 @nox.session(requires=["libraries", "compilers"], **LONG_TIER)

@@ -58,7 +58,7 @@ def raw(tensor):
     return tensor.contiguous().view(-1).view(torch.uint8).cpu()
 
 
-@pytest.mark.parametrize("backend", ["auto", "trtllm"])
+@pytest.mark.parametrize("backend", ["auto", pytest.param("trtllm", marks=pytest.mark.slow)])
 def test_every_pattern_compiles_and_returns_what_eager_does(backend):
     def check(context):
         workspace = create(context, 8, HIDDEN, backend=backend)

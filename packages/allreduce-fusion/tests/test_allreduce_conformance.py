@@ -28,7 +28,13 @@ def check(cases, device, *, runs_as="trtllm", **options):
 
 @pytest.mark.parametrize(
     ("ranks", "hidden_sizes"),
-    [(1, [64]), (2, [16384]), (3, [64, 2880, 7168]), (4, [64]), (8, [64])],
+    [
+        *((it, [64]) for it in (1, 3, 4)),
+        *(
+            pytest.param(*it, marks=pytest.mark.slow)
+            for it in ((2, [16384]), (3, [2880, 7168]), (8, [64]))
+        ),
+    ],
 )
 def test_every_operation_on_the_host(ranks, hidden_sizes):
     check(every_operation(ranks, hidden_sizes, (1, 5, 2)), "cpu")
@@ -74,6 +80,7 @@ def _check_two_backends(context, cases):
     ]
 
 
+@pytest.mark.slow
 def test_processes_give_the_same_bits_over_shared_memory_and_torch_distributed(device):
     cases = [*every_operation(2, [96], (3, 1)), Case(1, 2, 0, 96), Case(1, 2, 3, 7168)]
     shared, gathered = run_ranks(_check_two_backends, 2, cases, device=device, mode="processes")[0]

@@ -205,6 +205,7 @@ def test_checkpoints_repeat_and_a_closed_workspace_refuses(device):
     run_ranks(rank, 2, device=device)
 
 
+@pytest.mark.slow
 def test_creations_that_succeed_or_fail_leave_nothing_behind(device):
     kind = host.HostChannel if device == "cpu" else kernel.KernelChannel
     initialize, failing = kind.reset, threading.local()

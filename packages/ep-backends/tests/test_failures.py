@@ -158,6 +158,7 @@ def _lose_rank_three(context, variant):
     return type(error), error.peer
 
 
+@pytest.mark.slow
 @every(DEFAULT)
 def test_a_killed_process(variant, device):
     results = run_ranks(_lose_rank_three, 4, variant, mode="processes", device=device, may_die=[3])

@@ -33,7 +33,7 @@ def assert_same_gradients(model, whole, tolerance):
             assert (weight.grad - wanted).norm() <= tolerance * wanted.norm(), name
 
 
-@pytest.mark.parametrize("family", ["qwen2_moe", "gpt_oss"])
+@pytest.mark.parametrize("family", ["qwen2_moe", pytest.param("gpt_oss", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("way", ["plain", "checkpointed", "only the experts"])
 def test_gradients_are_those_of_the_sum_of_all_ranks_losses(family, dtype, way):

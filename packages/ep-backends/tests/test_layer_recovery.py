@@ -85,7 +85,7 @@ def test_a_missing_expert_is_named_and_a_failed_load_can_be_repeated():
 
 @pytest.mark.parametrize("backend", ["nvlink_one_sided", "nvlink_two_sided"])
 @pytest.mark.parametrize("shrinks_first", [False, True])
-@pytest.mark.parametrize("lost", [0, 2])
+@pytest.mark.parametrize("lost", [0, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_replacement_joins_layers_that_share_a_workspace(backend, shrinks_first, lost):
     survivors = [it for it in range(3) if it != lost]
 

@@ -179,7 +179,7 @@ def test_the_copies_of_a_lost_ranks_experts_need_load_expert():
     run_ranks(on_rank, 3, device="cpu")
 
 
-@pytest.mark.parametrize("spare", [0, 6])
+@pytest.mark.parametrize("spare", [0, pytest.param(6, marks=pytest.mark.slow)])
 def test_a_rank_that_loses_contact_at_any_point_leaves_the_old_weights_or_the_new(spare):
     """Rank 1 gets no answer to one exchange, which the others have completed."""
 

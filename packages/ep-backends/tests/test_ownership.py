@@ -143,7 +143,9 @@ def _in_the_middle_of_a_round(context, old):
 
 
 @every(SHARING)
-@pytest.mark.parametrize("destroyed", [False, True], ids=["kept", "destroyed"])
+@pytest.mark.parametrize(
+    "destroyed", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["kept", "destroyed"]
+)
 @pytest.mark.parametrize(
     "befall", [_asleep, _failed, _masked, _recovered_without_a_rank, _in_the_middle_of_a_round]
 )

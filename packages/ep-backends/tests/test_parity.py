@@ -83,6 +83,7 @@ def _recover_over_a_process_group(context):
             play(context, backend, [Round(3)])
 
 
+@pytest.mark.slow
 def test_every_backend_recovers_and_restores_over_a_process_group():
     run_ranks(_recover_over_a_process_group, 2, mode="processes", device="cpu")
 
