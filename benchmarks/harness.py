@@ -51,9 +51,12 @@ def time_on_host(context: RankContext, step: Callable[[], object]) -> float:
     return statistics.median(samples)
 
 
-def publish(title: str, rows: Sequence[Row], json: bool, **summary: Any) -> None:
+def publish(
+    title: str, rows: Sequence[Row], json: bool, *, on_gpu: bool = False, **summary: Any
+) -> None:
+    """Rows that have `lane_sms` are from a GPU too."""
     hardware = "the CPU"
-    if "lane_sms" in rows[0]:
+    if on_gpu or "lane_sms" in rows[0]:
         hardware = f"one {torch.cuda.get_device_name()}; nothing crosses NVLink"
     if json:
         print_json({"title": title, "hardware": hardware, "rows": rows, **summary}, version=VERSION)
