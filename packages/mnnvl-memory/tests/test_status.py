@@ -157,6 +157,8 @@ def report(waits, *, hosts=("a", "b"), frozen=(), share=None):
     [
         (report({0: [2], 1: [2], 2: [3], 3: []}), [3], "rank 3 (pid 101 on b) is stuck: it runs"),
         (report({0: [2], 2: [3], 3: [0]}, frozen=[3]), [3], "rank 3 (pid 101 on b) is stuck: its"),
+        # Rank 2 is blocked by rank 3 in another library.
+        (report({0: [2], 2: [], 3: []}, frozen=[3]), [2, 3], "rank 3 (pid 101 on b) is stuck: its"),
         (report({0: [2], 2: [3]}), [3], "rank 3 (pid 101 on b) is gone"),
         (report({0: [2], 1: [0]}, hosts="a"), [2], "the waits lead to rank 2 (pid 100 on b): add"),
         (report({0: [1], 1: [2], 2: [1]}), [1, 2], "ranks 1, 2 wait for each other"),
@@ -181,6 +183,26 @@ def test_a_rank_that_only_passes_a_wait_on_is_not_slow(given, slow, line):
     summary = summarise(given)
     assert (summary["stuck"], summary["slow"]) == ([], slow)
     assert summary["conclusion"].startswith(line)
+
+
+def test_a_rank_is_gone_only_if_its_process_was_looked_for():
+    own, other = os.getpid(), os.getppid()
+    members = {n: Identity(n, socket.gethostname(), pid) for n, pid in enumerate([own, other])}
+    monitor = FaultMonitor(CPU, 1, ["sum"], name="one of two")
+    monitor.introduce(0, members)
+    with pytest.raises(PeerTimeoutError):
+        monitor.fail(Fault.TIMEOUT, 1, 0, 7)
+    _watcher._watcher.sweep()
+
+    def conclusion(*pids):
+        found = _status.read_host(pids)
+        found["workspaces"] = [it for it in found["workspaces"] if it["kind"] == "one of two"]
+        assert len(found["workspaces"]) == 1
+        return summarise(found)["conclusion"]
+
+    assert conclusion(own, own).endswith(f"add --pid {other}")
+    assert "is gone" in conclusion(own, other)
+    monitor.retire()
 
 
 def test_files_of_several_hosts_merge_and_a_damaged_one_is_named(tmp_path):

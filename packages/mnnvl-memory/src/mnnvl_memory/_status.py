@@ -59,10 +59,14 @@ class StatusFile:
 
 
 def read_host(pids: Iterable[int] = ()) -> dict[str, Any]:
-    """The workspaces and layers of this user's processes on this host, or of `pids` only."""
-    folders = [_PROC / str(pid) for pid in pids] or _PROC.glob("[0-9]*")
-    report: dict[str, Any] = {"hosts": [socket.gethostname()], **{it: [] for it in SECTIONS}}
-    for folder in folders:
+    """The workspaces and layers of this user's processes on this host, or of `pids` only.
+
+    `hosts` says what was looked at: the host, or `host:pid` for each of `pids`.
+    """
+    host, pids = socket.gethostname(), sorted(set(pids))
+    report: dict[str, Any] = {"hosts": [f"{host}:{pid}" for pid in pids] or [host]}
+    report |= {it: [] for it in SECTIONS}
+    for folder in [_PROC / str(pid) for pid in pids] or _PROC.glob("[0-9]*"):
         with suppress(OSError):  # It has just ended, or it may not be read.
             if folder.stat().st_uid == os.geteuid():
                 for name, entries in _read_process(folder).items():

@@ -73,7 +73,9 @@ def _who(identity: Identity) -> str:
 
 def _explain(culprit: Identity, rank: _Rank | None, hosts: list[str]) -> str:
     who = _who(culprit)
-    if rank is None and culprit.host not in hosts:
+    if rank is None and {culprit.host, f"{culprit.host}:{culprit.pid}"}.isdisjoint(hosts):
+        if any(it.startswith(f"{culprit.host}:") for it in hosts):
+            return f"the waits lead to {who}: add --pid {culprit.pid}"
         return f"the waits lead to {who}: add the output of `status --json` on that host"
     if rank is None:
         return f"{who} is gone: it has ended, or has destroyed its workspaces"
@@ -88,9 +90,11 @@ def conclude(report: Mapping[str, Any]) -> tuple[list[int], str]:
     waiting = {key: rank for key, rank in ranks.items() if rank.suspects}
     awaited = {_key(it): it for rank in waiting.values() for it in rank.suspects}
     frozen = {key: rank.identity for key, rank in ranks.items() if rank.process != "running"}
-    ends = {key: it for key, it in awaited.items() if key not in waiting} or frozen
-    if ends:
-        # The surest come first: a rank that runs may be blocked by one of them in another library.
+    ends = {key: it for key, it in awaited.items() if key not in waiting}
+    # A rank that runs may be blocked, in another library, by a frozen one.
+    if not ends or any(key in ranks and key not in frozen for key in ends):
+        ends |= frozen
+    if ends:  # The surest come first.
         order = sorted(ends, key=lambda key: (key in ranks and key not in frozen, ends[key].rank))
         lines = [
             _explain(ends[key], ranks.get(key), report["hosts"]) for key in order[:_MOST_NAMED]
