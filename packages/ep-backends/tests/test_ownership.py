@@ -11,7 +11,15 @@ from reference import Play, Round
 from test_failures import fail
 from variants import DEFAULT, PROTOCOLS, create, every, on
 
-from ep_backends import MoEEpCommParams, QuantFormat, SfLayout
+from ep_backends import (
+    BootstrapConfig,
+    MoEEpCommParams,
+    NVLinkOneSidedConfig,
+    QuantFormat,
+    SfLayout,
+    create_communication,
+)
+from ep_backends._backends import owner
 from mnnvl_memory import PeerTimeoutError, formats
 from mnnvl_memory.host_signals import HostSignals
 from mnnvl_memory.local import run_ranks
@@ -268,3 +276,13 @@ def test_scales_that_belong_to_no_token_are_zero(
             return int(scales.count_nonzero())
 
     assert run_ranks(on_rank, 2, device=device) == [8 * (hidden // block)] * 2
+
+
+def test_nothing_is_kept_for_each_kind_of_workspace_that_was_ever_created():
+    def on_rank(context):
+        for number in range(5):
+            config = NVLinkOneSidedConfig(comm_backend=context.comm, workspace_name=str(number))
+            create_communication(BootstrapConfig(1, 0, device="cpu"), PARAMS, config).destroy()
+        return len(owner._rank.named)
+
+    assert run_ranks(on_rank, 1, device="cpu") == [1]

@@ -85,8 +85,10 @@ class WorkspaceOwner(Generic[R]):
 
         Collective.
         """
-        named = _rank.named[comm.Get_rank(), comm.Get_size(), device, kind]
-        held = dict(named)
+        for unused in [key for key, named in _rank.named.items() if not named]:
+            del _rank.named[unused]
+        key = comm.Get_rank(), comm.Get_size(), device, kind
+        held = dict(_rank.named.get(key, {}))
 
         def offer() -> tuple[str, set[str]]:
             if held and device.type == "cuda":  # A round that is still queued may yet fail.
@@ -97,7 +99,7 @@ class WorkspaceOwner(Generic[R]):
         if common := set.intersection(*intact):
             return cls(held[min(common)], names[0])
         shared = _Shared(create())
-        shared.list_in(named, names[0])
+        shared.list_in(_rank.named[key], names[0])
         return cls(shared, names[0])
 
     @classmethod
