@@ -1,6 +1,7 @@
 """Quantised checkpoints: each layout gives its dequantised twin's results, or is refused."""
 
 import copy
+import json
 from functools import partial
 
 import pytest
@@ -163,6 +164,11 @@ def test_an_fp8_embedding_and_modelopts_older_config_load(tmp_path):
     assert model.model.embed_tokens.weight.itemsize == 1
     experts_of(model)[0]._sharded_experts.save_pretrained(tmp_path / "again")
     assert_loads_exactly(tmp_path / "again", twin, ranks=1)
+    (tmp_path / "hf_quant_config.json").unlink()
+    pasted = {"quant_method": "modelopt", "quantization": {"quant_algo": "FP8"}}
+    config = twin.config.to_dict() | {"quantization_config": pasted}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    assert_loads_exactly(tmp_path, twin, ranks=1)
 
 
 @pytest.mark.parametrize("layout", ["block FP8", "CT channel FP8", "CT tensor FP8", "CT NVFP4"])

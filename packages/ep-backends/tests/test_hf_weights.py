@@ -19,6 +19,7 @@ from hf_models import (
     safetensors,
     shard,
     shard_a_copy,
+    transformers,
 )
 
 from ep_backends._cli import model_demo
@@ -167,7 +168,31 @@ def a_wrong_shard_in_the_index(folder):
     add_shard(folder, {"other": torch.zeros(1)}, [EXPERT(3)])
 
 
+def unlisted(key, tensor, copies=1):
+    def change(folder):
+        edit_index(folder, lambda it: it.pop(key, None))
+        for file in sorted(folder.glob("model-*"))[:copies]:
+            held = {k: it.clone() for k, it in safetensors.load_file(file).items()}
+            safetensors.save_file(held | {key: tensor}, file)
+
+    return change
+
+
+def a_broken_link(name):
+    def change(folder):  # As `cp -r` makes of a folder in the Hub's cache.
+        (folder / name).unlink()
+        (folder / name).symlink_to("../blobs/1")
+
+    return change
+
+
 DAMAGES = [
+    (lambda folder: edit_index(folder, lambda it: it.pop(EXPERT(2))), None),
+    (unlisted("model.layers.1.self_attn.q_proj.bias", torch.ones(32)), "no place for .*q_proj"),
+    (unlisted("model.norm.weight", torch.ones(32), 2), "both hold model.norm.weight"),
+    (a_broken_link("generation_config.json"), "generation_config.json is a link to ../blobs/1"),
+    (a_broken_link(INDEX), f"{INDEX} is a link to"),
+    (shutil.rmtree, "is neither a folder nor a name on the Hub"),
     (a_stale_copy_in_a_later_shard, None),
     (byte_order_marks, None),
     (add_tensor("model.layers.2.input_layernorm.weight", torch.ones(32)), None),  # A draft layer.
@@ -177,7 +202,7 @@ DAMAGES = [
     (cut_short("model-*"), "model-00001-of-.* cannot be read"),
     (lambda it: min(it.glob("model-*")).unlink(), "lacks model-00001-of-"),
     (lambda it: (it / INDEX).write_text("{}"), "has no weight_map"),
-    (a_wrong_shard_in_the_index, r"the-last.safetensors cannot be read.*experts\.3"),
+    (a_wrong_shard_in_the_index, r"the-last.safetensors .* lacks .*experts\.3"),
     (an_older_single_file, "has both model.safetensors and the shards"),
     (add_tensor("norm.weight", torch.zeros(32)), "both model.norm.weight and norm.weight hold"),
     (add_tensor("model.layers.1.self_attn.q_proj.bias", torch.ones(32)), "no place for .*q_proj"),
@@ -241,6 +266,38 @@ def test_a_save_replaces_an_earlier_one_whole_or_not_at_all(tmp_path):
         assert_holds(new, shards=True)
         of_old.save_pretrained(tmp_path)
         assert_holds(old, shards=False)
+
+    run_ranks(rank_main, 1, device="cpu")
+
+
+def test_a_save_keeps_what_it_cannot_replace(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    whole, folder = random_model("mixtral"), tmp_path / "a model"
+    whole.save_pretrained(folder, max_shard_size="100KB")
+    add_tensor("model.layers.2.input_layernorm.weight", torch.ones(32))(folder)  # A draft layer.
+    scale = {"model.layers.0.self_attn.k_proj.k_scale": torch.tensor(0.5)}
+    safetensors.save_file(scale, folder / "scales.safetensors")
+    edit_index(folder, lambda it: it.update(dict.fromkeys(scale, "scales.safetensors")))
+    model = on_meta(whole.config)
+
+    def contents():
+        return {it.name: it.read_bytes() for it in folder.iterdir()}
+
+    def rank_main(context):
+        sharded = shard(context, model, checkpoint="~/a model", device="cpu")
+        before = contents()
+        with pytest.raises(SetupError, match=r"would lose model\.layers\.2\.input_layernorm"):
+            sharded.save_pretrained(folder)
+        assert contents() == before
+        (folder / "hf_quant_config.json").write_text("{}")
+        sharded.save_pretrained("~/a model", variant="tuned")
+        assert contents().keys() - before == {"model.tuned.safetensors", "hf_quant_config.json"}
+        add_tensor("model.norm.weight", torch.ones(32))(folder)  # In place of the draft layer.
+        sharded.save_pretrained(folder)
+        left = {it.name for it in folder.glob("*.safetensors*")}
+        assert left == {"model.safetensors", "model.tuned.safetensors"}
+        assert scale.items() <= safetensors.load_file(folder / "model.safetensors").items()
 
     run_ranks(rank_main, 1, device="cpu")
 
@@ -349,3 +406,18 @@ def test_the_demo_refuses_a_model_that_cannot_fit(tmp_path, monkeypatch):
     monkeypatch.setattr(model_demo, "_free_bytes", lambda _: 2 * size - 2)
     with pytest.raises(ValueError, match=r"needs .* kB per rank .*, but a rank has only"):
         run_ranks(rank_main, 2, device="cpu")
+
+
+def test_the_demo_names_a_missing_tokenizer_before_it_loads(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(model_demo.hf, "shard_experts", None)
+    monkeypatch.setattr("transformers.logging.tqdm.set_lock", lambda _: None)
+    demo = partial(run_ranks, model_demo._run, 1, "~/[copy]", [""], 2, False, device="cpu")
+    for family in ("mixtral", "qwen3_moe"):
+        random_model(family).save_pretrained(tmp_path / "[copy]")
+        with pytest.raises(SetupError, match="has no tokenizer"):
+            demo()
+    transformers.Qwen2Tokenizer({"a": 0, "b": 1, "c": 2}, []).save_pretrained(tmp_path / "[copy]")
+    with pytest.raises(SetupError, match="no tokens for the prompt ''"):
+        demo()
+    assert "[copy] needs" in capsys.readouterr().out

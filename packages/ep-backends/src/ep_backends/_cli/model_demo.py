@@ -23,6 +23,7 @@ from mnnvl_memory.votes import allgather, vote
 from moe_a2a import ExpertPlacement
 
 from .. import hf
+from ..hf._files import folder_or_name
 from .backends import path_taken, span_of
 from .load import show_load
 
@@ -62,6 +63,7 @@ def _empty_model(context: RankContext, name: str) -> tuple[Any, Any]:
     transformers.logging.tqdm.set_lock(threading.RLock())
     if context.rank != 0:  # A download keeps its bar, since any rank may be the one that makes it.
         transformers.logging.set_tqdm_hook(lambda bar, it, named: bar(*it, **named | _NO_BAR))
+    name = folder_or_name(name)
     config = transformers.AutoConfig.from_pretrained(name)
     is_text_only = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto = "AutoModelForCausalLM" if is_text_only else "AutoModelForImageTextToText"
@@ -70,7 +72,21 @@ def _empty_model(context: RankContext, name: str) -> tuple[Any, Any]:
         model = getattr(transformers, auto).from_config(config, dtype=dtype)
     if settings := getattr(config, "quantization_config", None):
         model.config.quantization_config = settings  # It may have only the config's text part.
-    return transformers.AutoTokenizer.from_pretrained(name), model
+    return _tokenizer_of(name), model
+
+
+def _tokenizer_of(name: str) -> Any:
+    """Without its files, transformers blames a missing library, or makes an empty one up."""
+    from transformers import AutoTokenizer
+
+    lack = f"{name} has no tokenizer that loads: save the original model's tokenizer there"
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name)
+    except ValueError as error:
+        raise ValueError(f"{lack}. transformers says: {error}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise ValueError(lack)
+    return tokenizer
 
 
 def _require_room(context: RankContext, name: str, model: Any) -> None:
@@ -87,14 +103,18 @@ def _require_room(context: RankContext, name: str, model: Any) -> None:
             f"{summary}, but a rank has only {decimal(free)} free: spread it over more devices, or "
             "take a quantised checkpoint"
         )
-    console(context).print(f"{summary}, and each has {decimal(free)} free.", soft_wrap=True)
+    console(context).print(Text(f"{summary}, and each has {decimal(free)} free."), soft_wrap=True)
 
 
 def _tokenize(tokenizer: Any, prompt: str) -> Any:
-    if not tokenizer.chat_template:
-        return tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    chat = [{"role": "user", "content": prompt}]
-    return tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    if tokenizer.chat_template:
+        chat = [{"role": "user", "content": prompt}]
+        batch = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    else:
+        batch = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
+    if not batch.input_ids.numel():
+        raise ValueError(f"the tokenizer gives no tokens for the prompt {prompt!r}")
+    return batch
 
 
 def _run(
@@ -103,8 +123,8 @@ def _run(
     tokenizer, model = vote(context.comm, f"opening {name}", lambda: _empty_model(context, name))
     _require_room(context, name, model)
     device, own = context.device, prompts[context.rank :: context.world_size]
-    sharded = hf.shard_experts(model, context.process_group, device=device, checkpoint=name)
     inputs = vote(context.comm, "tokenizing", lambda: [_tokenize(tokenizer, it) for it in own])
+    sharded = hf.shard_experts(model, context.process_group, device=device, checkpoint=name)
     options: dict[str, Any] = {"max_new_tokens": max_new_tokens, "do_sample": False}
 
     def generate(batches: Sequence[Any]) -> list[torch.Tensor]:

@@ -11,7 +11,7 @@ import os
 import re
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from mnnvl_memory.settings import whole_number
 
 from ._assembly import Assembly, Piece
 from ._experts import shardable_experts
-from ._files import StoredTensor, open_tensors, read_json
+from ._files import StoredTensor, folder_or_name, open_tensors, read_json
 from ._publishers import NOT_COMPUTED_WITH, Publisher, StoredMatrix
 from ._shares import Share, cut, share_of
 
@@ -74,7 +74,7 @@ class Checkpoint:
 
     def __init__(
         self,
-        name: str,
+        name: str | os.PathLike[str],
         model: Any,
         shares: dict[str, Share],
         files: ExitStack,
@@ -85,12 +85,13 @@ class Checkpoint:
 
         if not all(it.is_meta for it in model.parameters()):
             raise ValueError("a model that is given a checkpoint must be built on the meta device")
+        name = folder_or_name(name)
         self._name, self._model, self._dtype = name, model, model.dtype
         self._modelopt_config = read_json(name, MODELOPT_CONFIG)
         self._generation_config = _generation_config_in(name) if model.can_generate() else None
         settings = quantization_of(model)
         if "quant_method" not in (settings or {}) and self._modelopt_config is not None:
-            settings = {"quant_method": "modelopt", **self._modelopt_config.get("quantization", {})}
+            settings = {"quant_method": "modelopt", **self._modelopt_config}
         publisher = None if settings is None else Publisher.of(settings)
         tensors = open_tensors(name, files, download=download)
         matrices = {} if publisher is None else publisher.matrices_in(tensors)
@@ -142,7 +143,7 @@ class Checkpoint:
                 f"{self._name} has nothing that fits {len(absent)} of the model's weights, such as "
                 f"{absent[0]}"
             )
-        if self._assemblies:
+        if self._assemblies or self._extras:
             extras = {it.key: it[...] for it in self._extras}
             model._checkpoint_origin = Origin(self._assemblies, extras, self._modelopt_config)
         if self._generation_config is not None:
@@ -155,10 +156,10 @@ class Checkpoint:
         from transformers import core_model_loading as loader
 
         model = self._model
-        renamings = [it for it in self._transforms if isinstance(it, loader.WeightRenaming)]
         converters = [it for it in self._transforms if isinstance(it, loader.WeightConverter)]
         by_pattern = {pattern: it for it in converters for pattern in it.source_patterns}
-        wanted, prefix = model.state_dict(), model.base_model_prefix
+        wanted = model.state_dict()
+        rename = _renamer(model, self._transforms, wanted)
         taken = {tensor.key for it in matrices.values() for tensor in it.tensors}
         everything: dict[str, Any] = {k: it for k, it in tensors.items() if k not in taken}
         for key in everything.keys() & matrices.keys():
@@ -166,9 +167,7 @@ class Checkpoint:
         everything |= matrices
         pieces, unplaced = defaultdict(list), {}
         for key in sorted(everything, key=loader.dot_natural_key):
-            name, pattern = loader.rename_source_key(key, renamings, converters, prefix, wanted)
-            if name not in wanted and key in wanted:
-                name, pattern = key, None
+            name, pattern = rename(key)
             if name not in wanted:
                 unplaced[key] = name
                 continue
@@ -251,8 +250,35 @@ def bytes_per_rank(model: nn.Module, checkpoint: str | os.PathLike[str], ranks: 
     with ExitStack() as undo:
         undo.callback(snapshot(model))
         shares = {name: share_of(it, 0, ranks) for name, it in shardable_experts(model).items()}
-        Checkpoint(os.fspath(checkpoint), model, shares, undo, download=False)
+        Checkpoint(checkpoint, model, shares, undo, download=False)
         return sum(it.nbytes for it in (*model.parameters(), *model.buffers()))
+
+
+def parts_left_out(model: Any, keys: Iterable[str]) -> list[str]:
+    """Those of a checkpoint's `keys` that belong to a part which `model` does not have."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    wanted = model.state_dict()
+    rename = _renamer(model, get_model_conversion_mapping(model), wanted)
+    names = {key: rename(key)[0] for key in sorted(keys)}
+    return [k for k, it in names.items() if it not in wanted and not _is_inside_a_layer(model, it)]
+
+
+def _renamer(
+    model: Any, transforms: list[Any], wanted: dict[str, Tensor]
+) -> Callable[[str], tuple[str, str | None]]:
+    """From a stored tensor's name to the model's, and the converter's pattern that matched."""
+    from transformers import core_model_loading as loader
+
+    renamings = [it for it in transforms if isinstance(it, loader.WeightRenaming)]
+    converters = [it for it in transforms if isinstance(it, loader.WeightConverter)]
+    prefix = model.base_model_prefix
+
+    def rename(key: str) -> tuple[str, str | None]:
+        name, pattern = loader.rename_source_key(key, renamings, converters, prefix, wanted)
+        return (key, None) if name not in wanted and key in wanted else (name, pattern)
+
+    return rename
 
 
 def _generation_config_in(checkpoint: str) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,10 +65,28 @@ class _Header(NamedTuple):
         return self.shape
 
 
+def folder_or_name(checkpoint: str | os.PathLike[str]) -> str:
+    """`checkpoint` as transformers takes it. The Hub would explain a wrong path as a wrong name."""
+    from huggingface_hub.errors import HFValidationError
+    from huggingface_hub.utils import validate_repo_id  # type: ignore[attr-defined]
+
+    name = os.path.expanduser(checkpoint)  # Path would turn "./a" into a Hub name.
+    if Path(name).is_file():
+        raise ValueError(f"{name} is a file: name the checkpoint's folder")
+    if not Path(name).is_dir():
+        try:
+            validate_repo_id(name)
+        except HFValidationError:
+            raise ValueError(f"{name} is neither a folder nor a name on the Hub") from None
+    return name
+
+
 def _find(checkpoint: str, name: str) -> str | None:
     """The path of a file of `checkpoint`, which is a folder or a name on the Hub."""
     from transformers.utils.hub import cached_file
 
+    if (link := Path(checkpoint, name)).is_symlink() and not link.exists():
+        raise ValueError(f"{link} is a link to {link.readlink()}, which does not exist")
     return cached_file(checkpoint, name, _raise_exceptions_for_missing_entries=False)  # type: ignore[no-any-return]
 
 
@@ -84,19 +103,19 @@ def read_json(checkpoint: str, name: str) -> dict[str, Any] | None:
     return content
 
 
-def _keys_by_file(checkpoint: str) -> dict[str, list[str] | None]:
-    """None stands for all that a file holds."""
+def _keys_by_file(checkpoint: str) -> dict[str, list[str]]:
+    """The files with weights, and the tensors that the index lists for each."""
     from transformers.utils.hub import has_file
 
     index, has_single = read_json(checkpoint, INDEX), has_file(checkpoint, WEIGHTS)
     if index is None:
         if not has_single:
             raise ValueError(f"{checkpoint} has neither {WEIGHTS} nor {INDEX}")
-        return {WEIGHTS: None}
+        return {WEIGHTS: []}
     places = index.get("weight_map")
     if not isinstance(places, dict) or not all(isinstance(it, str) for it in places.values()):
         raise ValueError(f"{INDEX} of {checkpoint} has no weight_map from tensors to files")
-    by_file: dict[str, Any] = {}
+    by_file: dict[str, list[str]] = {}
     for key, name in places.items():
         by_file.setdefault(name, []).append(key)
     if not has_single or WEIGHTS in by_file:
@@ -108,7 +127,7 @@ def _keys_by_file(checkpoint: str) -> dict[str, list[str] | None]:
             f"{checkpoint} has both {WEIGHTS} and the shards of {INDEX}, from two different "
             "saves: delete the older of these two files"
         )
-    return {WEIGHTS: None}
+    return {WEIGHTS: []}
 
 
 def _headers_on_the_hub(checkpoint: str, name: str) -> dict[str, _Header] | None:
@@ -121,22 +140,40 @@ def _headers_on_the_hub(checkpoint: str, name: str) -> dict[str, _Header] | None
     return {key: _Header(it.dtype, it.shape) for key, it in tensors.items()}
 
 
-def open_tensors(checkpoint: str, files: ExitStack, *, download: bool) -> dict[str, StoredTensor]:
-    """Each tensor, from the file that the index names for it. Only headers are read here."""
+def _tensors_in(
+    checkpoint: str, name: str, files: ExitStack, download: bool
+) -> dict[str, StoredTensor]:
     from safetensors import SafetensorError, safe_open
 
-    tensors: dict[str, StoredTensor] = {}
-    for name, keys in _keys_by_file(checkpoint).items():
-        if not download and (headers := _headers_on_the_hub(checkpoint, name)) is not None:
-            listed = headers.keys() & (keys or headers)
-            tensors |= {key: StoredTensor(name, key, headers[key]) for key in listed}
-            continue
-        if (path := _find(checkpoint, name)) is None:
-            raise ValueError(f"{checkpoint} lacks {name}, which {INDEX} names")
-        try:
-            file = files.enter_context(safe_open(path, "pt", backend="pread"))
-            for key in file.offset_keys() if keys is None else keys:
-                tensors[key] = StoredTensor(path, key, file.get_slice(key))
-        except SafetensorError as error:
-            raise ValueError(f"{path} cannot be read: {error}") from error
+    if not download and (headers := _headers_on_the_hub(checkpoint, name)) is not None:
+        return {key: StoredTensor(name, key, it) for key, it in headers.items()}
+    if (path := _find(checkpoint, name)) is None:
+        raise ValueError(f"{checkpoint} lacks {name}, which {INDEX} names")
+    try:
+        file = files.enter_context(safe_open(path, "pt", backend="pread"))
+        return {key: StoredTensor(path, key, file.get_slice(key)) for key in file.offset_keys()}
+    except SafetensorError as error:
+        raise ValueError(
+            f"{path} cannot be read: {error}. It has {Path(path).stat().st_size} bytes, and may be "
+            "an unfinished download or a Git LFS pointer"
+        ) from error
+
+
+def open_tensors(checkpoint: str, files: ExitStack, *, download: bool) -> dict[str, StoredTensor]:
+    """Each tensor, from the file that the index names for it. Only headers are read here.
+
+    One that the index does not list counts too, as it does for transformers.
+    """
+    by_file = _keys_by_file(checkpoint)
+    homes = {key: name for name, keys in by_file.items() for key in keys}
+    listed, tensors = set(homes), {}
+    for name, keys in by_file.items():
+        held = _tensors_in(checkpoint, name, files, download)
+        for key in (it for it in keys if it not in held):
+            raise ValueError(f"{name} of {checkpoint} lacks {key}, which {INDEX} places there")
+        for key, tensor in held.items():
+            if homes.setdefault(key, name) == name:
+                tensors[key] = tensor
+            elif key not in listed:
+                raise ValueError(f"{homes[key]} and {name} of {checkpoint} both hold {key}")
     return tensors

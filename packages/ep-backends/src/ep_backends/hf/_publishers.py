@@ -126,6 +126,7 @@ def _block_size(key: str, value: object) -> tuple[int, int]:
 
 
 def _check_modelopt(settings: Mapping[str, Any]) -> None:
+    settings = settings.get("quantization") or settings  # As hf_quant_config.json nests them.
     described = [settings]
     if settings.get("quant_algo") == "MIXED_PRECISION":
         described = list(settings.get("quantized_layers", {}).values())

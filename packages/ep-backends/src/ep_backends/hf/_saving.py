@@ -6,6 +6,7 @@ import copy
 import json
 import re
 import tempfile
+from contextlib import suppress
 from functools import partial
 from os import PathLike
 from pathlib import Path
@@ -18,7 +19,7 @@ from mnnvl_memory import CommBackend
 from mnnvl_memory.votes import allgather, gather, vote
 from moe_a2a import ExpertPlacement
 
-from ._checkpoint import MODELOPT_CONFIG, Origin
+from ._checkpoint import MODELOPT_CONFIG, Origin, parts_left_out
 from ._experts import experts_by_name
 from ._shares import LABEL, Share
 
@@ -59,21 +60,51 @@ def _as_published(
     return (revert_weight_conversion(model, state) if renames_plain_weights else state) | stored
 
 
-def _replace_save(folder: Path, written: Path, variant: str | None) -> None:
+def _files_of_save(folder: Path, tag: str) -> list[Path]:
+    """What a loader looks for, and then the shards, which publishers name in many ways."""
+    index = folder / f"model.safetensors.index{tag}.json"
+    listed: set[str] = set()
+    with suppress(
+        OSError, ValueError, LookupError, TypeError, AttributeError
+    ):  # It may be damaged.
+        listed = set(json.loads(index.read_bytes())["weight_map"].values())
+    usual = re.compile(rf"model{re.escape(tag)}-\d+-of-\d+\.safetensors")
+    shards = [
+        it for it in folder.glob("*.safetensors") if usual.fullmatch(it.name) or it.name in listed
+    ]
+    return [index, folder / f"model{tag}.safetensors", *shards]
+
+
+def _keys_in(files: list[Path]) -> set[str]:
+    from safetensors import SafetensorError, safe_open
+
+    keys: set[str] = set()
+    for path in files:
+        with suppress(FileNotFoundError, SafetensorError), safe_open(path, "pt") as file:
+            keys.update(file.keys())
+    return keys
+
+
+def _replace_save(model: Any, folder: Path, written: Path, variant: str | None) -> None:
     """Move the files of `written` into `folder`, in place of an earlier save's.
 
     What a loader looks for goes first and comes last. So wherever this stops, the folder holds the
     old weights, the new ones, or none that load.
     """
     tag = f".{variant}" if variant else ""
-    entries = [f"model{tag}.safetensors", f"model.safetensors.index{tag}.json"]
-    if not any((written / it).exists() for it in entries):
+    old, new = _files_of_save(folder, tag), _files_of_save(written, tag)
+    if not any(it.exists() for it in new):
         raise RuntimeError("transformers has written no weights: leave out is_main_process")
-    shard = re.compile(rf"model{re.escape(tag)}-\d+-of-\d+\.safetensors")
-    shards = [it.name for it in folder.iterdir() if shard.fullmatch(it.name)]
-    for name in (*reversed(entries), *shards, MODELOPT_CONFIG):
-        (folder / name).unlink(missing_ok=True)
-    for file in sorted(written.iterdir(), key=lambda it: it.name in entries):
+    if lost := parts_left_out(model, _keys_in(old[1:]) - _keys_in(new[1:])):
+        raise ValueError(
+            f"replacing the checkpoint in {folder} would lose {lost[0]} and {len(lost) - 1} more "
+            "tensors of parts that this model does not have: save to another folder"
+        )
+    if not variant:  # It describes the main weights.
+        old.append(folder / MODELOPT_CONFIG)
+    for file in old:
+        file.unlink(missing_ok=True)
+    for file in sorted(written.iterdir(), key=lambda it: it in new[:2]):
         file.replace(folder / file.name)
 
 
@@ -96,7 +127,7 @@ def save_whole(
     def write() -> None:
         if comm.Get_rank() != 0:
             return
-        folder, tensors, chosen = Path(directory), state, dict(options)
+        folder, tensors, chosen = Path(directory).expanduser(), state, dict(options)
         if origin is not None:
             tensors = _as_published(model, state, origin, chosen.get("save_original_format", True))
             chosen["save_original_format"] = False
@@ -113,6 +144,6 @@ def save_whole(
             type(model).save_pretrained(whole, scratch, **chosen)
             if origin is not None and origin.modelopt_config is not None:
                 Path(scratch, MODELOPT_CONFIG).write_text(json.dumps(origin.modelopt_config))
-            _replace_save(folder, Path(scratch), chosen.get("variant"))
+            _replace_save(model, folder, Path(scratch), chosen.get("variant"))
 
     vote(comm, "saving the model", write)

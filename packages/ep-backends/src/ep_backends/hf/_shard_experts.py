@@ -121,7 +121,7 @@ def shard_experts(
         if checkpoint is None:
             _adopt_loaded(model)
         else:
-            source = Checkpoint(os.fspath(checkpoint), model, shares, files)
+            source = Checkpoint(checkpoint, model, shares, files)
             shares = source.shares
         dtype = next(it.dtype for it in model.parameters() if it.dtype in SUMMABLE_DTYPES)
         tokens = [token_kind(it, dtype) for it in found.values()]
