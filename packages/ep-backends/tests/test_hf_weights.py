@@ -203,6 +203,7 @@ DAMAGES = [
     (lambda it: min(it.glob("model-*")).unlink(), "lacks model-00001-of-"),
     (lambda it: (it / INDEX).write_text("{}"), "has no weight_map"),
     (a_wrong_shard_in_the_index, r"the-last.safetensors .* lacks .*experts\.3"),
+    (lambda it: (it / "adapter_config.json").write_text("{}"), "has an adapter"),
     (an_older_single_file, "has both model.safetensors and the shards"),
     (add_tensor("norm.weight", torch.zeros(32)), "both model.norm.weight and norm.weight hold"),
     (add_tensor("model.layers.1.self_attn.q_proj.bias", torch.ones(32)), "no place for .*q_proj"),

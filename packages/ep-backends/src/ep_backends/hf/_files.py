@@ -12,6 +12,7 @@ import torch
 
 WEIGHTS = "model.safetensors"
 INDEX = f"{WEIGHTS}.index.json"
+_ADAPTER = "adapter_config.json"
 
 
 class StoredTensor:
@@ -164,6 +165,11 @@ def open_tensors(checkpoint: str, files: ExitStack, *, download: bool) -> dict[s
 
     One that the index does not list counts too, as it does for transformers.
     """
+    if _find(checkpoint, _ADAPTER) is not None:  # transformers would apply it.
+        raise ValueError(
+            f"{checkpoint} has an adapter, which would be left out: merge it into the weights, or "
+            f"remove {_ADAPTER} to load the base model"
+        )
     by_file = _keys_by_file(checkpoint)
     homes = {key: name for name, keys in by_file.items() for key in keys}
     listed, tensors = set(homes), {}
