@@ -118,6 +118,29 @@ def test_gradients(members):
     on_domains(members, rank)
 
 
+def test_no_tokens_may_have_any_strides():
+    def rank(context):
+        rows = torch.empty(0, 64, dtype=BF16, requires_grad=True)
+        spread = torch.empty(0, 128, dtype=BF16)[:, ::2]
+        with create(context, 4, 64) as workspace:
+            reduce_scatter(rows, workspace).sum().backward()  # Its gradient has strides of 0.
+            all_gather(rows.detach(), workspace, num_tokens=0, output=spread)
+
+    on_domains(PAIRS, rank)
+
+
+def test_a_call_that_begins_on_the_network_follows_the_previous_stream():
+    def rank(context):
+        with create(context, 4, 64) as workspace:
+            life, steps = workspace._life, mock.Mock()
+            life.rounds._order = steps.order
+            steps.gather.side_effect, life.rail.gather = life.rail.gather, steps.gather
+            all_gather(torch.ones(1, 64, dtype=BF16), workspace, num_tokens=4)
+        return [name for name, *_ in steps.mock_calls]
+
+    assert on_domains(PAIRS, rank) == [["order.follow", "gather"]] * 4
+
+
 @slow
 @pytest.mark.parametrize("hidden", [8, 72, 2880, 20000])
 def test_every_call_that_the_size_query_admits_fits_each_step(hidden):

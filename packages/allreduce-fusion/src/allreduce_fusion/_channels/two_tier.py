@@ -28,6 +28,7 @@ from mnnvl_memory.domains import Domains, Rail, TieredWorkspace
 from mnnvl_memory.formats import ScaleLayout
 from mnnvl_memory.modes import own_arithmetic
 from mnnvl_memory.sizes import ceil_div
+from mnnvl_memory.streams import StreamOrder
 
 from .._round.abi import DTYPES, VECTOR_BYTES, Plan, Transport
 from .._round.epilogues import Epilogue, Gathered, Norm, Store
@@ -57,9 +58,10 @@ class TwoTierChannel(Channel):
         super().__init__(spec, in_domain.monitor)
         self._domains, self._device, self._in_domain = domains, device, in_domain
         self.multicast_ptr = in_domain.multicast_ptr
-        self._epilogues = None
+        self._epilogues, self._order = None, None
         if device.type == "cuda":
             self._epilogues = KernelEpilogues(device, in_domain.spec.sms, in_domain.monitor)
+            self._order = StreamOrder(device)
 
     @property
     def backend(self) -> str:
@@ -82,6 +84,8 @@ class TwoTierChannel(Channel):
     ) -> None:
         rail = self._workspace.rail
         rail.require_usable()
+        if self._order is not None:  # The domain's channel would be too late for an all-gather.
+            self._order.follow()
         steps = _Steps(self._in_domain, rail, self._domains, self._device, plan)
         try:
             with own_arithmetic(self._device):
@@ -119,6 +123,11 @@ class TwoTierChannel(Channel):
             epilogue.apply(total)
         else:
             self._epilogues.apply(total, epilogue)
+
+
+def _as_bytes(rows: Tensor) -> Tensor:
+    """An empty matrix counts as contiguous with any strides, most of which `view` refuses."""
+    return (rows if len(rows) else rows.new_empty(rows.shape)).view(torch.uint8)
 
 
 class _Steps:
@@ -163,12 +172,12 @@ class _Steps:
         """Scales travel as the end of their rows."""
         domains, plan = self._domains, self._plan
         is_bare = share.scales is None and len(share.values) == share.longest
-        own = share.values.view(torch.uint8) if is_bare else share.compute()
+        own = _as_bytes(share.values) if is_bare else share.compute()
         width, padded = own.shape[1], plan.vectors * VECTOR_BYTES
         own = own if width == padded else pad(own, (0, padded - width))
         arrived = self._gather_on_rail(own).view(domains.count, *own.shape)
         if epilogue.scales is None:
-            rows = epilogue.values.view(torch.uint8)
+            rows = _as_bytes(epilogue.values)
         else:
             rows = own.new_empty(plan.tokens, padded)
         for members, part in zip(domains.members, arrived, strict=True):
