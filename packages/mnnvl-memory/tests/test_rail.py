@@ -2,6 +2,7 @@
 
 import os
 import time
+import weakref
 
 import pytest
 import torch
@@ -161,6 +162,23 @@ def test_errors_have_the_numbers_of_the_whole_group(monkeypatch):
 
     monkeypatch.setenv("MNNVL_DOMAIN_SIZE", "2")
     assert run_ranks(rank_main, 4, device="cpu") == [2, 3, 2, 2]
+
+
+def close_and_keep(context):
+    workspace = create(context)
+    groups = [weakref.ref(it) for it in (workspace.inner.comm._group, workspace.rail.wire.group)]
+    workspace.close()
+    deadline = time.monotonic() + 5  # A thread of set-up may not have ended yet.
+    while any(it() is not None for it in groups) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    assert [it() for it in groups] == [None, None]
+
+
+@pytest.mark.slow
+def test_a_closed_workspace_holds_no_process_group(monkeypatch):
+    """Each has threads and sockets."""
+    monkeypatch.setenv("MNNVL_DOMAIN_SIZE", "2")
+    run_ranks(close_and_keep, 4, mode="processes", device="cpu")
 
 
 def capture_a_round_trip(context, rail):

@@ -133,6 +133,7 @@ class TieredWorkspace(Workspace[R]):
         super().close()
         self.monitor.retire()
         self.inner.close()
+        self.inner.comm = self.comm  # The domain's own would keep its threads and sockets.
         # A rail that is dropped closes by itself, so queued work keeps its guard until it ends.
         held: list[object] = [self.rail, self._retired]
         release.drop_when_idle(self._device, held)
