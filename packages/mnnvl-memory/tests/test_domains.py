@@ -1,6 +1,7 @@
 """Finding NVLink domains, and communicators for parts of a group."""
 
 import os
+import threading
 from unittest import mock
 
 import pytest
@@ -9,8 +10,9 @@ import torch.distributed as dist
 from fake_cuda_driver import FakeDriver
 from test_links import install_nvml
 
-from mnnvl_memory import PeerMismatchError, TorchDistBackend
-from mnnvl_memory.domains import find_domains, split
+from mnnvl_memory import PeerMismatchError, TorchDistBackend, _groups
+from mnnvl_memory.counters import KernelTally
+from mnnvl_memory.domains import Domains, find_domains, split
 from mnnvl_memory.local import run_ranks
 
 PAIRS, WHOLE = ((0, 1), (2, 3)), ((0, 1, 2, 3),)
@@ -83,6 +85,36 @@ def test_the_setting_counts_the_ranks_of_the_job(monkeypatch):
     assert run_ranks(rank_main, 8, device="cpu") == [PAIRS] * 8
 
 
+def test_two_tiers_have_no_more_ranks_than_their_kernels_can_count_for():
+    def hosts_of_eight(ranks):
+        return Domains(tuple(tuple(range(it, it + 8)) for it in range(0, ranks, 8)), 0)
+
+    most = len(KernelTally().bytes)
+    assert hosts_of_eight(most).is_tiered
+    assert not hosts_of_eight(most + 8).is_tiered
+    assert hosts_of_eight(most + 8).obstacle == "two tiers take at most 256 ranks, not 264"
+
+
+def test_ranks_that_are_threads_leave_the_switches_of_torchs_watchdog_as_they_were(monkeypatch):
+    first, second = _groups._WATCHDOG_SWITCHES
+    monkeypatch.setenv(first, "1")
+    monkeypatch.delenv(second, raising=False)
+    has_entered, may_leave = threading.Event(), threading.Event()
+
+    def create_a_group():
+        with _groups._without_torch_watchdog():
+            has_entered.set()
+            may_leave.wait()
+
+    other = threading.Thread(target=create_a_group)
+    with _groups._without_torch_watchdog():
+        other.start()
+        has_entered.wait(0.05)
+    may_leave.set()
+    other.join()
+    assert (os.environ[first], os.environ.pop(second, None)) == ("1", None)
+
+
 class EnginesCommunicator:
     def __init__(self, comm):
         self.Get_rank, self.Get_size, self.allgather = comm.Get_rank, comm.Get_size, comm.allgather
@@ -108,6 +140,7 @@ def split_a_group_that_others_know_nothing_of(context):
         expected = ["xx"] if context.rank == 2 else ["x", "xxx"]
         assert part.allgather("x" * context.rank) == expected
     assert part.Get_rank() == (context.rank == 3)
+    assert part.Split(0, -context.rank).allgather("x" * context.rank) == expected[::-1]
     with (
         mock.patch.dict(os.environ, MNNVL_DOMAIN_SIZE="2" * (context.rank == 1)),
         pytest.raises(PeerMismatchError, match="MNNVL_DOMAIN_SIZE: it is 2 and unset"),

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import os
 import pickle
+import threading
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -30,6 +31,8 @@ _FEWEST_MEMBERS = 2
 # Our own bound is at most a day. torch's would end the process, where we can recover.
 _NCCL_TIMEOUT = timedelta(days=2)
 _WATCHDOG_SWITCHES = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING")
+# Ranks can be threads, and one must not take another's values for the user's.
+_switching = threading.Lock()
 
 
 def store_of(comm: CommBackend, group: dist.ProcessGroup | None) -> c10d.Store | None:
@@ -77,14 +80,15 @@ def own_group(
 @contextmanager
 def _without_torch_watchdog() -> Iterator[None]:
     """A group reads these switches when it is created, and has no argument for them."""
-    before = {name: os.environ[name] for name in _WATCHDOG_SWITCHES if name in os.environ}
-    os.environ.update(dict.fromkeys(_WATCHDOG_SWITCHES, "0"))
-    try:
-        yield
-    finally:
-        for name in _WATCHDOG_SWITCHES:
-            os.environ.pop(name, None)
-        os.environ.update(before)
+    with _switching:
+        before = {name: os.environ[name] for name in _WATCHDOG_SWITCHES if name in os.environ}
+        os.environ.update(dict.fromkeys(_WATCHDOG_SWITCHES, "0"))
+        try:
+            yield
+        finally:
+            for name in _WATCHDOG_SWITCHES:
+                os.environ.pop(name, None)
+            os.environ.update(before)
 
 
 def _gloo(place: tuple[c10d.Store, int, int], is_in_one_process: bool) -> Any:
@@ -115,6 +119,12 @@ def split(
     if isinstance(comm, ThreadBackend | MPIBackend):
         allgather(comm, _STEP, None)  # Split has no bound of its own.
         return comm.Split(members[0], comm.Get_rank())
+    return _over_gloo(comm, members, group)
+
+
+def _over_gloo(
+    comm: CommBackend, members: Sequence[int], group: dist.ProcessGroup | None
+) -> CommBackend:
     part = own_group(comm, members, torch.device("cpu"), group)
     return ThreadBackend.create(1)[0] if part is None else _GlooComm(part)
 
@@ -146,7 +156,8 @@ class _GlooComm:
         self.allgather(None)
 
     def Split(self, color: int, key: int) -> CommBackend:
-        return split(self, [rank for rank, it in enumerate(self.allgather(color)) if it == color])
+        everyone = sorted(self.allgather((color, key, self.Get_rank())))
+        return _over_gloo(self, [rank for it, _, rank in everyone if it == color], None)
 
     def _gather(self, own: torch.Tensor) -> list[torch.Tensor]:
         everyone = [torch.empty_like(own) for _ in range(self.Get_size())]
