@@ -109,6 +109,25 @@ def lose_and_recover(context, variant, lost):
         play(context, backend, rounds)
 
 
+@pytest.mark.slow
+@every(on("cpu", "2x2"))
+def test_rounds_are_counted_while_the_domains_are_uneven(variant, device):
+    def on_rank(context):
+        survivors = split(context.comm, [1] if context.rank == 1 else [0, 2, 3])
+        with create(context, variant, PARAMS) as backend:
+            if context.rank == 1:
+                return
+            backend.recover([0, 2, 3], survivors)
+            x, ids = torch.ones(5, 64, dtype=torch.bfloat16), torch.tensor([[0, 4, 5, 6]] * 5)
+            backend.combine(backend.dispatch(x, ids).hidden_states)
+            counters = backend.counters()
+        assert counters.dispatches == counters.combines == {"host": 0, "torch_distributed": 1}
+        assert (counters.tokens, counters.rows_sent) == (5, [5, 0, 5, 5])
+        assert [it > 0 for it in counters.bytes_sent] == [True, False, True, True]
+
+    run_ranks(on_rank, 4, device=device)
+
+
 class _WithoutBarriers:
     def __init__(self, comm):
         self.Get_rank, self.Get_size = comm.Get_rank, comm.Get_size

@@ -101,9 +101,15 @@ class TwoTierAlltoAll(NVLinkOneSidedAlltoAll):
     def counters(self) -> Counters:
         """Both tiers together. What this rank passes on for other domains counts as sent by it."""
         inner, network = super().counters(), self._workspace.monitor.tally.read()
+        is_even = self._rail.is_even
+        if not is_even:  # Since the recovery, which began the counts, the wire has carried it all.
+            sent, returned = ({"torch_distributed": it} for it in network.steps.values())
+            inner = dataclasses.replace(
+                inner, dispatches=inner.dispatches | sent, combines=inner.combines | returned
+            )
 
         def merged(by_local: list[Any], by_rank: Any) -> list[Any]:
-            own = dict(zip(self._domains.own, by_local, strict=True))
+            own = dict(zip(self._domains.own, by_local, strict=True)) if is_even else {}
             return [own.get(rank, by_rank[rank]) for rank in range(self.ep_size)]
 
         return dataclasses.replace(
