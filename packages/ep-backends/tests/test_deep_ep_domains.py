@@ -132,9 +132,12 @@ def test_a_token_crosses_once_and_one_row_comes_back(ranks):
 
 
 @slow
-def test_a_relay_has_room_for_more_picks_than_the_hint_allows_for(ranks):
+@pytest.mark.parametrize("starts_small", [False, True])
+def test_a_relay_has_room_for_more_picks_than_the_hint_allows_for(ranks, starts_small):
     def on_rank(context):
         buffer, batch = low_latency_buffer(context), Batch(context, 0, top_k=32)
+        if starts_small:
+            buffer.low_latency_dispatch(batch.x[:1], batch.ids[:1], 1, batch.experts)
         handle = batch.dispatch(buffer)[2]
         combined = batch.combine(buffer, batch.expert_outputs(), handle)[0]
         assert_same_bits(combined, batch.combined(), "sum")

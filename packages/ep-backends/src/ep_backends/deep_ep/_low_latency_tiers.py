@@ -15,8 +15,9 @@ from torch import Tensor
 
 from mnnvl_memory.formats import ROW_FORMATS
 from mnnvl_memory.settings import whole_number
+from mnnvl_memory.sizes import ceil_div
 from moe_a2a.one_sided import ByExpertExchange, ExpertRows
-from moe_a2a.tensors import check_output, check_rows
+from moe_a2a.tensors import MAX_TOP_K, check_output, check_rows
 
 from ._low_latency import Handle, HeldByExpert, Hook, Shape
 from ._ranks import Ranks
@@ -109,15 +110,14 @@ class TieredByExpert(HeldByExpert):
     def dispatch(
         self, x: Tensor, ids: Tensor, shape: Shape, wait: bool, **options: Any
     ) -> tuple[ExpertRows, Handle, Hook]:
-        ranks, tiers, (most, hidden, experts) = self._ranks, self._tiers, shape
+        ranks, tiers, (most, _, experts) = self._ranks, self._tiers, shape
         _refuse_stats("dispatch", options.get("waited_ns"))
         check_rows("topk_idx", ids, len(x), ranks.device)
         if len(x) > whole_number("num_max_dispatch_tokens_per_rank", most, 1, 1 << 31):
             raise ValueError(f"{len(x)} tokens exceed the maximum of {most}")
         each, domains = ranks.experts_of_each(experts), tiers.domains
         relayed = domains.count * most, domains.size * each
-        needs = functools.partial(ByExpertExchange.size_for, domains.size, relayed[0], hidden)
-        exchange = self.ready(lambda: max(self._size, needs(relayed[1], ids.shape[1])))
+        exchange = self.ready(lambda: self._size_for(shape, ids.shape[1]))
         if (scales := options.get("global_scales")) is not None and scales.numel() != 1:
             by_rank = scales.reshape(ranks.size, each) if scales.numel() == experts else None
             options["global_scales"] = scales = scales if by_rank is None else by_rank[ranks.rank]
@@ -175,6 +175,14 @@ class TieredByExpert(HeldByExpert):
         with contextlib.nullcontext() if wait else self._beside.stream():
             rail.sum(0, partials, output)
         return output, None if wait else self._beside.hook(None, (partials, output))
+
+    def _size_for(self, shape: Shape, top_k: int) -> int:
+        """The hint may be for a larger shape than the first, so it grows as the picks do."""
+        (most, hidden, experts), ranks, domains = shape, self._ranks, self._tiers.domains
+        relayed = domains.count * most, hidden, experts // domains.count
+        needed = ByExpertExchange.size_for(domains.size, *relayed, top_k)
+        hinted_picks = max(ranks.size, min(experts, MAX_TOP_K))
+        return max(needed, self._size, ceil_div(self._size * domains.count * top_k, hinted_picks))
 
 
 def _refuse_stats(step: str, waited_ns: Tensor | None) -> None:
