@@ -1,6 +1,7 @@
 """The network between NVLink domains: what arrives, and how its waits end."""
 
 import os
+import signal
 import time
 import weakref
 
@@ -179,6 +180,27 @@ def test_a_closed_workspace_holds_no_process_group(monkeypatch):
     """Each has threads and sockets."""
     monkeypatch.setenv("MNNVL_DOMAIN_SIZE", "2")
     run_ranks(close_and_keep, 4, mode="processes", device="cpu")
+
+
+def drop_in_a_forked_child(context):
+    workspace = create(context)
+    exchange_and_check(context, workspace)
+    if (child := os.fork()) == 0:
+        signal.alarm(5)
+        try:
+            workspace.close()
+            del workspace
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    exchange_and_check(context, workspace)
+
+
+@pytest.mark.slow
+def test_a_forked_child_can_drop_a_workspace(monkeypatch):
+    monkeypatch.setenv("MNNVL_DOMAIN_SIZE", "2")
+    run_ranks(drop_in_a_forked_child, 4, mode="processes", device="cpu")
 
 
 def capture_a_round_trip(context, rail):

@@ -6,10 +6,12 @@ us neither. These groups meet in torch's store under a fresh name, and torch doe
 
 from __future__ import annotations
 
+import ctypes
 import os
 import pickle
 import threading
 import uuid
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -33,6 +35,16 @@ _NCCL_TIMEOUT = timedelta(days=2)
 _WATCHDOG_SWITCHES = ("TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING")
 # Ranks can be threads, and one must not take another's values for the user's.
 _switching = threading.Lock()
+_alive: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def _keep_for_ever() -> None:
+    """In a forked child, even at its exit: a group's end waits for threads that did not fork."""
+    for group in list(_alive):
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(group))
+
+
+os.register_at_fork(after_in_child=_keep_for_ever)
 
 
 def store_of(comm: CommBackend, group: dist.ProcessGroup | None) -> c10d.Store | None:
@@ -74,7 +86,9 @@ def own_group(
                 return c10d.ProcessGroupNCCL(*place, _NCCL_TIMEOUT)  # type: ignore[arg-type]
         return bounded(_STEP, partial(_gloo, place, isinstance(comm, ThreadBackend)))
 
-    return vote(comm, _STEP, create)
+    if (made := vote(comm, _STEP, create)) is not None:
+        _alive.add(made)
+    return made
 
 
 @contextmanager
