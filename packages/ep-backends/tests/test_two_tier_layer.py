@@ -2,6 +2,7 @@
 
 import math
 import os
+from unittest import mock
 
 import pytest
 import torch
@@ -24,7 +25,15 @@ def backends_on(device):
     return ("one_launch", "two_tier") if device == "cuda" else ("auto",)
 
 
+def load_torch_kernels(context):
+    """A first launch of torch's could block behind a peer's wait."""
+    with MODEL.create(context, backend="two_tier", redundant_experts=3) as layer:
+        check_in_any_batch(context, MODEL, layer)
+
+
 def run_over_tiers(on_rank, variant, device):
+    with mock.patch.dict(os.environ, MNNVL_DOMAIN_SIZE="1"):
+        run_ranks(load_torch_kernels, 1, device=device)
     for backend in backends_on(device):
         run_ranks(on_rank, math.prod(tiers_of(variant)), backend, device=device)
 
