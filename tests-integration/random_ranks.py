@@ -33,6 +33,12 @@ def sequences(count):
     )
 
 
+def in_both_tiers(short, long):
+    """How many sequences each tier runs. A long run has a number of its own."""
+    more = [] if LONG_RUN else [pytest.param(long, marks=pytest.mark.slow)]
+    return pytest.mark.parametrize("count", [short, *more])
+
+
 def lane_with_memory(context):
     """A cudaMalloc in a round could block behind a peer's waiting kernel."""
     [torch.empty(1 << 19, dtype=torch.uint8, device=context.device) for _ in range(32)]
@@ -45,6 +51,10 @@ class OnRanks(RuleBasedStateMachine):
     everyone, domain_size, device = (0, 1, 2), 3, "cpu"
 
     @classmethod
+    def run(cls, count):
+        run_state_machine_as_test(cls, settings=sequences(count))
+
+    @classmethod
     @contextlib.contextmanager
     def over_tiers(cls, domains, domain_size, device):
         shape = {"everyone": tuple(range(domains * domain_size)), "domain_size": domain_size}
@@ -54,7 +64,7 @@ class OnRanks(RuleBasedStateMachine):
     @classmethod
     def run_over_tiers(cls, domains, domain_size, count, device="cpu"):
         with cls.over_tiers(domains, domain_size, device) as machine:
-            run_state_machine_as_test(machine, settings=sequences(count))
+            machine.run(count)
 
     def __init__(self):
         super().__init__()

@@ -12,7 +12,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
-from random_ranks import OnRanks, choices, groups, sequences
+from random_ranks import OnRanks, choices, groups, in_both_tiers
 
 import ep_backends as ep
 from ep_backends._layer import local
@@ -248,8 +248,9 @@ class Layers(OnRanks):
                 self.on(it.life.connected, lambda rank, it=it: it.ends[rank].check())
 
 
-TestLayers = Layers.TestCase
-TestLayers.settings = sequences(15)
+@in_both_tiers(4, 15)
+def test_in_one_domain(count):
+    Layers.run(count)
 
 
 @pytest.mark.slow

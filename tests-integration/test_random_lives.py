@@ -11,7 +11,7 @@ import pytest
 import torch
 from hypothesis import strategies as st
 from hypothesis.stateful import initialize, invariant, rule
-from random_ranks import OnRanks, choices, groups, sequences
+from random_ranks import OnRanks, choices, groups, in_both_tiers
 
 import ep_backends as ep
 from allreduce_fusion import allreduce_fusion, create_allreduce_fusion_workspace
@@ -252,8 +252,9 @@ class Lives(OnRanks):
                 it.ends[rank].check()
 
 
-TestLives = Lives.TestCase
-TestLives.settings = sequences(50)
+@in_both_tiers(12, 50)
+def test_in_one_domain(count):
+    Lives.run(count)
 
 
 @pytest.mark.slow

@@ -107,6 +107,7 @@ def _over_torch_distributed(context):
                 step()
 
 
+@pytest.mark.slow
 def test_torch_distributed_checks_as_much_and_bounds_its_waits(device):
     run_ranks(_over_torch_distributed, 2, mode="processes", device=device)
 

@@ -262,6 +262,7 @@ def test_a_compiled_dispatch_outlives_its_round():
     on_one_rank(check)
 
 
+@pytest.mark.slow
 def test_layers_with_an_instance_each_share_one_graph_and_need_no_gradient():
     class Layer(torch.nn.Module):
         def __init__(self, backend):

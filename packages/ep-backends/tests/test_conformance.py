@@ -82,7 +82,9 @@ def test_any_top_k(variant, device):
 
 
 @every(PEER_MEMORY)
-@pytest.mark.parametrize(("ranks", "experts"), [(1, 5), (4, 10), (6, 4), (12, 50)])
+@pytest.mark.parametrize(
+    ("ranks", "experts"), [(1, 5), (4, 10), (6, 4), pytest.param(12, 50, marks=pytest.mark.slow)]
+)
 def test_any_ranks_and_routing(variant, device, ranks, experts):
     kinds = ("uniform", "dirty", "one_expert", "nowhere")
     rounds = [Round((33, 1, 0), 520, routing=kind) for kind in kinds] + [Round((0, 1)), Round(0)]
@@ -180,7 +182,9 @@ def test_quantising_grouped_dispatch(variant, device):
 
 
 @every(ONE_SIDED + on("cpu", "two_sided"))
-@pytest.mark.parametrize(("ranks", "experts"), [(1, 70), (4, 3), (8, 44)])
+@pytest.mark.parametrize(
+    ("ranks", "experts"), [(1, 70), (4, 3), pytest.param(8, 44, marks=pytest.mark.slow)]
+)
 def test_rows_grouped_by_expert(variant, device, ranks, experts):
     rounds = [
         Round((1, 2), 1024, top_k=3, alignment=1),

@@ -96,7 +96,7 @@ def test_low_latency_rounds_in_every_format(device, ranks):
 
 
 @RANKS
-@pytest.mark.parametrize("shrinks", [False, True])
+@pytest.mark.parametrize("shrinks", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_two_micro_batches_interleave_eagerly_and_in_a_graph(device, ranks, shrinks):
     def on_rank(context):
         buffer = low_latency_buffer(context, enable_shrink=shrinks)
@@ -179,7 +179,7 @@ def test_rows_that_are_nvfp4_already_bring_a_scale_for_each_token(device, ranks)
     on_ranks(on_rank, ranks, device)
 
 
-@pytest.mark.parametrize("phase", ["dispatch", "combine"])
+@pytest.mark.parametrize("phase", ["dispatch", pytest.param("combine", marks=pytest.mark.slow)])
 def test_a_late_rank_is_masked_and_can_return(device, phase, monkeypatch, caplog):
     monkeypatch.setenv("MNNVL_TIMEOUT_SEC", "2")
 

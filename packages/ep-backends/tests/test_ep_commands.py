@@ -103,16 +103,18 @@ def test_the_demo_generates_with_a_model_folder_and_fewer_prompts_than_ranks(com
     "options",
     [
         "--format=bf16 --extra-payload-bytes=5 --copied",
-        "--format=fp16 --cft=off",
-        "--format=fp8",
+        pytest.param("--format=fp16 --cft=off", marks=pytest.mark.slow),
+        pytest.param("--format=fp8", marks=pytest.mark.slow),
         "--format=block-fp8 --extra-payload-bytes=3",
-        "--format=mxfp8 --backend=nvlink_two_sided",
+        pytest.param("--format=mxfp8 --backend=nvlink_two_sided", marks=pytest.mark.slow),
         "--format=nvfp4 --extra-payload-bytes=16",
-        "--format=mxfp4 --backend=cake",
-        "--backend=torch_distributed --format=nvfp4",
+        pytest.param("--format=mxfp4 --backend=cake", marks=pytest.mark.slow),
+        pytest.param("--backend=torch_distributed --format=nvfp4", marks=pytest.mark.slow),
         "--expert-size=32",
         "--expert-size=12 --layer --num-experts=2 --top-k=1",
-        "--expert-size=32 --layer --backend=torch_distributed",
+        pytest.param(
+            "--expert-size=32 --layer --backend=torch_distributed", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_bench_validates_every_backend_and_format(command, options):

@@ -23,7 +23,10 @@ from mnnvl_memory import PeerMismatchError, SetupError
 from mnnvl_memory.local import run_ranks
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [it if it == "mixtral" else pytest.param(it, marks=pytest.mark.slow) for it in FAMILIES],
+)
 def test_uneven_batches_above_capacity_give_the_unsharded_logits(family):
     whole = random_model(family)
 

@@ -72,7 +72,10 @@ def assert_loads_exactly(folder, twin, ranks=2):
     return models
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout",
+    [pytest.param(it, marks=pytest.mark.slow) if it.startswith("CT") else it for it in LAYOUTS],
+)
 def test_a_layout_gives_its_twins_results_and_is_saved_as_it_came(layout, tmp_path):
     twin = publish_small(tmp_path, layout)
     assert_loads_exactly(tmp_path, twin, ranks=2)

@@ -84,7 +84,9 @@ def live_a_whole_life(fake):
 
 @pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.slow), 1])
 @pytest.mark.parametrize(
-    "imex", [pytest.param(True, marks=needs_cft), False], ids=["fabric", "descriptors"]
+    "imex",
+    [pytest.param(True, marks=[needs_cft, pytest.mark.slow]), False],
+    ids=["fabric", "descriptors"],
 )
 def test_whichever_call_fails_all_ranks_agree_and_nothing_leaks(fake, imex, rank):
     fake.boot(2, imex=imex)

@@ -131,6 +131,7 @@ def test_a_peer_that_one_rank_lacks_is_not_started_and_chatter_stays_off_stdout(
     assert (output, errors.count("chatter")) == ("", 2)
 
 
+@pytest.mark.slow
 def test_children_on_several_hosts_meet_over_tcp(monkeypatch):
     monkeypatch.setattr(_isolation, "spans_hosts", lambda comm: True)
     monkeypatch.setattr(socket, "gethostname", lambda: "127.0.0.1")

@@ -100,8 +100,8 @@ def _lose_rank_one(context, step, signal_name):
     ("step", "name"),
     [
         ("create", "choosing a device"),
-        ("suspend", "preparing a checkpoint"),
-        ("resume", "remapping"),
+        pytest.param("suspend", "preparing a checkpoint", marks=pytest.mark.slow),
+        pytest.param("resume", "remapping", marks=pytest.mark.slow),
         ("recover", "recovering"),
     ],
 )
