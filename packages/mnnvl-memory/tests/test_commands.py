@@ -1,5 +1,6 @@
 """The plumbing of the commands. Run as a script, this file is the command under test."""
 
+import contextlib
 import importlib.metadata
 import json
 import os
@@ -8,7 +9,10 @@ import signal
 import subprocess
 import sys
 import sysconfig
+import threading
 import time
+from select import select
+from unittest import mock
 
 import pytest
 import torch
@@ -29,6 +33,7 @@ from mnnvl_memory.commands import (
     run_on_ranks,
     save_plot,
 )
+from mnnvl_memory.local._launchers import end_job
 
 app = CommandLine(help="Adds up the ranks.")
 
@@ -206,6 +211,21 @@ def test_an_error_on_one_of_a_launchers_ranks_ends_the_job(launcher):
     result = launch(launcher, 2, "--failing-rank=1")
     assert result.returncode != 0
     assert "error: this [rank] is unwell (raised on rank 1)\n" in result.stderr
+
+
+def test_an_mpi_job_is_aborted_only_once_its_launcher_has_read_the_error(monkeypatch):
+    reading, writing = os.pipe()
+    read, mpi = [], mock.Mock()
+    mpi.COMM_WORLD.Abort.side_effect = lambda _: sys.exit(bool(select([reading], [], [], 0)[0]))
+    monkeypatch.setitem(sys.modules, "mpi4py.MPI", mpi)
+    late_launcher = threading.Timer(0.2, lambda: read.append(os.read(reading, 99)))
+    with open(reading), open(writing, "w") as stderr, contextlib.redirect_stderr(stderr):
+        stderr.write("error")
+        late_launcher.start()
+        with pytest.raises(SystemExit) as aborted:
+            end_job(1)
+        late_launcher.join()
+    assert (aborted.value.code, read) == (False, [b"error"])
 
 
 def test_a_rank_count_that_contradicts_the_launcher_is_reported_once():

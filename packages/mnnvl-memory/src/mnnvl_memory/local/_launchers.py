@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import atexit
+import fcntl
 import functools
 import os
 import socket
 import sys
 import tempfile
-from typing import Literal, NamedTuple, NoReturn
+import termios
+import time
+from contextlib import suppress
+from stat import S_ISFIFO
+from typing import Literal, NamedTuple, NoReturn, TextIO
 
 import torch
 import torch.distributed as dist
@@ -22,6 +27,7 @@ from ..votes import vote
 from ._context import RankContext
 
 _MPI_RANK_VARIABLES = ("PMI_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK")
+_READER_GRACE_SEC = 1.0
 
 
 class Launcher(NamedTuple):
@@ -71,8 +77,19 @@ def end_job(status: int) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     if (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_initialized():
+        for stream in sys.stdout, sys.stderr:
+            _await_reader(stream)  # At an abort, mpiexec drops what it has not read.
         mpi.COMM_WORLD.Abort(status)
     os._exit(status)  # An orderly exit would wait for peers in MPI or NCCL, or abort in torch.
+
+
+def _await_reader(stream: TextIO) -> None:
+    deadline = time.monotonic() + _READER_GRACE_SEC
+    with suppress(OSError):
+        while S_ISFIFO(os.fstat(stream.fileno()).st_mode) and time.monotonic() < deadline:
+            if not any(fcntl.ioctl(stream, termios.FIONREAD, bytes(4))):
+                return
+            time.sleep(0.01)
 
 
 @functools.cache
