@@ -20,7 +20,7 @@ from .comm import CommBackend
 
 __all__ = ["Counts", "DeviceCounts", "ExpertLoad", "KernelTally", "Tally"]
 
-_STEPS, _PROTOCOLS, _PEERS = 4, 8, 256
+_STEPS, _PROTOCOLS, MAX_PEERS = 4, 8, 256
 _STALE_SEC = 2 * COPY_SEC
 
 
@@ -29,9 +29,9 @@ class KernelTally(ctypes.Structure):
 
     _fields_ = (
         ("steps", ctypes.c_uint64 * _PROTOCOLS * _STEPS),
-        ("rows", ctypes.c_uint64 * _PEERS),
-        ("bytes", ctypes.c_uint64 * _PEERS),
-        ("waited_ns", ctypes.c_uint64 * _PEERS),
+        ("rows", ctypes.c_uint64 * MAX_PEERS),
+        ("bytes", ctypes.c_uint64 * MAX_PEERS),
+        ("waited_ns", ctypes.c_uint64 * MAX_PEERS),
         ("tokens", ctypes.c_uint64),
     )
 

@@ -23,6 +23,7 @@ from .._memory import hosts, probes
 from .._memory.group import NoSharedMemoryError, PeerGroup
 from .._memory.links import Link, Links, find_links
 from ..comm import CommBackend
+from ..counters import MAX_PEERS
 from ..settings import DOMAIN_SIZE
 from ..votes import all_ranks_agree, gather
 
@@ -30,8 +31,6 @@ logger = logging.getLogger(__package__)
 
 _STEP = "finding the NVLink domains"
 _APART = (Link.PCIE, Link.NETWORK)
-# A rail's kernels count for each peer, by its number in the whole group, in a table of this size.
-_MAX_RANKS = 256
 
 _Partition: TypeAlias = tuple[tuple[int, ...], ...]
 
@@ -78,8 +77,9 @@ class Domains:
             return f"the NVLink domains differ in size ({self})"
         if self.count > 1 and not self.has_network:
             return f"the ranks are in several NVLink domains ({self}), and {NO_STORE}"
-        if self.count > 1 and (ranks := self.count * self.size) > _MAX_RANKS:
-            return f"two tiers take at most {_MAX_RANKS} ranks, not {ranks}"
+        # A rail's kernels count for each peer, by its number in the whole group.
+        if self.count > 1 and (ranks := self.count * self.size) > MAX_PEERS:
+            return f"two tiers take at most {MAX_PEERS} ranks, not {ranks}"
         return ""
 
     @property
