@@ -91,6 +91,52 @@ def test_x_is_free_and_no_peer_is_awaited_before_the_hook(device):
 
 
 @pytest.mark.parametrize(
+    ("dtype", "enable_shrink"), [(torch.int64, False), (torch.int32, True)], ids=["long", "shrinks"]
+)
+def test_the_ids_and_weights_of_a_combine_are_free_before_its_hook(device, dtype, enable_shrink):
+    """Two combines in flight take theirs from the same tensors. A GPU then replays them."""
+
+    def on_rank(context):
+        own = Rank(context, most=3, enable_shrink=enable_shrink)
+        x, sent = own.rows(1, 8), own.tensor([[0, 1]] * 2, dtype)
+        all_ids = own.tensor([[[0, 1], [1, -1]], [[-1, 0], [1, 0]], [[-1, -1]] * 2], dtype)
+        all_weights = own.tensor([[[1.0, 2], [4, 8]], [[3, 5], [6, own.rank]], [[0, 0]] * 2])
+        ids, weights = all_ids[2].clone(), all_weights[2].clone()
+        sums = own.rows(0, 0, 0, 0).zero_()
+
+        def choose(index):
+            torch.mul(all_ids[index], 1, out=ids)
+            torch.mul(all_weights[index], 1, out=weights)
+
+        for index in range(3):  # This loads the kernels while no rank is waiting.
+            choose(index)
+        context.synchronize()
+        rows, _, handle, *_ = own.dispatch(x, sent)
+
+        def step():
+            hooks = []
+            for index, out in enumerate(sums.split(2)):
+                choose(index)
+                combine = own.buffer.low_latency_combine
+                hooks.append(combine(rows, ids, weights, handle, return_recv_hook=True, out=out)[2])
+            choose(2)
+            for hook in hooks:
+                hook()
+
+        expected = [3, 32, 5, 48 + 8 * own.rank]
+        step()
+        assert own.values(sums) == expected
+        if device == "cuda":
+            graph = capture_graph(context, step)
+            for _ in range(2):
+                sums.zero_()
+                graph.replay()
+                assert own.values(sums) == expected
+
+    run_ranks(on_rank, 2, device=device)
+
+
+@pytest.mark.parametrize(
     ("ids", "expected"), [([[-1, 1], [0, 1]], [2, 300]), ([[1, -1], [1, 1]], [1, 300])]
 )
 def test_the_ids_of_the_combine_count(device, ids, expected):

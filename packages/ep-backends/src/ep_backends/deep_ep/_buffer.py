@@ -350,8 +350,8 @@ class Buffer:
     ) -> tuple[Tensor, EventOverlap, Hook]:
         """The weighted sum of each token's expert outputs, an event and a hook.
 
-        `x` is free when this returns. With `return_recv_hook`, the sum is valid after `hook()`.
-        `overlap` is refused, and the arguments after it matter only with it.
+        The inputs are free when this returns. With `return_recv_hook`, the sum is valid after
+        `hook()`. `overlap` is refused, and the arguments after it matter only with it.
         """
         refuse(use_logfmt=use_logfmt, overlap=overlap)
         held = _low_latency.checked(handle)

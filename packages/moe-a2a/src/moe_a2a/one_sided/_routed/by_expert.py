@@ -236,7 +236,7 @@ class ByExpertExchange:
         """For each token, the weighted sum of the rows of those of its experts that `ids` names.
 
         Each rank's picks are summed in FP32 and rounded, and then the ranks' sums. Without `wait`,
-        `rows` is free when this returns, and the hook reads `ids` and `weights`.
+        the inputs are free when this returns, and the sums are valid after the hook.
         """
         memory, device = self._memory, self._memory.device
         if routes.maker is not self:

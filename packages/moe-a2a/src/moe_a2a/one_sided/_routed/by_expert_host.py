@@ -72,7 +72,11 @@ class HostByExpert:
         return lambda sent, received: functools.partial(self._dispatch, shape, sent, received)
 
     def plan_combine(self, shape: CombineShape) -> Callable[[Answered], Run]:
-        return lambda given: functools.partial(self._combine, shape, given)
+        def start(given: Answered) -> Run:
+            kept = given._replace(ids=given.ids.clone(), weights=given.weights.clone())
+            return functools.partial(self._combine, shape, kept)
+
+        return start
 
     @contextmanager
     def _step(self, phase: int, number: int, waited_ns: torch.Tensor | None) -> Iterator[None]:

@@ -3,7 +3,8 @@
 //
 //   1. A rank pushes each pick's row to the token's owner, into row t·K + k of its inbox. That
 //      needs nothing of any peer, and when it ends the source is free.
-//   2. The owner weighs and sums the rows, under the ids and weights that it was given now.
+//   2. The owner weighs and sums the rows, under the ids and weights that the combine was given.
+//      If this half is a later launch, the first has kept them in the step's bank.
 //
 // A long step that runs both halves at once `presums`: it first sends its weights, and two ranks
 // that both do so add up a token's picks before they cross the link. To give the same bits, the
@@ -28,16 +29,47 @@ struct alignas(8) Choice {
   float weight;
 };
 
+// A pick as the caller gave it. An invalid id is -1.
+struct alignas(8) Given {
+  int32_t id;
+  float weight;
+};
+static_assert(sizeof(Given) == sizeof(Choice));
+
+__device__ __forceinline__ int64_t choice_offset(const Args& args, int source, int token, int k) {
+  const int64_t index = args.step.row(source, token) * args.step.top_k() + k;
+  return args.weights_offset + index * sizeof(Choice);
+}
+
+__device__ __forceinline__ Given load_given(const Args& args, int pick) {
+  return {Ids{args.ids, args.has_wide_ids}.among(pick, 0, args.experts), args.weights[pick]};
+}
+
+// No peer writes where this rank's own choices would lie, and a step in two launches sends none.
+__device__ __forceinline__ Given* kept_picks(const Args& args, const CombineTurn& turn) {
+  return args.step.local<Given>(turn.bank_offset() + choice_offset(args, args.step.rank, 0, 0));
+}
+
+__device__ __forceinline__ void keep_picks(const Args& args, const CombineTurn& turn) {
+  const Share share = reversed(worker_share(args.step));
+  const int picks = args.step.tokens * args.step.top_k();
+#pragma unroll 1
+  for (int pick = share.first * kWarpSize + lane(); pick < picks;
+       pick += share.stride * kWarpSize) {
+    kept_picks(args, turn)[pick] = load_given(args, pick);
+  }
+}
+
 // An own token. Lane k holds pick k of the dispatch and of the combine. Constructing it only starts
 // the loads.
 class Token {
  public:
-  __device__ Token(const Args& args, int token) : index(token) {
+  __device__ Token(const Args& args, const CombineTurn& turn, int token) : index(token) {
     const Step& step = args.step;
     if (token >= step.tokens || lane() >= step.top_k()) return;
     const int pick = token * step.top_k() + lane();
-    id_ = Ids{args.ids, args.has_wide_ids}.among(pick, 0, args.experts);
-    weight_ = args.weights[pick];
+    const Given given = step.sends ? load_given(args, pick) : kept_picks(args, turn)[pick];
+    id_ = given.id, weight_ = given.weight;
     sent_ = args.schedule.kept.picks()[pick];
   }
 
@@ -71,11 +103,6 @@ class Token {
   int2 sent_ = {-1, -1};
 };
 
-__device__ __forceinline__ int64_t choice_offset(const Args& args, int source, int token, int k) {
-  const int64_t index = args.step.row(source, token) * args.step.top_k() + k;
-  return args.weights_offset + index * sizeof(Choice);
-}
-
 __device__ __forceinline__ int64_t inbox_offset(const Args& args, int token, int pick) {
   return args.step.inbox_offset + int64_t{token * args.step.top_k() + pick} * args.row_bytes;
 }
@@ -84,7 +111,7 @@ __device__ __forceinline__ void send_choices(const Args& args, const CombineTurn
   const Step& step = args.step;
   const Share share = worker_share(step);
   for (int index = share.first; index < step.tokens; index += share.stride) {
-    const Token token(args, index);
+    const Token token(args, turn, index);
     const Choice choice = token.choice(args);
     const int rank = token.rank(args, turn);
     const int64_t offset = turn.bank_offset() + choice_offset(args, step.rank, index, lane());
@@ -330,7 +357,7 @@ __device__ __forceinline__ void receive(const Args& args, const CombineTurn& tur
     const bool exists = token.index < step.tokens && lane() < step.top_k();
     return exists ? args.schedule.kept.slots(step, token.index, step.rank)[lane()] : -1;
   };
-  Token token(args, step.pieces.divide(task).quotient);
+  Token token(args, turn, step.pieces.divide(task).quotient);
   int own_slot = own_slot_of(token);
   const bool arrived = turn.acquire(kRowsSent, presuming);
   while (task < end) {
@@ -342,7 +369,7 @@ __device__ __forceinline__ void receive(const Args& args, const CombineTurn& tur
       const bool is_usable = arrived && !terms.is_unusable;
       store_piece(args, output, piece, is_usable ? sum_piece<T>(args, terms, piece) : kNotNumbers);
     }
-    if (task < end) own_slot = own_slot_of(token = Token(args, token.index + 1));
+    if (task < end) own_slot = own_slot_of(token = Token(args, turn, token.index + 1));
   }
 }
 
@@ -361,6 +388,7 @@ __global__ void __maxnreg__(64) by_expert_combine(const __grid_constant__ Args a
     } else {
       turn.say_no_weights();
     }
+    if (!step.waits && !is_control_warp()) keep_picks(args, turn);
     if (agreed && !is_control_warp()) send_rows<T>(args, turn, presuming[kWeightsSent]);
     if (agreed && is_control_warp()) count_sent(args, turn, presuming[kWeightsSent]);
     turn.release(kRowsSent, args.presums, args.presums);
