@@ -174,12 +174,18 @@ def test_dummy_ids_take_no_row_from_another_token(device):
     assert run_ranks(on_rank, 2, device=device) == [[2], [2]]
 
 
-def test_each_expert_gets_nvfp4_under_its_own_global_scale(device):
+@pytest.mark.parametrize("hooked", [False, True])
+def test_each_expert_gets_nvfp4_under_the_global_scale_that_the_call_gave_it(device, hooked):
     def on_rank(context):
         own, global_scales = Rank(context, experts=4), [[1.0, 2.0], [4.0, 0.5]][context.rank]
         x, ids, given = own.rows(6), own.tensor([[0, 1, 2, 3]]), own.tensor(global_scales)
+        later = given * 2
         context.synchronize()
-        (rows, scales), *_ = own.dispatch(x, ids, use_nvfp4=True, x_global_scale=given)
+        options = {"use_nvfp4": True, "x_global_scale": given, "return_recv_hook": hooked}
+        (rows, scales), *_, hook = own.dispatch(x, ids, **options)
+        given.copy_(later)
+        if hooked:
+            hook()
         context.synchronize()
         nvfp4, values = formats.ROW_FORMATS["nvfp4"], set()
         for expert, global_scale in enumerate(global_scales):

@@ -215,6 +215,7 @@ class ByExpertExchange:
             check_output("cumulative_local_expert_recv_stats", cumulative_counts, *like)
         if quantize == "nvfp4":
             global_scales = self._own_global_scales(global_scales, capacity)
+            global_scales = global_scales if wait else global_scales.clone()  # The hook reads them.
         self._check_waits("dispatch", waited_ns)
         received = self._allocate(shape, plan)
         if relay is not None:
