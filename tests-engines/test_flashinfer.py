@@ -22,6 +22,10 @@ import ep_backends
 import ep_backends.plugin
 import mnnvl_memory
 import moe_a2a
+from ep_backends._cli import peers
+from ep_backends._cli.measure import BenchSpec
+from ep_backends._cli.workload import Format
+from mnnvl_memory.commands import FlashInfer, run_on_ranks
 from mnnvl_memory.faults import resolve_timeout
 from mnnvl_memory.overlay import misfits
 
@@ -307,3 +311,19 @@ def test_the_finalize_fusion_runs_under_its_long_name(before):
         assert theirs.supports_moe_finalize_rmsnorm_allreduce(space, *tensors)
         theirs.moe_finalize_rmsnorm_allreduce(*tensors, space, eps=0.0)
     assert torch.equal(output, torch.full_like(rows, 3))
+
+
+def create_what_bench_times(context):
+    flashinfer = FlashInfer(torch.device("cuda"))
+    for backend, row_format in itertools.product(peers._FLASHINFER_CONFIGS, Format):
+        extra_bytes = 0 if backend == "nvlink_two_sided" else 16
+        work = BenchSpec(
+            backend, (8,), 512, EXPERTS, TOP_K, row_format, extra_bytes, 0, False, True
+        )
+        with pytest.raises(RuntimeError, match=r"not supported on EP ranks \[0, 1\]"):
+            peers._create_theirs(flashinfer, context, work)
+
+
+def test_it_takes_the_arguments_of_bench_against_up_to_its_look_for_nvlink(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    run_on_ranks(create_what_bench_times, ranks=2, device="cpu", processes=True)
