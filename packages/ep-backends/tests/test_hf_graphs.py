@@ -103,3 +103,17 @@ def test_quantised_dense_layers_do_not_break_the_graph_but_own_expert_code_does(
             assert_same_output(found, generate(context, model, 3))
 
     run_ranks(rank_main, 1, device="cpu")
+
+
+def test_a_models_int64_ids_are_not_cast_for_the_kernel_that_reads_them(device):
+    def rank_main(context):
+        for backend in ("auto", "nvlink_one_sided"):
+            sharded = shard(context, model_with_clear_choices(), device=device, backend=backend)
+            layer, ids = sharded._layers[0], torch.zeros(1, 4, dtype=torch.int64)
+            sent = layer.in_fixed_dtypes(_layers.Batch(torch.zeros(1, 128), ids, ids)).topk_ids
+            is_one_launch = sharded.backends[0].backend_name == "one_launch"
+            assert sent is ids if is_one_launch else sent.dtype == torch.int32
+            assert layer.in_fixed_dtypes(layer.empty_batch(4)).topk_ids.dtype == torch.int32
+            sharded.destroy()
+
+    run_ranks(rank_main, 1, device=device)

@@ -133,6 +133,7 @@ class ShardedLayer:
         self.destroy()  # Only now, so that the workspace stays.
         self.runner, self.top_k, self.device, self._tokens = runner, top_k, device, tokens
         self._holds_shared_expert = shares
+        self._reads_int64 = runner.exchange.backend_name == _ONE_LAUNCH
         if self.shared_term is not None:
             self.shared_term.is_in_layer = shares
         self._built_for = self._weights_now(), self._trains_shards
@@ -165,8 +166,10 @@ class ShardedLayer:
 
     def in_fixed_dtypes(self, batch: Batch) -> Batch:
         """A rank without tokens has to send the same ones."""
-        rows = batch.hidden_states.to(self._tokens.dtype).contiguous()
-        return Batch(rows, batch.topk_ids.int(), batch.topk_weights.float(), batch.shared_weights)
+        rows, ids = batch.hidden_states.to(self._tokens.dtype).contiguous(), batch.topk_ids
+        if not (self._reads_int64 and ids.dtype == torch.int64):  # A cast is one more launch.
+            ids = ids.int()
+        return Batch(rows, ids, batch.topk_weights.float(), batch.shared_weights)
 
     def empty_batch(self, top_k: int) -> Batch:
         widths = self._tokens.hidden_size, top_k, top_k
