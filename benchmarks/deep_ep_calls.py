@@ -46,7 +46,10 @@ def time_low_latency(work: Workload, hooks: bool) -> float:
 
 
 def time_normal(work: Workload) -> Row:
-    """A round with a cached handle, in a graph; and a first dispatch with its layout, eagerly."""
+    """A round with a cached handle, in a graph; and a first dispatch with its layout, eagerly.
+
+    Ranks are threads that take turns in one interpreter, so the latter has all their host time.
+    """
     shape, context, ids = work.shape, work.context, work.ids.long()
     config = Buffer.get_dispatch_config(shape.ranks)
     size = config.get_nvl_buffer_size_hint(2 * shape.hidden, shape.ranks)

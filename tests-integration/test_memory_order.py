@@ -198,6 +198,14 @@ def test_a_stream_passes_each_wave_through_the_gate_and_the_control_warp(source)
         assert_all_are(given, "bar.warp.sync")
 
 
+def test_a_compact_dispatch_releases_its_peers_after_it_has_pulled_from_them():
+    for kernel in compiled("compact_dispatch"):
+        pulled = r"^ld\.global\.L1::no_allocate\.v4"
+        assert_all_are(kernel.first_after(pulled, rf"bar\.warp|{BLOCK_BARRIER}"), "bar.warp.sync")
+        # The control warp passes a wave on, and a worker both a wave and the end of its takes.
+        assert kernel.count(r"^st\.release\.cta") == 3
+
+
 def test_routes_are_released_after_the_whole_block_has_announced_them():
     (kernel,) = compiled("compact_routes", "announce_routes")
     stored = rf"{BLOCK_BARRIER}|^st\.global"

@@ -11,7 +11,10 @@ MOST = 12
 
 
 def on_ranks(function, ranks, device):
-    """A first launch of torch's could block behind a peer's wait, so one rank rehearses alone."""
+    """A first launch of torch's could block behind a peer's wait, so one rank rehearses alone.
+
+    Torch picks a kernel by its operands' alignment too, which must not depend on the group's size.
+    """
     if device == "cuda":
         run_ranks(function, 1, device=device)
     return run_ranks(function, ranks, device=device)

@@ -14,7 +14,6 @@ from mnnvl_memory.sizes import round_up
 from mnnvl_memory.votes import require_equal
 from moe_a2a import ExpertPlacement, SfLayout
 from moe_a2a.one_sided import CompactExchange, CompactRoutes, CompactRows, Room
-from moe_a2a.tensors import check_output
 
 from ._events import CommStream, EventHandle, EventOverlap, event_if, wait_for
 from ._normal import HeldCompact
@@ -227,14 +226,10 @@ class ElasticBuffer:
             wait_for(previous_event_before_epilogue)
             sent = exchange.checked(given, None, sf_layout)
             if cached is not None:
-                if counted is not None:
-                    like = cached.expert_counts.shape, torch.int32, self._ranks.device
-                    check_output("cumulative_local_expert_recv_stats", counted, *like)
-                    with torch.inference_mode():
-                        counted.add_(cached.expert_counts)
-                return cached, exchange.dispatch(cached, sent, sms, sf_layout), topk_idx
+                return cached, exchange.dispatch(cached, sent, sms, sf_layout, counted), topk_idx
             assert sent.ids is not None
             assert num_experts is not None
+            kept = topk_idx.clone() if do_handle_copy else topk_idx
             routes = exchange.route(
                 exchange.count(sent.ids, num_experts),
                 sms,
@@ -245,7 +240,6 @@ class ElasticBuffer:
                 expands=sent.ids if do_expand else None,
                 cumulative_counts=counted,
             )
-            kept = topk_idx.clone() if do_handle_copy else topk_idx
             return routes, exchange.dispatch(routes, sent, sms, sf_layout), kept
 
         (routes, got, kept), event = self._stream.run(

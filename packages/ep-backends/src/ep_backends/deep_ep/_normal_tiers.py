@@ -124,9 +124,11 @@ class TieredCompact:
         sent: CompactRows,
         sms: int,
         sf_layout: SfLayout = SfLayout.layout_linear,
+        cumulative_counts: Tensor | None = None,
     ) -> CompactRows:
         routes = self._own(routes, sms)
         sent = self.checked(sent, len(routes.positions), sf_layout)
+        self._in_domain.check_counts(cumulative_counts, routes.local_experts)
         if sent.ids is not None:
             sent = sent._replace(ids=sent.ids.long())
         given = {name: it for name, it in sent._asdict().items() if it is not None}
@@ -140,7 +142,7 @@ class TieredCompact:
             relayed = relayed._replace(ids=self._tiers.ids_in_domain(relayed.ids, each))
         in_domain, order = routes.steps
         rows, scales, ids, weights = got = self._in_domain.dispatch(
-            in_domain, relayed, sms, sf_layout
+            in_domain, relayed, sms, sf_layout, cumulative_counts
         )
         if order is None:
             return got

@@ -178,6 +178,8 @@ class StreamArgs(Structure):
         ("scale_words", c_int32),
         ("scale_strides", c_int64 * 2),
         ("target_scale_strides", c_int64 * 2),
+        ("expert_counts", c_void_p),
+        ("cumulative_counts", c_void_p),
         ("expert_ends", c_void_p),
         ("alignment", c_int32),
         ("biases", c_void_p * 2),

@@ -130,10 +130,14 @@ class CompactExchange:
             raise ValueError(f"{len(goes_to)} tokens exceed the maximum of {most}")
         whole_number("expert_alignment", alignment, 1, 1 << 16)
         experts = _placement(len(per_expert), ranks).experts_of(rank)
-        if cumulative_counts is not None:
-            like = (len(experts),), torch.int32, device
-            check_output("cumulative_local_expert_recv_stats", cumulative_counts, *like)
+        self.check_counts(cumulative_counts, experts)
         return experts
+
+    def check_counts(self, cumulative_counts: torch.Tensor | None, experts: range) -> None:
+        """Raise unless they suit these local experts."""
+        if cumulative_counts is not None:
+            like = (len(experts),), torch.int32, self._memory.device
+            check_output("cumulative_local_expert_recv_stats", cumulative_counts, *like)
 
     def route(
         self,
@@ -179,14 +183,16 @@ class CompactExchange:
         sent: CompactRows,
         sms: int,
         sf_layout: SfLayout = SfLayout.layout_linear,
+        cumulative_counts: torch.Tensor | None = None,
     ) -> CompactRows:
         """The received rows and scales, their ids (int64 and local, or -1) and FP32 weights.
 
         Expanded rows have one weight each and no ids, and their padding is zero. Spare rows have
-        the ids -1. It never waits for the host.
+        the ids -1. `cumulative_counts` gains each local expert's picks. The host never waits.
         """
         self._require_own(routes)
         rows, scales, ids, weights = self.checked(sent, len(routes.positions), sf_layout)
+        self.check_counts(cumulative_counts, routes.local_experts)
         slots = routes.slots
         if slots is not None and ids is not None and ids.shape[1] != slots.shape[1]:
             raise ValueError(f"top-k must be the handle's, {slots.shape[1]}")
@@ -195,7 +201,7 @@ class CompactExchange:
             sent = sent._replace(
                 scales=padded(scales.detach().view(torch.uint8), 4).view(torch.int32)
             )
-        got = self._dispatch(routes, sent, self._usable(sms), sf_layout)
+        got = self._dispatch(routes, sent, self._usable(sms), sf_layout, cumulative_counts)
         if scales is not None and got.scales is not None and scales.itemsize != 4:
             got = got._replace(scales=_cut(got.scales.view(scales.dtype), scales.shape[1]))
         return got._replace(rows=_cut(got.rows, rows.shape[1]))
@@ -274,7 +280,12 @@ class CompactExchange:
         )
 
     def _dispatch(
-        self, routes: CompactRoutes, sent: CompactRows, sms: int, sf_layout: SfLayout
+        self,
+        routes: CompactRoutes,
+        sent: CompactRows,
+        sms: int,
+        sf_layout: SfLayout,
+        cumulative_counts: torch.Tensor | None = None,
     ) -> CompactRows:
         empty, count, is_expanded = self._empty, routes.rows, routes.expanded_rows is not None
         scales = ids = weights = None
@@ -289,7 +300,7 @@ class CompactExchange:
         rows = empty(count, sent.rows.shape[1], dtype=sent.rows.dtype)
         received = CompactRows(rows, scales, ids, weights)
         self.check()
-        self._end.dispatch(routes, sent, received, sms)
+        self._end.dispatch(routes, sent, received, cumulative_counts, sms)
         return received
 
     def _expand(self, routes: CompactRoutes, ids: torch.Tensor, sms: int) -> None:

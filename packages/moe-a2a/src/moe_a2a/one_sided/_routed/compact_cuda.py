@@ -28,17 +28,18 @@ def _lead(ranks: int) -> int:
     return 2 * _LEAD if _grid.relays(ranks) else _LEAD
 
 
-def _span(ranks: int) -> int:
+def _combine_span(ranks: int) -> int:
     return _WIDE_SPAN if ranks <= 2 else 1
 
 
-def _worker_bytes(ranks: int, span: int) -> int:
-    return (2 * _lead(ranks) + 2) * ranks * span * abi.LINE_BYTES
+def _worker_bytes(ranks: int, lines_per_wave: int) -> int:
+    return (2 * _lead(ranks) + 2) * lines_per_wave * abi.LINE_BYTES
 
 
 def ring_bytes(ranks: int, sms: int) -> int:
     """The inbox with which `sms` SMs run at full speed."""
-    return sms * _MOST_WORKERS * _worker_bytes(ranks, _span(ranks))
+    lines_per_wave = max(_WIDE_SPAN, ranks * _combine_span(ranks))
+    return sms * _MOST_WORKERS * _worker_bytes(ranks, lines_per_wave)
 
 
 def _ids(ids: torch.Tensor | None) -> abi.Ids:
@@ -99,7 +100,12 @@ class CudaCompact(Launcher):
         self.kernels.launch("place_picks", args, sms, _THREADS)
 
     def dispatch(
-        self, routes: CompactRoutes, sent: CompactRows, received: CompactRows, sms: int
+        self,
+        routes: CompactRoutes,
+        sent: CompactRows,
+        received: CompactRows,
+        cumulative_counts: torch.Tensor | None,
+        sms: int,
     ) -> None:
         args = self._stream_args(routes, sent, received)
         args.ids, args.target_ids = _ids(sent.ids), address(received.ids)
@@ -108,6 +114,8 @@ class CudaCompact(Launcher):
             len(routes.local_experts),
         )
         args.expert_ends, args.alignment = routes.expert_ends.data_ptr(), routes.alignment
+        args.expert_counts = routes.expert_counts.data_ptr()
+        args.cumulative_counts = address(cumulative_counts)
         if sent.ids is not None:
             args.step.pick_count = sent.ids.shape[1]
         if sent.scales is not None and received.scales is not None:
@@ -118,7 +126,8 @@ class CudaCompact(Launcher):
         tail = max(ceil_div(args.scale_words, _SCALE_WORDS_PER_PIECE), sent.ids is not None)
         step = f"dispatch {routes.expanded_rows is None} {args.step.pick_count}"
         args.step.signature = signature_of(step, sms, sent.rows, sent.scales, sent.weights)
-        self._stream("compact_dispatch{}", routes, args, tail, sms, may_span=True)
+        variant = "" if routes.expanded_rows is None else "_expanded"
+        self._stream(f"compact_dispatch{variant}", routes, args, tail, sms, _WIDE_SPAN, cells=1)
 
     def combine(
         self,
@@ -133,8 +142,11 @@ class CudaCompact(Launcher):
         if sums.weights is not None:
             args.step.pick_count = sums.weights.shape[1]
         args.step.signature = signature_of("combine", sms, sums.rows, sums.weights)
-        kernel, tail = f"compact_combine{{}}_{_grid.dtype_name(dtype)}", sums.weights is not None
-        self._stream(kernel, routes, args, tail, sms, may_span=dtype == torch.bfloat16)
+        is_expanded, ranks = routes.expanded_rows is not None, self.memory.ranks
+        span = _combine_span(ranks) if dtype == torch.bfloat16 and not is_expanded else 1
+        variant = "_expanded" if is_expanded else "_spanning" if span > 1 else ""
+        kernel = f"compact_combine{variant}_{_grid.dtype_name(dtype)}"
+        self._stream(kernel, routes, args, sums.weights is not None, sms, span, cells=ranks)
 
     def _step(self, routes: CompactRoutes) -> Any:
         return self.step(tokens=len(routes.positions), relays=_grid.relays(self.memory.ranks))
@@ -189,13 +201,12 @@ class CudaCompact(Launcher):
         args: abi.StreamArgs,
         tail_pieces: int,
         sms: int,
-        may_span: bool,
+        span: int,
+        cells: int,
     ) -> None:
-        """The grid follows from what all ranks share. A small inbox has fewer workers."""
-        is_expanded, ranks = routes.expanded_rows is not None, self.memory.ranks
-        span = _span(ranks) if may_span and not is_expanded else 1
-        variant = "_expanded" if is_expanded else "_spanning" if span > 1 else ""
-        fitting = self.memory.inbox_bytes // _worker_bytes(ranks, span)
+        """In each wave of the ring, a worker has `cells` of `span` lines. The grid follows from
+        what all ranks share. A small inbox has fewer workers."""
+        fitting = self.memory.inbox_bytes // _worker_bytes(self.memory.ranks, cells * span)
         workers = min(max(fitting // sms, _FEWEST_WORKERS), _MOST_WORKERS)
         blocks = min(sms, fitting // workers)
         args.value_pieces = ceil_div(args.row_bytes, span * abi.LINE_BYTES)
@@ -205,4 +216,4 @@ class CudaCompact(Launcher):
         )
         args.step.pieces, args.step.workers = divisor(pieces), workers
         self.order.follow()
-        self.kernels.launch(kernel.format(variant), args, blocks, (workers + 2) * WARP_SIZE)
+        self.kernels.launch(kernel, args, blocks, (workers + 2) * WARP_SIZE)

@@ -93,7 +93,12 @@ class HostCompact:
             routes.origins[:, 2:][ids == expert] = slots
 
     def dispatch(
-        self, routes: CompactRoutes, sent: CompactRows, received: CompactRows, sms: int
+        self,
+        routes: CompactRoutes,
+        sent: CompactRows,
+        received: CompactRows,
+        cumulative_counts: torch.Tensor | None,
+        sms: int,
     ) -> None:
         with self._memory.host_step(PHASE, self._rounds + 1):
             sent = sent._replace(ids=None if sent.ids is None else sent.ids.long())
@@ -103,6 +108,8 @@ class HostCompact:
             if sent.rows.shape[1]:  # Otherwise this is a part of making the routes.
                 sizes = [int(it.sum()) for it in goes_to]
                 self._count(DISPATCH_STEP, len(sent.rows), sizes, sent.token_bytes)
+            if cumulative_counts is not None:
+                cumulative_counts.add_(routes.expert_counts)
             if got.ids is not None:
                 ids = got.ids - routes.local_experts.start
                 is_here = (ids >= 0) & (ids < len(routes.local_experts))

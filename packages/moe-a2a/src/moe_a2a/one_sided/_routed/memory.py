@@ -21,7 +21,7 @@ from .._layout import ALIGNMENT
 from . import abi
 
 #: Ranks compare this at creation. Raise it with any change to the regions or to a protocol.
-ROUTED_LAYOUT_VERSION = 2
+ROUTED_LAYOUT_VERSION = 3
 #: What the exchanges count. Only the compact one has the last.
 STEPS = ("dispatch", "combine", "route")
 DISPATCH_STEP, COMBINE_STEP, ROUTE_STEP = range(3)

@@ -217,6 +217,8 @@ struct StreamArgs {
   int32_t scale_words;
   int64_t scale_strides[2];
   int64_t target_scale_strides[2];
+  const int32_t* expert_counts;
+  int32_t* cumulative_counts;
   const int32_t* expert_ends;
   int32_t alignment;
   // For combine.

@@ -33,6 +33,7 @@ struct Sum {
 template <class T, int kSpan, bool kExpands>
 struct Combine {
   static constexpr Phase kPhase = kCombine;
+  using Ring = Cells<kSpan>;
 
   __device__ static void give(const StreamArgs& args, Task& task, const Cells<kSpan>& cells) {
     if (task.piece == args.value_pieces) return give_weights(args, task, cells);
@@ -151,7 +152,7 @@ struct Combine {
 
 template <class T, int kSpan = 1, bool kExpands = false>
 __global__ void __maxnreg__(80) compact_combine(const __grid_constant__ StreamArgs args) {
-  stream<Combine<T, kSpan, kExpands>, kSpan>(args);
+  stream<Combine<T, kSpan, kExpands>>(args);
 }
 
 const Registered registered[] = {

@@ -9,6 +9,8 @@
 namespace moe_a2a {
 namespace {
 
+constexpr int kSpan = 4;
+
 __device__ __forceinline__ int first_scale_word(const StreamArgs& args, int piece) {
   return (piece - args.value_pieces) * 2 * kWarpSize + lane();
 }
@@ -39,9 +41,10 @@ __device__ __forceinline__ void store_scale(const StreamArgs& args, int row, int
   if (word < args.scale_words) args.target_scales[index] = bits;
 }
 
-template <int kSpan, bool kExpands>
+template <bool kExpands>
 struct Dispatch {
   static constexpr Phase kPhase = kDispatch;
+  using Ring = Stage<kSpan>;
 
   // What a source has sent, and the lane's slot for it.
   template <class Data>
@@ -50,42 +53,37 @@ struct Dispatch {
     int slot;
   };
 
-  __device__ static void give(const StreamArgs& args, Task& task, const Cells<kSpan>& cells) {
+  __device__ static void give(const StreamArgs& args, Task& task, const Ring& stage) {
     if (task.token >= args.step.tokens) return;
-    const auto to_each_rank = [&](bool also_own, auto store) {
-      task.for_all_ranks(args, [&](int base) {
-        const bool wanted = task.goes_there() && (also_own || base + lane() != args.step.rank);
-        for (uint32_t left = __ballot_sync(kWholeWarp, wanted); left != 0; left &= left - 1) {
-          store(cells.at(base + __ffs(left) - 1));
-        }
-      });
-    };
+    char* cell = stage.of(args.step.rank);
     if (task.piece >= args.value_pieces) {
-      const uint4 tail = load_tail(args, task);
-      return to_each_rank(true, [&](char* cell) { *reinterpret_cast<uint4*>(cell) = tail; });
+      *reinterpret_cast<uint4*>(cell) = load_tail(args, task);
+    } else if (!is_alone(args)) {
+      const Span<kSpan> span(args, task.piece);
+      span.store(cell, span.load(args.source + span.offset(task.token)));
     }
-    const Span<kSpan> span(args, task.piece);
-    const Lines<kSpan> lines = span.load(args.source + span.offset(task.token));
-    to_each_rank(false, [&](char* cell) { span.store(cell, lines); });
   }
 
-  __device__ static void take(const StreamArgs& args, Task& task, const Cells<kSpan>& cells) {
-    if (task.piece >= args.value_pieces) return take_tail(args, task, cells);
+  __device__ static void take(const StreamArgs& args, Task& task, const Ring& stage) {
+    if (task.piece >= args.value_pieces) return take_tail(args, task, stage);
     const Span<kSpan> span(args, task.piece);
     const char* own = args.source + span.offset(task.token);
     from_each_source<kLinesInFlight / kSpan / (1 + kExpands)>(
         args, task,
-        [&](int source) { return span.load(source == args.step.rank ? own : cells.from(source)); },
+        [&](int source) {
+          return span.load(is_alone(args) ? own : stage.of(source), InL2::kStays);
+        },
         [&](int row, int slot, const Lines<kSpan>& lines) {
-          for_each_target(row, slot,
-                          [&](int to) { span.store(args.target + span.offset(to), lines); });
+          for_each_target(row, slot, [&](int to) {
+            span.store(args.target + span.offset(to), lines, InL2::kLeaves);
+          });
         });
   }
 
-  __device__ static void take_tail(const StreamArgs& args, Task& task, const Cells<kSpan>& cells) {
+  __device__ static void take_tail(const StreamArgs& args, Task& task, const Ring& stage) {
     const int word = first_scale_word(args, task.piece);
     from_each_source<4>(
-        args, task, [&](int source) { return *reinterpret_cast<const uint4*>(cells.from(source)); },
+        args, task, [&](int source) { return *reinterpret_cast<const uint4*>(stage.of(source)); },
         [&](int row, int slot, uint4 tail) {
           for_each_target(row, slot, [&](int to) {
             store_scale(args, to, word, tail.z), store_scale(args, to, word + kWarpSize, tail.w);
@@ -106,6 +104,11 @@ struct Dispatch {
 
   // Spare rows get no ids, nor does any row after a failure. Padding between experts is zero.
   __device__ static void finish(const StreamArgs& args, bool is_well) {
+    if (args.cumulative_counts != nullptr && is_first_block()) {
+      for (int expert = threadIdx.x; expert < args.local_experts; expert += blockDim.x) {
+        args.cumulative_counts[expert] += args.expert_counts[expert];
+      }
+    }
     const int warps = blockDim.x / kWarpSize * (is_well ? gridDim.x : 1);
     const int warp =
         threadIdx.x / kWarpSize + (is_well ? blockIdx.x * (blockDim.x / kWarpSize) : 0);
@@ -127,6 +130,11 @@ struct Dispatch {
   }
 
  private:
+  // A rank without peers stages no values.
+  __device__ __forceinline__ static bool is_alone(const StreamArgs& args) {
+    return args.step.ranks() == 1;
+  }
+
   template <int kDepth, class Load, class Use>
   __device__ __forceinline__ static void from_each_source(const StreamArgs& args, Task& task,
                                                           Load load, Use use) {
@@ -163,15 +171,14 @@ struct Dispatch {
   }
 };
 
-template <int kSpan, bool kExpands = false>
+template <bool kExpands>
 __global__ void __maxnreg__(80) compact_dispatch(const __grid_constant__ StreamArgs args) {
-  stream<Dispatch<kSpan, kExpands>, kSpan>(args);
+  stream<Dispatch<kExpands>>(args);
 }
 
 const Registered registered[] = {
-    {"compact_dispatch", compact_dispatch<1>},
-    {"compact_dispatch_spanning", compact_dispatch<4>},
-    {"compact_dispatch_expanded", compact_dispatch<1, true>},
+    {"compact_dispatch", compact_dispatch<false>},
+    {"compact_dispatch_expanded", compact_dispatch<true>},
 };
 
 }  // namespace

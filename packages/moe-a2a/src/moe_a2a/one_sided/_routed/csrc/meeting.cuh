@@ -1,8 +1,8 @@
 // How the steps of the compact exchange use the handshake. A step is one kernel and one round, and
 // steps of any kind follow each other.
 //
-// No block writes to a peer before it has that peer's header, so the peer's earlier kernels are
-// done with the inbox. And every block reads the headers before it releases anything, while no
+// No block writes to an inbox before it has every peer's header, so their earlier kernels are all
+// done with it. And every block reads the headers before it releases anything, while no
 // kernel ends before all blocks of every peer have released. So one header and one flag suffice.
 #pragma once
 

@@ -3,13 +3,20 @@
 // All ranks cut the tokens into the same tasks, each a piece of token t, and a worker talks only to
 // the same worker of its peers. In each wave it
 //
-//   1. gives: stores what it has of its task into a cell of each peer's ring,
+//   1. gives: stores what it has of its task into a ring,
 //   2. passes the wave to the gate warp, which releases what all workers have given (relay.cuh),
 //   3. takes the task of `lead` waves ago, once the control warp has acquired that from every peer.
+//
+// In combine each peer gets other values, which are pushed into that peer's ring. In dispatch all
+// get the same, so it is staged once in the giver's ring, and they pull it.
 //
 // Before it gives wave i, a worker has seen each peer give wave i - lead - 1, and that peer had by
 // then taken wave i - 2·lead - 2. So a ring of 2·lead + 2 waves is safe, with no credits. The rows
 // are taken while they are still in L2. meeting.cuh keeps the steps apart.
+//
+// A kernel ends when every peer has released kAllDone. Where peers pull, that comes after the last
+// take, and not with the last give. So nobody touches a rank's ring after its step, and it may
+// leave.
 #pragma once
 
 #include "meeting.cuh"
@@ -72,12 +79,20 @@ class Task {
   Arrivals arrivals_;
 };
 
-// A worker's cells in one wave of the ring: one for each source. Each lane sees its own vectors.
+// How many workers' places in the ring come before this worker's in `wave`.
+__device__ __forceinline__ int64_t place_in_ring(const Step& step, int wave) {
+  return (wave * gridDim.x + blockIdx.x) * step.workers + worker();
+}
+
+// A worker's cells in one wave of a ring that is pushed into: one for each source. Each lane sees
+// its own vectors.
 template <int kSpan>
 class Cells {
  public:
+  static constexpr bool kIsPulled = false;
+
   __device__ Cells(const Step& step, int wave) : step_(step) {
-    const int64_t before = (wave * gridDim.x + blockIdx.x) * step.workers + worker();
+    const int64_t before = place_in_ring(step, wave);
     offset_ = step.inbox_offset + before * step.ranks() * kBytes + lane() * kVectorBytes;
   }
 
@@ -94,6 +109,44 @@ class Cells {
   int64_t offset_;
 };
 
+// A worker's only cell in one wave of a ring that is pulled from. Each lane sees its own vectors.
+template <int kSpan>
+class Stage {
+ public:
+  static constexpr bool kIsPulled = true;
+
+  __device__ Stage(const Step& step, int wave) : step_(step) {
+    const int64_t before = place_in_ring(step, wave);
+    offset_ = step.inbox_offset + before * kSpan * kLineBytes + lane() * kVectorBytes;
+  }
+
+  __device__ __forceinline__ char* of(int source) const { return step_.peers.at(source, offset_); }
+
+ private:
+  const Step& step_;
+  int64_t offset_;
+};
+
+// Whether a line should stay in L2 for another reader, or make room for the rings.
+enum class InL2 { kStays, kLeaves };
+
+__device__ __forceinline__ uint4 ld_staying(const uint4* address) {
+  uint4 value;
+  asm volatile("ld.global.L1::no_allocate.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+               : "l"(address)
+               : "memory");
+  return value;
+}
+
+__device__ __forceinline__ void st_leaving(uint4* address, uint4 value) {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("st.global.L2::cache_hint.v4.u32 [%0], {%1, %2, %3, %4}, %5;" ::"l"(address),
+               "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w), "l"(policy)
+               : "memory");
+}
+
 // A lane's vectors of a task's piece.
 template <int kSpan>
 class Span {
@@ -105,21 +158,28 @@ class Span {
     return int64_t{row} * row_bytes_ + start_;
   }
 
-  __device__ __forceinline__ Lines<kSpan> load(const char* first) const {
+  __device__ __forceinline__ Lines<kSpan> load(const char* first, InL2 line = InL2::kLeaves) const {
     Lines<kSpan> lines = {};
 #pragma unroll
     for (int i = 0; i < kSpan; ++i) {
       const auto* vector = reinterpret_cast<const uint4*>(first + i * kLineBytes);
-      if (start_ + i * kLineBytes < row_bytes_) lines.vectors[i] = ptx::ld_evict_first(vector);
+      if (start_ + i * kLineBytes >= row_bytes_) continue;
+      lines.vectors[i] = line == InL2::kStays ? ld_staying(vector) : ptx::ld_evict_first(vector);
     }
     return lines;
   }
 
-  __device__ __forceinline__ void store(char* first, const Lines<kSpan>& lines) const {
+  __device__ __forceinline__ void store(char* first, const Lines<kSpan>& lines,
+                                        InL2 line = InL2::kStays) const {
 #pragma unroll
     for (int i = 0; i < kSpan; ++i) {
       auto* vector = reinterpret_cast<uint4*>(first + i * kLineBytes);
-      if (start_ + i * kLineBytes < row_bytes_) *vector = lines.vectors[i];
+      if (start_ + i * kLineBytes >= row_bytes_) continue;
+      if (line == InL2::kStays) {
+        *vector = lines.vectors[i];
+      } else {
+        st_leaving(vector, lines.vectors[i]);
+      }
     }
   }
 
@@ -172,30 +232,34 @@ __device__ __forceinline__ void acquire_waves(const StreamArgs& args, Waves& wav
 }
 
 // Returns whether every wave has arrived.
-template <class Direction, int kSpan>
+template <class Direction>
 __device__ __forceinline__ bool give_and_take(const StreamArgs& args, Waves& waves) {
+  using Ring = typename Direction::Ring;
   const Step& step = args.step;
   const Share share = worker_share(step);
   const int most = args.summary->most_tokens, depth = 2 * args.lead + 2;
   const int count = max(ceil_div(most * step.pieces.value, share.stride), 1);
   Task given(args, most, share.first);
   bool is_well = waves.await(0);
+  const auto pass_on = [&](int progress) {
+    __syncwarp();
+    if (lane() == 0) ptx::st_release_cta(&waves.given[worker()], is_well ? progress : kFailed);
+  };
   for (int wave = 0, giving = 0, taking = 0; wave < count + args.lead; ++wave) {
     const int earlier = wave - args.lead;
     Task taken(args, earlier < 0 ? 0 : most, share[max(earlier, 0)]);
     if (wave < count) {
-      if (is_well && given.exists) Direction::give(args, given, Cells<kSpan>(step, giving));
+      if (is_well && given.exists) Direction::give(args, given, Ring(step, giving));
       giving = giving + 1 < depth ? giving + 1 : 0;
-      const int progress = !is_well ? kFailed : wave + 1 < count ? wave + 1 : kAllDone;
-      __syncwarp();
-      if (lane() == 0) ptx::st_release_cta(&waves.given[worker()], progress);
+      pass_on(Ring::kIsPulled || wave + 1 < count ? wave + 1 : kAllDone);
       given = Task(args, most, share[wave + 1]);
     }
     if (earlier < 0) continue;
     is_well = is_well && waves.await(earlier + 1);
-    if (is_well && taken.exists) Direction::take(args, taken, Cells<kSpan>(step, taking));
+    if (is_well && taken.exists) Direction::take(args, taken, Ring(step, taking));
     taking = taking + 1 < depth ? taking + 1 : 0;
   }
+  if constexpr (Ring::kIsPulled) pass_on(kAllDone);
   return is_well;
 }
 
@@ -216,9 +280,9 @@ __device__ __forceinline__ void count_sent(const StreamArgs& args, Phase phase) 
   }
 }
 
-// `Direction` has kPhase, give, take, and finish(args, whether all went well), which the whole
-// block calls.
-template <class Direction, int kSpan>
+// `Direction` has kPhase, Ring, give, take, and finish(args, whether all went well), which the
+// whole block calls.
+template <class Direction>
 __device__ __forceinline__ void stream(const StreamArgs& args) {
   __shared__ Waves waves;
   const Step& step = args.step;
@@ -233,7 +297,7 @@ __device__ __forceinline__ void stream(const StreamArgs& args) {
   } else if (is_gate_warp(step)) {
     release_waves(args, waves);
   } else {
-    is_well = give_and_take<Direction, kSpan>(args, waves);
+    is_well = give_and_take<Direction>(args, waves);
   }
   Direction::finish(args, __syncthreads_and(is_well));
   count_round(step);
