@@ -9,6 +9,7 @@ import moe_a2a
 from mnnvl_memory import PeerGroup, PeerMemory, PeerTimeoutError, ThreadBackend, formats
 from mnnvl_memory.local import run_ranks
 from moe_a2a import _one_gpu
+from moe_a2a.grouping import GroupLayout, Groups
 from moe_a2a.one_sided import (
     CombineShape,
     DispatchShape,
@@ -282,3 +283,49 @@ def test_all_ranks_send_and_then_all_wait(device, sentinel_tokens, ranks, top_k)
     assert plan.protocol == (
         "host" if device.type == "cpu" else "sentinel" if sentinel_tokens else "fence"
     )
+
+
+@pytest.mark.parametrize(
+    ("ranks", "top_k", "rows"),
+    [
+        (3, 2, 20),
+        (17, 32, 20),
+        *(pytest.param(*it, marks=pytest.mark.slow) for it in [(72, 6, 50), (130, 1, 140)]),
+    ],
+)
+def test_grouped_rounds_skip_only_the_rows_that_hold_no_token(device, ranks, top_k, rows):
+    """Every rank's first token goes to rank 0. A rank's second expert doubles a row."""
+    device, experts = torch.device(device), 2 * ranks
+    layout = WorkspaceLayout(ranks, rows + 20, 8 * top_k + 32, 32)
+    workspace = torch.empty(ranks, layout.size, dtype=torch.uint8, device=device)
+    exchanges = [Exchange(workspace, layout, rank, timeout_sec=5) for rank in range(ranks)]
+    options = Options(usable_sms(workspace.device, 5), thresholds=moe_a2a.Thresholds(0))
+    for exchange in exchanges:
+        exchange.reset()
+    generator = torch.Generator().manual_seed(0)
+    for tokens in rows, 3:
+        ids = torch.randint(-1, experts, (ranks, tokens, top_k), generator=generator).int()
+        ids[:, 0, 0] = 0
+        weights = torch.randint(1, 3, ids.shape, generator=generator).float()
+        x = torch.randint(3, (ranks, tokens, 16), generator=generator).bfloat16()
+        sent, output = [it.to(device) for it in (ids, weights, x)], x.to(device, copy=True)
+        payloads = (4 * top_k, 4 * top_k, 32), tuple(it.dtype for it in sent)
+        shape = DispatchShape(tokens, rows, top_k, experts, *payloads, ids_payload=0)
+        plans = [it.plan_dispatch(shape, options) for it in exchanges]
+        for rank, exchange in enumerate(exchanges):
+            exchange.dispatch(plans[rank], sent[0][rank], [it[rank] for it in sent], wait=False)
+        for rank, exchange in enumerate(exchanges):
+            exchange.wait()
+            *routing, received = plans[rank].payloads
+            own = GroupLayout(range(2 * rank, 2 * rank + 2))
+            groups = Groups(own, received, None, *routing)
+            exchange.fill_groups(groups)
+            grouped, _, offsets, _, picks = groups.result
+            is_second = torch.arange(len(grouped), device=device) >= offsets[0]
+            results = grouped * (1 + is_second[:, None])
+            plan = exchange.plan_combine(CombineShape(16, x.dtype, grouped=True), pdl=True)
+            exchange.combine(plan, results, output[rank], picks, wait=False)
+        for exchange in exchanges:
+            exchange.wait()
+        factors = (weights * (ids >= 0) * (1 + ids % 2)).sum(2, keepdim=True)
+        assert torch.equal(output.cpu().float(), x * factors)  # At most 256, so it is exact.

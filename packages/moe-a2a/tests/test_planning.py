@@ -132,3 +132,14 @@ def test_a_fence_grid_fits_its_sms_and_ignores_the_own_token_count(row_bytes, ro
     grids = [fence.cut_dispatch(shape, 8, Options(sms)).launch.grid for shape in shapes]
     assert grids[0].blocks == grids[1].blocks <= sms
     assert all(64 <= grid.threads <= 1024 for grid in grids)
+
+
+def staging_of(shape, ranks, rows, top_k):
+    dispatched = DispatchShape(rows, rows, top_k, 256, (16,), (torch.uint8,))
+    return fence.cut_combine(shape, dispatched, ranks, Options(16)).launch
+
+
+def test_only_a_large_group_looks_for_the_picks_to_skip():
+    shape = CombineShape(7168, BF16, grouped=True)
+    for ranks, top_k, variant in (16, 32, "grouped"), (64, 2, "grouped"), (17, 8, "sparse"):
+        assert staging_of(shape, ranks, 8, top_k).kernel == f"fence_combine_{variant}_bfloat16"

@@ -21,6 +21,8 @@ _MOST_UNITS_IN_FLIGHT = 4
 _WIDE_SPAN = 4
 _MOST_WAVES = (1 << 20) - 3
 _BULK_ROW_BYTES = 2048
+# Up to here, a grouped combine loads every source's picks rather than find out which to skip.
+_MOST_BLIND_RANKS, _MOST_BLIND_PICKS = 16, 4 * _abi.WARP_SIZE
 
 
 def inbox_bytes(capacity: Capacity) -> dict[str, int]:
@@ -104,7 +106,7 @@ def cut_combine(
     blocks = min(tasks, options.sms)
     workers = _grid.workers_for(tasks, blocks, _MOST_STAGING_WORKERS, gated=True)
     _grid.check_task_count(tasks, _MOST_WAVES * blocks * workers)
-    kernel = f"fence_combine_{_staging_variant(shape)}{name}"
+    kernel = f"fence_combine_{_staging_variant(shape, ranks, dispatched.top_k)}{name}"
     in_place = None
     if _grid.can_be_pushed(shape):
         grid = Grid(blocks, _grid.workers_for(tasks, blocks, _MOST_PULLING_WORKERS))
@@ -118,10 +120,12 @@ def cut_combine(
     )
 
 
-def _staging_variant(shape: CombineShape) -> str:
+def _staging_variant(shape: CombineShape, ranks: int, top_k: int) -> str:
     if shape.low_precision:
         return "fp8_"
     if not _grid.has_whole_vectors(shape.row_bytes):
         return "narrow_"
-    is_usual = shape.grouped and not shape.weighs_late and shape.dtype.itemsize == 2
-    return "grouped_" if is_usual else ""
+    if not shape.grouped or shape.weighs_late or shape.dtype.itemsize != 2:
+        return ""
+    is_large = ranks > _MOST_BLIND_RANKS and ranks * top_k > _MOST_BLIND_PICKS
+    return "sparse_" if is_large else "grouped_"

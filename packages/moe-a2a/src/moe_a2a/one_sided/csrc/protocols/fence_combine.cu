@@ -26,8 +26,8 @@ constexpr int kWavesAhead = 2;  // Enough to hide a release; more would not stay
 [[maybe_unused]] constexpr int kWideSpan = 4;
 
 // What a kernel can stage. The usual grouped step has its own, because the code for weights that
-// come late slows it even when that does not run.
-enum Sources { kAnySource, kWeighedPicks };
+// come late slows it even when that does not run. So does the code that skips absent sources.
+enum Sources { kAnySource, kWeighedPicks, kPresentPicks };
 
 // For lane i, the presence bits of source `base + i` for the group that holds `token`.
 __device__ __forceinline__ uint32_t presence_word(const Step& step, int base, int token) {
@@ -89,10 +89,43 @@ __device__ __forceinline__ void stage_rows(const CombineArgs& args,
   }
 }
 
-// Stages, for each source, the weighted sum of its token's picks among the grouped rows.
+// The sources whose token of this number came here. The loads do not wait for one another.
+template <class Bits>
+__device__ __forceinline__ PeerBits present_sources(const Step& step, const Piece<Bits>& piece,
+                                                    uint32_t first_word) {
+  uint32_t words[kMaxRanks / kWarpSize] = {first_word};
+  if (step.ranks() <= kWarpSize) return is_present(first_word, piece);
+#pragma unroll
+  for (int i = 1; i < kMaxRanks / kWarpSize; ++i) {
+    words[i] = presence_word(step, i * kWarpSize, piece.token);
+  }
+  PeerBits sources = 0;
+#pragma unroll
+  for (int i = 0; i < kMaxRanks / kWarpSize; ++i) sources |= is_present(words[i], piece) << i;
+  return sources;
+}
+
+// Removes the lowest `count` of `sources`. A lane gets the one at its `index`, or kMaxRanks.
+__device__ __forceinline__ int take_lowest(PeerBits& sources, int count, int index) {
+  int taken = kMaxRanks;
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) {
+    const int own = sources != 0 ? lane() + (__ffs(sources) - 1) * kWarpSize : kMaxRanks;
+    const int lowest = __reduce_min_sync(kWholeWarp, own);
+    if (lowest == kMaxRanks) break;
+    if (lowest == own) sources &= sources - 1;
+    if (i == index) taken = lowest;
+  }
+  return taken;
+}
+
+// Stages, for each source, the weighted sum of its token's picks among the grouped rows. A turn
+// loads the picks of as many sources as fit the warp. kPresentPicks skips the sources whose token
+// went elsewhere, so that the turns do not grow with the ranks.
 template <class Wire, Sources kSources>
 __device__ __forceinline__ void stage_weighted_sums(const CombineArgs& args,
-                                                    const Piece<typename Wire::Bits>& piece) {
+                                                    const Piece<typename Wire::Bits>& piece,
+                                                    uint32_t first_word) {
   const Step& step = args.step;
   typename Wire::Values sum = {};
   int summed_source = -1;
@@ -105,8 +138,16 @@ __device__ __forceinline__ void stage_weighted_sums(const CombineArgs& args,
 #pragma unroll
     for (float& value : sum) value = 0.0f;
   };
-  for (int base = 0; base < step.ranks() * step.top_k(); base += kWarpSize) {
-    const Divided place = args.picks_per_row.divide(base + lane());
+  constexpr bool kSkips = kSources == kPresentPicks;
+  PeerBits left = kSkips ? present_sources(step, piece, first_word) : 0;
+  for (int base = 0;
+       kSkips ? __any_sync(kWholeWarp, left != 0) : base < step.ranks() * step.top_k();
+       base += kWarpSize) {
+    Divided place = args.picks_per_row.divide(kSkips ? lane() : base + lane());
+    if constexpr (kSkips) {
+      const int fitting = args.picks_per_row.divide(kWarpSize).quotient;
+      place.quotient = take_lowest(left, fitting, place.quotient);
+    }
     Pick pick = {-1};
     if (place.quotient < step.ranks()) {
       pick = args.picks[step.row(place.quotient, piece.token) * step.top_k() + place.remainder];
@@ -282,7 +323,7 @@ template <class Wire, int kSpan, Sources kSources>
 __device__ __forceinline__ void stage_and_pull(const CombineArgs& args, Progress& progress) {
   const Step& step = args.step;
   const Share share = worker_share(step);
-  const bool is_grouped = kSources == kWeighedPicks || (kSpan == 1 && args.picks != nullptr);
+  const bool is_grouped = kSources != kAnySource || (kSpan == 1 && args.picks != nullptr);
   if (kSources == kAnySource && kSpan == 1 && args.weights != nullptr) {
     LateWeight::send_all(args, reversed(share));
   }
@@ -300,7 +341,7 @@ __device__ __forceinline__ void stage_and_pull(const CombineArgs& args, Progress
           presence_word(step, 0, step.pieces.divide(task + share.stride).quotient);
       if (task < tasks) {
         const Piece<typename Wire::Bits> piece(args, task, kSpan);
-        is_grouped ? stage_weighted_sums<Wire, kSources>(args, piece)
+        is_grouped ? stage_weighted_sums<Wire, kSources>(args, piece, presence)
                    : stage_rows<Wire, kSpan>(args, piece, presence);
       }
       if (args.prefetches && task + share.stride < tasks) {
@@ -349,6 +390,10 @@ const Registered registered[] = {
     {"fence_combine_float32", fence_combine<ExactWire<float>>},
     {"fence_combine_grouped_bfloat16", fence_combine<ExactWire<__nv_bfloat16>, 1, kWeighedPicks>},
     {"fence_combine_grouped_float16", fence_combine<ExactWire<__half>, 1, kWeighedPicks>},
+#if MOE_A2A_RANKS > 16 || MOE_A2A_RANKS == 0
+    {"fence_combine_sparse_bfloat16", fence_combine<ExactWire<__nv_bfloat16>, 1, kPresentPicks>},
+    {"fence_combine_sparse_float16", fence_combine<ExactWire<__half>, 1, kPresentPicks>},
+#endif
 #if MOE_A2A_RANKS <= 2 || MOE_A2A_TOP_K <= 2
     {"fence_combine_in_place_spanning_bfloat16", fence_combine_in_place<__nv_bfloat16, kWideSpan>},
     {"fence_combine_in_place_spanning_float16", fence_combine_in_place<__half, kWideSpan>},
