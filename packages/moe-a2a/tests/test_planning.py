@@ -143,3 +143,9 @@ def test_only_a_large_group_looks_for_the_picks_to_skip():
     shape = CombineShape(7168, BF16, grouped=True)
     for ranks, top_k, variant in (16, 32, "grouped"), (64, 2, "grouped"), (17, 8, "sparse"):
         assert staging_of(shape, ranks, 8, top_k).kernel == f"fence_combine_{variant}_bfloat16"
+
+
+def test_copied_rows_get_small_blocks_where_that_adds_no_wave():
+    shape = CombineShape(2880, BF16)
+    workers = [staging_of(shape, 8, rows, 4).grid.workers for rows in (18, 19, 29, 30, 37, 38)]
+    assert workers == [14, 22, 22, 14, 14, 22]

@@ -105,6 +105,9 @@ def cut_combine(
     tasks = rows * ceil_div(pieces, span)
     blocks = min(tasks, options.sms)
     workers = _grid.workers_for(tasks, blocks, _MOST_STAGING_WORKERS, gated=True)
+    if _grid.can_be_pushed(shape) and span == 1 and tasks > blocks * workers:
+        # If two waves are needed anyway, two even ones of small blocks are quicker.
+        workers = _grid.workers_for(ceil_div(tasks, 2), blocks, workers, gated=True)
     _grid.check_task_count(tasks, _MOST_WAVES * blocks * workers)
     kernel = f"fence_combine_{_staging_variant(shape, ranks, dispatched.top_k)}{name}"
     in_place = None
