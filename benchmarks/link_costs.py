@@ -34,7 +34,8 @@ def costs(
 ) -> dict[str, Costs]:
     """For a rank with `tokens` BF16 rows. Those of a copied combine are upper bounds.
 
-    Rows that are `grouped` by expert are never in place, and their combine counts as copied.
+    Rows that are `grouped` by expert are never in place, and their combine counts as copied. Only
+    the fence protocol can stage them, whichever has dispatched them.
     """
     presence_words = ceil_div(tokens, _abi.GROUP_TOKENS)
 
@@ -43,9 +44,10 @@ def costs(
 
     if protocol != "fence":
         releases = int(protocol == "cft")  # The proxy fence before the header.
-        combine = phase(1, releases, 0)
+        pushed = phase(1, releases, 0)
+        copied = costs("fence", ranks, sms, tokens, grouped=True)["copied"] if grouped else pushed
         dispatch = phase(1, releases, 0, presence_words)
-        return {"dispatch": dispatch, "in place": combine, "copied": combine}
+        return {"dispatch": dispatch, "in place": pushed, "copied": copied}
 
     payloads = (4 * TOP_K, 4 * TOP_K, 2 * HIDDEN), (torch.int32, torch.float32, torch.bfloat16)
     sent = DispatchShape(tokens, tokens, TOP_K, EXPERTS, *payloads)

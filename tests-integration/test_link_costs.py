@@ -50,6 +50,13 @@ def test_the_grouped_calls_cost_the_links_what_a_copied_round_does(ranks, tokens
     assert costs("fence", ranks, 148, tokens, grouped=True) == costs("fence", ranks, 148, tokens)
 
 
+@pytest.mark.parametrize("protocol", ["sentinel", "cft"])
+def test_a_grouped_combine_is_fenced_whatever_the_protocol(protocol):
+    grouped = costs(protocol, 72, 148, 4, grouped=True)
+    assert grouped["dispatch"] == costs(protocol, 72, 148, 4)["dispatch"]
+    assert grouped["copied"] == costs("fence", 72, 148, 4)["copied"]
+
+
 @pytest.mark.parametrize(
     ("ranks", "tokens"),
     [
