@@ -304,3 +304,42 @@ def test_a_bad_setting_stops_the_start():
     done = run_script(LOAD_PLUGINS, MNNVL_ON_FAULT="restart")
     assert done.returncode
     assert "MNNVL_ON_FAULT must be one of ('log', 'exit')" in done.stderr
+
+
+CORE_THAT_WAITS_FOR_A_PEER = """
+import multiprocessing, queue, sys, threading, time
+from types import SimpleNamespace
+from unittest import mock
+from vllm.v1.engine.core import DPEngineCoreProc
+from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+def wait_for_a_peer():
+    executor.start_worker_monitor()
+    worker.kill()
+    time.sleep(6)
+    sys.exit(0)
+
+worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+worker.start()
+executor = object.__new__(MultiprocExecutor)
+executor.is_failed = False
+executor.workers = [SimpleNamespace(proc=worker, death_writer=None, worker_response_mq=None)]
+executor.register_failure_callback(lambda: print("queued for the core"))
+core = object.__new__(DPEngineCoreProc)
+core.model_executor, core.enable_fault_tolerance, core.ft_sentinel = executor, {}, mock.Mock()
+core._handle_shutdown, core.output_queue = wait_for_a_peer, queue.Queue()
+core.output_thread = threading.Thread(target=lambda: print(core.output_queue.get()), daemon=True)
+core.output_thread.start()
+core.run_busy_loop()
+"""
+
+
+@pytest.mark.parametrize(
+    ("recovers", "action", "ends"), [(False, "", True), (True, "", False), (False, "log", False)]
+)
+def test_an_engine_core_that_misses_its_workers_death_is_ended(recovers, action, ends):
+    script = LOAD_PLUGINS + CORE_THAT_WAITS_FOR_A_PEER.format(recovers)
+    done = run_script(script, MNNVL_ON_FAULT=action)
+    assert done.returncode == (70 if ends else 0), done.stderr
+    assert "queued for the core" in done.stdout
+    assert ("ENGINE_CORE_DEAD" in done.stdout) == ("has lost a worker" in done.stderr) == ends

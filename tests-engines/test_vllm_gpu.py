@@ -127,14 +127,14 @@ def test_a_frozen_worker_is_named_and_the_server_ends(vllm, model, monkeypatch):
 
     vllm.freeze_file.touch()
     before = waited_for_rank_1()
-    with ThreadPoolExecutor(1) as pool:
+    with server.ending_within(60), ThreadPoolExecutor(1) as pool:
         answer = pool.submit(server.answer, REQUESTS[0])
         wait_for(lambda: answer.done() or total("mnnvl_stall_seconds", rank="0") >= 8)
-        assert waited_for_rank_1() > before + 4  # The kernel still waits.
+        waited = waited_for_rank_1() - before  # The kernel still waits.
         with pytest.raises(httpx.HTTPError):
             answer.result()
-    server.process.wait(120)
     assert re.search(r"mnnvl-stack ends this process .*rank 1 did not arrive", vllm.log)
+    assert waited > 4
 
 
 def test_fault_tolerance_masks_a_frozen_worker_and_recovers(vllm, model, monkeypatch):

@@ -4,10 +4,12 @@ import contextlib
 import json
 import os
 import re
+import resource
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -91,7 +93,7 @@ class Launcher(contextlib.ExitStack):
                 flags += [f"--{name.replace('_', '-')}", text]
         command = "-m", "vllm.entrypoints.cli.main", "serve", model, *flags
         client = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=None, trust_env=False)
-        process = self._start(*command, FREEZE_FILE=self.freeze_file)
+        process = self._start(*command, FREEZE_FILE=self.freeze_file, PYTHONFAULTHANDLER=1)
         return Server(process, self.enter_context(client))
 
     def export_metrics(self, server):
@@ -144,9 +146,45 @@ class Run:
         return sum(count for name, count in self._kernels.items() if re.search(pattern, name))
 
 
+def _is_running(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
 class Server:
     def __init__(self, process, client):
         self.process, self._client = process, client
+
+    @contextlib.contextmanager
+    def ending_within(self, seconds):
+        """It must end, with all its processes. Those that are late log their stacks and abort."""
+        root = psutil.Process(self.process.pid)
+        processes, late = [root, *root.children(True)], []
+
+        def running():
+            return [it for it in processes if _is_running(it)]
+
+        def abort():
+            late.extend(running())
+            for it in late:  # All at once, or one's end would release the others.
+                with contextlib.suppress(psutil.Error):
+                    it.rlimit(resource.RLIMIT_CORE, (0, 0))
+                    it.suspend()
+            for it in late:
+                with contextlib.suppress(psutil.Error):
+                    it.send_signal(signal.SIGABRT)
+                    it.resume()
+                time.sleep(0.3)  # Keeps the stacks apart.
+
+        deadline = threading.Timer(seconds, abort)
+        deadline.start()
+        try:
+            yield
+            wait_for(lambda: not running())
+        finally:
+            deadline.cancel()
+            deadline.join()
+            assert not late, f"still running after {seconds} s: {late}"
 
     def is_up(self):
         with contextlib.suppress(httpx.TransportError):

@@ -6,11 +6,12 @@ import functools
 import logging
 import os
 import sys
+import time
 from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
-from . import settings
+from . import _watcher, settings
 from .overlay import Overlay, _rebind, is_switched_on
 
 __all__ = ["EnginePatch", "adopt_defaults", "start_plugin"]
@@ -18,6 +19,7 @@ __all__ = ["EnginePatch", "adopt_defaults", "start_plugin"]
 logger = logging.getLogger(__name__)
 
 _RAY_PREFIXES = "VLLM_RAY_EXTRA_ENV_VAR_PREFIXES_TO_COPY"
+_ENGINE_CORE_GRACE_SEC = 3
 _engine_handles_faults = False
 
 
@@ -108,6 +110,32 @@ def _vllm_worker(module: ModuleType, original: Any) -> Any:
     return init
 
 
+def _vllm_engine_core(module: ModuleType, original: Any) -> Any:
+    """A data-parallel core reads of its worker's death only between steps.
+
+    It may be in an all-reduce with a core that waits for the very worker that ours has named.
+    """
+
+    def run(core: Any, *args: Any, **kwargs: Any) -> Any:
+        tell_the_core = getattr(core.model_executor, "failure_callback", None)
+
+        def on_failure() -> None:  # On the thread that watched the workers, which are all gone.
+            assert tell_the_core is not None
+            tell_the_core()
+            time.sleep(_ENGINE_CORE_GRACE_SEC)
+            try:
+                core._send_engine_dead()  # Fails the requests.
+            finally:
+                _watcher.end_process("this engine core has lost a worker, and has not stopped")
+
+        recovers = getattr(core, "enable_fault_tolerance", False)
+        if tell_the_core is not None and not recovers and settings.ON_FAULT.read() == "exit":
+            core.model_executor.register_failure_callback(on_failure)
+        return original(core, *args, **kwargs)
+
+    return run
+
+
 def _sglang_scheduler(module: ModuleType, original: Any) -> Any:
     configuration = module.get_exec
 
@@ -119,8 +147,9 @@ def _sglang_scheduler(module: ModuleType, original: Any) -> Any:
     return start
 
 
-# The first places where a worker knows its configuration. Both come before any workspace.
 _PATCHES = (
+    EnginePatch("vllm.v1.engine.core", {"DPEngineCoreProc.run_busy_loop": _vllm_engine_core}),
+    # The first places where a worker knows its configuration. Both come before any workspace.
     EnginePatch("vllm.v1.worker.worker_base", {"WorkerBase.__init__": _vllm_worker}),
     EnginePatch("sglang.srt.distributed.bootstrap", {"_init_parallel_groups": _sglang_scheduler}),
 )
