@@ -35,7 +35,7 @@ _MOST_FLAGS = 128
 _UNITS_IN_FLIGHT = 4
 _CACHE_LINE_BYTES = 128
 _PIECES_PER_TASK = 2
-#: From this many bytes of picks for each SM on, sending the weights first saves time.
+#: Sending the weights first saves time once it spares each SM this many bytes of rows.
 _PRESUM_BYTES_PER_SM = 128 * 1024
 
 
@@ -242,8 +242,10 @@ class _Combine:
             picks_per_token=divisor(capacity.top_k),
             pieces_per_worker=ceil_div(tokens * pieces, blocks * workers),
         )
-        is_long = tokens * capacity.top_k * row_bytes >= blocks * _PRESUM_BYTES_PER_SM
-        self._presums = is_long and capacity.ranks > 1 and capacity.top_k > 1
+        # The ranks that a token goes to, under uniform routing.
+        sums = capacity.ranks * (1 - (1 - 1 / capacity.ranks) ** capacity.top_k)
+        spared = tokens * (capacity.top_k - sums) * row_bytes
+        self._presums = capacity.ranks > 1 and spared >= blocks * _PRESUM_BYTES_PER_SM
         self._step, self._schedule = args.step, args.schedule
         kernel = f"by_expert_combine_{_grid.dtype_name(shape.dtype)}"
         self._launch = rank.kernels.bind(kernel, args, blocks, (workers + 1) * WARP_SIZE, 0, True)
