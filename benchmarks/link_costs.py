@@ -72,7 +72,8 @@ def layer_costs(ranks: int) -> Costs:
     """Upper bounds for a whole round of the one-launch layer, with any number of tokens and SMs."""
     flags = len(PHASES)
     # A peer's table of starts and its list go in stores of whole warps, and each has a last one.
-    return Costs(crossings=6, releases=flags, flags=flags, small_stores=(ranks - 1) * (flags + 2))
+    small_stores = (ranks - 1) * (flags + 2) + _abi.WARP_SIZE  # The last are hints.
+    return Costs(crossings=6, releases=flags, flags=flags, small_stores=small_stores)
 
 
 def busiest_peer(ranks: int, sms: int, tokens: int) -> float:

@@ -25,6 +25,7 @@ PHASES = ("dispatch", "dispatch", "combine")
 class Control(Structure):
     _fields_ = (
         ("flags", c_uint64 * MAX_RANKS * len(PHASES)),
+        ("wanted", c_uint32 * MAX_LOCAL_EXPERTS),
         ("finished_rounds", c_uint64),
         ("active", c_uint32 * (MAX_RANKS // 32)),
         ("arrivals", c_uint32 * len(PHASES)),
@@ -74,7 +75,9 @@ class Args(Structure):
         ("label", c_uint32),
         ("late_senders", c_int32),
         ("banks", Bank * 2),
-        ("padding", c_bool * 32),  # ctypes cannot align a struct to 64 bytes.
+        ("w13", c_void_p),
+        ("expert_bytes", c_uint32),
+        ("padding", c_bool * 20),  # ctypes cannot align a struct to 64 bytes.
     )
 
 

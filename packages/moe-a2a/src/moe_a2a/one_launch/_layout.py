@@ -15,7 +15,7 @@ from ..experts import ExpertSpec
 from . import _abi
 
 #: Ranks compare this at creation. Raise it with any change to the regions or to the protocol.
-LAYOUT_VERSION = 4
+LAYOUT_VERSION = 5
 _ALIGNMENT = 1024
 # The rows for an eighth of each rank's experts travel first. Those experts then run for longer
 # than the other rows take on a link.

@@ -109,6 +109,8 @@ class LayerKernel:
             rank=rounds.rank,
         )
         self._describe(0, experts, "rows", "inner")
+        w13 = experts.tensors["w13"]
+        args.w13, args.expert_bytes = w13.data_ptr(), w13[:1].nbytes
         if shared:
             self._describe(1, shared, "shared_rows", "shared_inner")
         library = Variant.of(experts.spec, shared.spec if shared else None).library()

@@ -18,14 +18,31 @@ struct Picks {
   uint32_t phase;  // Where this rank's tickets start.
   bool ids_are_int64;
 
-  // -1 for an id that names no expert. No branch waits for a load, so many can be in flight.
+  // -1 for an id that names no expert.
   __device__ __forceinline__ int slot(uint32_t token, int pick) const {
-    const uint32_t index = token * top_k + pick;
-    const int64_t id = ids_are_int64 ? static_cast<const int64_t*>(ids)[index]
-                                     : static_cast<const int32_t*>(ids)[index];
-    const int unknown = -(static_cast<uint64_t>(id) >= experts), expert = id & ~unknown;
-    const uint32_t ticket = (token * kTokenStep + phase) >> (32 - kTicketBits);
-    return (table == nullptr ? expert : table[(expert << kTicketBits) + ticket]) | unknown;
+    int slots[1];
+    look_up(pick, [&](int) { return token; }, slots);
+    return slots[0];
+  }
+
+  // The same for token_of(0) and on. Each branch is around all its loads, so they are in flight
+  // together.
+  template <int N, class TokenOf>
+  __device__ __forceinline__ void look_up(int pick, TokenOf token_of, int (&slots)[N]) const {
+    const auto load = [&](const auto* typed_ids) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const int64_t id = typed_ids[uint32_t{token_of(i) * top_k + pick}];
+        slots[i] = static_cast<uint64_t>(id) < experts ? id : -1;
+      }
+    };
+    ids_are_int64 ? load(static_cast<const int64_t*>(ids)) : load(static_cast<const int32_t*>(ids));
+    if (table == nullptr) return;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const uint32_t ticket = (token_of(i) * kTokenStep + phase) >> (32 - kTicketBits);
+      slots[i] = table[(max(slots[i], 0) << kTicketBits) + ticket] | slots[i] >> 31;
+    }
   }
 };
 

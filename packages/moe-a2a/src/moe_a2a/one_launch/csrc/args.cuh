@@ -18,12 +18,14 @@ constexpr int kMaxStarts = MOE_A2A_MAX_STARTS;
 constexpr int kThreads = 384;
 constexpr int kSharedBytes = 227 << 10;
 constexpr int kOwnerShift = 24;
+constexpr int kPickBits = 5;
 
 enum Phase : int32_t { kRoutes, kRows, kResults, kPhases };
 
-// The start of every rank's memory. Peers write `flags`; the rest is private.
+// The start of every rank's memory. Peers write `flags` and `wanted`; the rest is private.
 struct Control {
   uint64_t flags[kPhases][kMaxRanks];
+  uint32_t wanted[kMaxLocalExperts];  // The last round in which a hint has named each.
   uint64_t finished_rounds;
   uint32_t active[kMaxRanks / 32];
   uint32_t arrivals[kPhases];
@@ -34,7 +36,7 @@ struct Control {
 struct Regions {
   int64_t starts;    // [source, expert + 1]: where each expert's part of a source's list begins
   int64_t progress;  // [unit]: its finished tiles
-  int64_t lists;     // [source, list_pitch]: token × top-k + pick, sorted by expert
+  int64_t lists;     // [source, list_pitch]: token << kPickBits | pick, sorted by expert
   int64_t sorted;    // This rank's lists before they travel, if shared memory is too small.
   int64_t results;   // [capacity, top-k]: a BF16 row for each pick; then the shared expert's rows
 };
@@ -88,10 +90,12 @@ struct Args {
   Shape shape;
   Activation activation;
   int32_t rank;
-  uint32_t label;        // Whose round this is. All ranks must give the same.
-  int32_t late_senders;  // The blocks that send the later experts' rows. With none, all are early.
-  Bank banks[2];         // The routed experts, and the shared one.
-  bool padding[32];
+  uint32_t label;         // Whose round this is. All ranks must give the same.
+  int32_t late_senders;   // The blocks that send the later experts' rows. With none, all are early.
+  Bank banks[2];          // The routed experts, and the shared one.
+  const char* w13;        // Of the routed experts.
+  uint32_t expert_bytes;  // In w13.
+  bool padding[20];
 
   template <class T = char>
   __device__ __forceinline__ T* local(int64_t offset) const {

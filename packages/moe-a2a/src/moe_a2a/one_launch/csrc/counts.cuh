@@ -1,7 +1,7 @@
 // What a round adds to the workspace's counters. flags.cuh counts the waits.
 #pragma once
 
-#include "send.cuh"
+#include "routes.cuh"
 
 namespace moe_a2a::one_launch {
 

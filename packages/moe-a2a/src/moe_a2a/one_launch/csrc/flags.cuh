@@ -3,13 +3,16 @@
 // Blocks release to their own GPU, and the last one releases once to all ranks. Ordering is
 // transitive, so its flag covers every block's stores.
 //
-// A flag has the round's label in its high half, and the round's number in its low half. Every rank
+// A flag has the round's label in its high half, and the round's number in its low bits. Every rank
 // writes every flag in every round, so that number may wrap.
 #pragma once
 
 #include "block.cuh"
 
 namespace moe_a2a::one_launch {
+
+// In a routes flag: all the rank's rows have come before it.
+constexpr uint32_t kCoversRows = 1u << 31;
 
 // True in the last of `blocks`. It covers what the block did before its last barrier.
 __device__ __forceinline__ bool is_last_to_finish(const Args& args, Phase phase, int blocks) {
@@ -20,7 +23,8 @@ __device__ __forceinline__ bool is_last_to_finish(const Args& args, Phase phase,
 
 // A rank that has failed says nothing more, so that no peer takes its results for whole.
 __device__ __forceinline__ void announce(const Args& args, Phase first, Phase last) {
-  const uint64_t flag = uint64_t{args.label} << 32 | static_cast<uint32_t>(shared().round);
+  const uint64_t flag =
+      uint64_t{args.label} << 32 | (last != first) * kCoversRows | shared().round % kCoversRows;
   __syncwarp();
   const bool has_failed = args.watchdog.has_tripped();
   __syncwarp();  // No lane sees a failure that another lane's flag has led to.
@@ -44,13 +48,17 @@ __device__ __forceinline__ Watchdog patient_watchdog(const Args& args) {
 }
 
 __device__ __forceinline__ bool is_of_round(uint64_t flag, uint64_t round) {
-  return static_cast<uint32_t>(flag) == static_cast<uint32_t>(round);
+  return (flag ^ round) % kCoversRows == 0;
 }
 
-// False if a rank is missing or has another label, or if the workspace has failed.
-__device__ __forceinline__ bool await_all_ranks(const Args& args, Phase phase) {
+struct Arrival {
+  bool is_sound;  // No rank is missing or has another label, and the workspace has not failed.
+  bool covers_rows;
+};
+
+__device__ __forceinline__ Arrival await_all_ranks(const Args& args, Phase phase) {
   const uint64_t round = shared().round;
-  bool arrived = true;
+  bool arrived = true, covers_rows = true;
   int stranger = -1;
 #pragma unroll 1
   for (int peer = lane(); peer < args.shape.ranks; peer += kWarpSize) {
@@ -64,15 +72,17 @@ __device__ __forceinline__ bool await_all_ranks(const Args& args, Phase phase) {
     const bool counts = blockIdx.x == 0 && peer != args.rank;
     arrived &= watchdog.timed_wait({peer, phase, round}, has_arrived, counts);
     if (flag >> 32 != args.label) stranger = peer;
+    covers_rows &= (flag & kCoversRows) != 0;
   }
   ptx::fence_acquire_sys();
   __syncwarp();
-  if (!__all_sync(kWholeWarp, arrived)) return false;
+  if (!__all_sync(kWholeWarp, arrived)) return {};
+  covers_rows = __all_sync(kWholeWarp, covers_rows);
   // Only now, with its own flags on their way, may this rank fall silent.
-  if (phase != kRoutes || __all_sync(kWholeWarp, stranger < 0)) return true;
+  if (phase != kRoutes || __all_sync(kWholeWarp, stranger < 0)) return {true, covers_rows};
   if (stranger >= 0) args.watchdog.trip(Fault::kMismatch, {stranger, phase, round});
   __syncwarp();
-  return false;
+  return {};
 }
 
 // For what this rank's own blocks stored before its routes flag.

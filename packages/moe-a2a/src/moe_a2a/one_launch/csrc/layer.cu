@@ -21,11 +21,14 @@
 #include "adjustments.cuh"
 #include "counts.cuh"
 #include "epilogues.cuh"
+#include "lists.cuh"
 #include "loaders.cuh"
 #include "multipliers/bf16.cuh"
 #include "multipliers/fp8.cuh"
 #include "schedule.cuh"
+#include "send.cuh"
 #include "sum.cuh"
+#include "warming.cuh"
 
 namespace moe_a2a::one_launch {
 namespace {
@@ -50,6 +53,8 @@ __device__ __forceinline__ bool open_round(const Args& args) {
 // A flag waits only for the blocks that have something to send. The last block has the lists.
 __device__ __forceinline__ void dispatch(const Args& args) {
   const bool has_lists = blockIdx.x == gridDim.x - 1;
+  const bool has_hints = is_small_round(args) && blockIdx.x + 2 == gridDim.x;
+  if (has_hints && uniform(warp()) == kWarps - 1) send_hints(args);
   if (has_lists) send_lists(args);
   ptx::fence_proxy_async_shared();  // The copy engine will overwrite the barriers and the lists.
 #pragma unroll 1
@@ -126,7 +131,7 @@ __device__ __forceinline__ void combine(const Args& args, bool is_sound) {
   sync_math_warps();
   if (is_sound && warp() == kMathWarps - 1) close_round(args);
   Summer summer(args);
-  if (is_sound && warp() == kMathWarps - 1) is_sound = await_all_ranks(args, kResults);
+  if (is_sound && warp() == kMathWarps - 1) is_sound = await_all_ranks(args, kResults).is_sound;
   is_sound = !ptx::barrier_any<kMathBarrier>(kMathThreads, !is_sound);
   ptx::launch_dependent_grids();
   summer.run(is_sound);
@@ -138,6 +143,8 @@ __global__ void __launch_bounds__(kThreads, 1) layer(const __grid_constant__ Arg
   __syncwarp();
   if (uniform(warp()) < kMathWarps) {
     ptx::take_registers<kMathRegisters>();
+    if (is_sound && is_small_round(args) && uniform(warp()) == 0) warm_weights(args);
+    __syncwarp();
     if (is_sound) compute_tiles(args);
     combine(args, is_sound);
   } else {

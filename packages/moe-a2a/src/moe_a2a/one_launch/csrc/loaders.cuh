@@ -86,7 +86,7 @@ template <class P>
 __device__ __forceinline__ void load_tile_weights(const Args& args, const Tile& tile,
                                                   Turn<kStages>& stage) {
   // Late enough that idle blocks get the next tickets, and early enough to hide the drawing.
-  constexpr int kStepsOfNotice = 3;
+  constexpr int kStepsOfNotice = 5;
   Shared& block = shared();
   const TensorMap* map = &args.weights[tile.is_shared()][tile.gemm];
   const int steps = steps_of<P>(args.depth(tile.bank(args), tile.gemm));

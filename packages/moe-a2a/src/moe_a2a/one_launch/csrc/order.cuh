@@ -54,6 +54,7 @@ struct Placed {
 
 // Among one expert's tiles. Units vary fastest, so blocks that run together read the same weights.
 constexpr Placed place_tile(uint32_t index, uint32_t units, uint32_t across) {
+  if (units == 1) return {0, index};
   const uint32_t before = index / (kTurnUnits * across) * kTurnUnits;
   const uint32_t sharing = units - before < kTurnUnits ? units - before : kTurnUnits;
   index -= before * across;

@@ -40,7 +40,8 @@ class Scheduler {
         post({kFirst, static_cast<uint32_t>(uniform(ticket))}, true);
       }
     }
-    is_sound_ &= await_all_ranks(args_, kRoutes);
+    const Arrival routes = await_all_ranks(args_, kRoutes);
+    is_sound_ &= routes.is_sound, has_all_rows_ = routes.covers_rows;
     count_units();
     while (post_ticket(uniform(ticket) - shared_tiles(kFirst))) ticket = draw_next();
     retire_until([&] { return retired_.count == posted_.count; });
@@ -168,16 +169,24 @@ class Scheduler {
     }
   }
 
-  // An expert's rows are its parts of the sources' lists, one after another from the next rank on.
   __device__ __forceinline__ void list_rows(Tile& tile, uint32_t unit) const {
-    constexpr int kRowsPerLane = OfRouted::kUnitRows / kWarpSize;
-    const uint32_t all_rows = shared().expert_rows[tile.expert];
-    uint32_t found[kRowsPerLane] = {};  // The source, and the place in its list.
-    uint32_t rows[kRowsPerLane];        // From the start of the source's part.
+    const uint32_t all_rows = uniform(shared().expert_rows[tile.expert]);
+    if (all_rows <= kWarpSize) return look_up(tile, {static_cast<uint32_t>(lane())});
+    uint32_t rows[OfRouted::kUnitRows / kWarpSize];
 #pragma unroll
-    for (int i = 0; i < kRowsPerLane; ++i) {
+    for (int i = 0; i < OfRouted::kUnitRows / kWarpSize; ++i) {
       rows[i] = row_of(all_rows, OfRouted::kUnitRows, unit, i * kWarpSize + lane());
     }
+    look_up(tile, rows);
+  }
+
+  // An expert's rows are its parts of the sources' lists, one after another from the next rank on.
+  template <int kRowsPerLane>
+  __device__ __forceinline__ void look_up(Tile& tile,
+                                          const uint32_t (&of_expert)[kRowsPerLane]) const {
+    uint32_t found[kRowsPerLane] = {};  // The source, and the place in its list.
+    uint32_t rows[kRowsPerLane];        // From the start of the source's part.
+    memcpy(rows, of_expert, sizeof(rows));
 #pragma unroll 2
     for (uint32_t after = args_.rank + 1; after <= args_.rank + shape_.ranks; ++after) {
       const uint32_t source = min(after, after - shape_.ranks);
@@ -199,8 +208,9 @@ class Scheduler {
 #pragma unroll
     for (int i = 0; i < kRowsPerLane; ++i) {
       const uint32_t index = i * kWarpSize + lane(), source = found[i] >> kOwnerShift;
-      const uint32_t token = source * shape_.capacity + picks[i] / shape_.most_picks;
-      set_row(tile, args_.banks[0], index, token, source << kOwnerShift | picks[i]);
+      const uint32_t token = picks[i] >> kPickBits, pick = picks[i] % (1 << kPickBits);
+      set_row(tile, args_.banks[0], index, source * shape_.capacity + token,
+              source << kOwnerShift | (token * shape_.most_picks + pick));
     }
   }
 
@@ -212,7 +222,7 @@ class Scheduler {
       is_sound_ = await_own_routes(args_);
     } else {
       if (tile.expert >= shape_.early_experts && !has_all_rows_) {
-        is_sound_ = has_all_rows_ = await_all_ranks(args_, kRows);
+        is_sound_ = has_all_rows_ = await_all_ranks(args_, kRows).is_sound;
       }
       if (tile.unit >= shape_.ring_units) {
         await_tiles(progress - shape_.ring_units, routed_tiles(kFirst) + routed_tiles(kSecond));

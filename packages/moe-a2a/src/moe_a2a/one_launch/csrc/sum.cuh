@@ -2,7 +2,7 @@
 // The shared expert's row comes last.
 #pragma once
 
-#include "send.cuh"
+#include "routes.cuh"
 
 namespace moe_a2a::one_launch {
 
