@@ -60,7 +60,6 @@ class Control(Structure):
         ("counted_blocks", c_uint32),
         ("tickets", c_uint32),
         ("counted_bytes", c_uint64 * MAX_RANKS * 2),
-        ("owed_rows", c_uint32 * MAX_RANKS),
         ("pulling_blocks", c_uint8 * MAX_RANKS),
     )
 

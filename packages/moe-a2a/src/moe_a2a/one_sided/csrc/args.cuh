@@ -67,7 +67,6 @@ struct Control {
   uint32_t counted_blocks;
   uint32_t tickets;  // Dispatch draws its tasks from this, and combine clears it.
   uint64_t counted_bytes[2][kMaxRanks];  // What the CFT counters showed after the last step.
-  uint32_t owed_rows[kMaxRanks];         // From each peer in the open round, for combine to count.
   uint8_t pulling_blocks[kMaxRanks];     // Of each peer in its last combine, if that pulled.
 };
 

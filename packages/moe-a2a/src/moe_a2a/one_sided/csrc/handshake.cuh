@@ -75,15 +75,20 @@ __device__ __forceinline__ bool failed_earlier(const Step& step) {
   return *step.watchdog.tripped != 0;
 }
 
-// Counts what a combine returns to each peer. Control warps call it where they have time to spare.
+// Counts what a combine returns to each peer: a row for each token that came from it. One warp of
+// each block calls this. It waits for a load, so that should be a warp with time to spare.
 __device__ __forceinline__ void count_returns(const CombineArgs& args) {
   const Step& step = args.step;
-  if (!step.sends || !is_last_block()) return;
+  const Share groups = reversed(control_share());
+  if (!step.sends || groups.first * kGroupTokens >= step.rows.value) return;
 #pragma unroll 1
   for (int peer = lane(); peer < step.ranks(); peer += kWarpSize) {
-    const uint64_t rows = step.control->owed_rows[peer];
-    step.control->owed_rows[peer] = 0;
-    step.watchdog.tally->count_bytes(peer, rows * args.wire_row_bytes);
+    uint32_t rows = 0;
+#pragma unroll 1
+    for (int group = groups.first; group * kGroupTokens < step.rows.value; group += groups.stride) {
+      rows += __popc(*step.present(peer, group));
+    }
+    if (rows != 0) step.watchdog.tally->count_bytes(peer, uint64_t{rows} * args.wire_row_bytes);
   }
   __syncwarp();
 }

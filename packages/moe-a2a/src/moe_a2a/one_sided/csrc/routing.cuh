@@ -140,10 +140,7 @@ __device__ __forceinline__ void receive_routes(const DispatchArgs& args, Share s
   for (int word = share.first; word < words; word += share.stride) {
     const int source = word % step.ranks(), group = word / step.ranks();
     const uint32_t present = await_presence(args, source, group);
-    if (lane() == 0) {
-      *step.present(source, group) = present;
-      if (present != 0) atomicAdd(&step.control->owed_rows[source], __popc(present));
-    }
+    if (lane() == 0) *step.present(source, group) = present;
     if (args.ids_offset >= 0) {
       int32_t* ids = step.local<int32_t>(args.ids_offset);
       mark_empty_rows(step, ids, args.invalid_id, source, group, present);

@@ -307,7 +307,6 @@ __device__ __forceinline__ void release_waves(const CombineArgs& args, const Pro
 __device__ __forceinline__ void acquire_waves(const CombineArgs& args, Progress& progress) {
   const CombineHandshake handshake(args);
   if (args.step.sends && is_first_block()) handshake.open(kFence);
-  count_returns(args);
   if (!args.step.waits) return;
   const auto [agreed, staging] = handshake.await_headers();
   for (int ready = agreed ? 0 : kFailed;;) {
@@ -378,6 +377,7 @@ __global__ void __maxnreg__(80) fence_combine(const __grid_constant__ CombineArg
   enter_grid(args);
   if (is_control_warp()) return acquire_waves(args, progress);
   if (!is_gate_warp(step)) return stage_and_pull<Wire, kSpan, kSources>(args, progress);
+  count_returns(args);  // Nothing is staged yet.
   if (step.sends && args.stages) release_waves(args, progress);
 }
 
