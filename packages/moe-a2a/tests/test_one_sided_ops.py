@@ -290,7 +290,7 @@ def test_all_ranks_send_and_then_all_wait(device, sentinel_tokens, ranks, top_k)
     [
         (3, 2, 20),
         (17, 32, 20),
-        *(pytest.param(*it, marks=pytest.mark.slow) for it in [(72, 6, 50), (130, 1, 140)]),
+        *(pytest.param(*it, marks=pytest.mark.slow) for it in [(72, 6, 50), (130, 2, 140)]),
     ],
 )
 def test_grouped_rounds_skip_only_the_rows_that_hold_no_token(device, ranks, top_k, rows):

@@ -141,7 +141,7 @@ def staging_of(shape, ranks, rows, top_k):
 
 def test_only_a_large_group_looks_for_the_picks_to_skip():
     shape = CombineShape(7168, BF16, grouped=True)
-    for ranks, top_k, variant in (16, 32, "grouped"), (64, 2, "grouped"), (17, 8, "sparse"):
+    for ranks, top_k, variant in (16, 32, "grouped"), (32, 8, "grouped"), (33, 8, "sparse"):
         assert staging_of(shape, ranks, 8, top_k).kernel == f"fence_combine_{variant}_bfloat16"
 
 

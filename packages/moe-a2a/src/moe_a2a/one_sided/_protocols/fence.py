@@ -22,7 +22,7 @@ _WIDE_SPAN = 4
 _MOST_WAVES = (1 << 20) - 3
 _BULK_ROW_BYTES = 2048
 # Up to here, a grouped combine loads every source's picks rather than find out which to skip.
-_MOST_BLIND_RANKS, _MOST_BLIND_PICKS = 16, 4 * _abi.WARP_SIZE
+_MOST_BLIND_RANKS, _MOST_BLIND_PICKS = 16, 8 * _abi.WARP_SIZE
 
 
 def inbox_bytes(capacity: Capacity) -> dict[str, int]:
