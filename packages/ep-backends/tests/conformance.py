@@ -28,8 +28,10 @@ def play(context, backend, rounds, *, graph=False, seed=0):
         for each in plays:
             each.run()
 
-    if context.device.type == "cuda":
-        torch.cuda._sleep(1)  # Loads its kernel while no rank is waiting.
+    if context.device.type == "cuda":  # First launches, while no rank is waiting.
+        torch.cuda._sleep(1)
+        for each in plays:
+            each.load_kernels()
     launch = capture_graph(context, run_all).replay if graph else run_all
     for replay in range(1 + graph):
         for index, each in enumerate(plays * replay):

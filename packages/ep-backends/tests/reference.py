@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from ep_backends import QuantFormat, SfLayout
+from ep_backends._checks import quantization_for
 from mnnvl_memory import formats
 
 E4M3 = torch.float8_e4m3fn
@@ -150,6 +151,12 @@ class Play:
         """New data at the old addresses, for a graph's next replay."""
         for name, tensor in self._draw(seed).items():
             self.data[name].copy_(tensor)
+
+    def load_kernels(self):
+        """Torch quantises some shapes, with kernels that it picks by the rows' alignment too."""
+        if self.round.quantize:
+            x, wanted = self.data["x"][self.own], QuantFormat[self.round.format]
+            quantization_for(x, None, wanted, self.round.layout).apply(x, GLOBAL_SCALE)
 
     def _draw(self, seed):
         round, device, total = self.round, self.device, self.ranks * self.rows

@@ -43,9 +43,10 @@ def test_no_bit_pattern_is_taken_for_control(variant, device, dtype):
             context.synchronize()
             received = backend.dispatch(x, ids).hidden_states
             arrived = received[128 * (1 - context.rank) :][:128].to("cpu", copy=True)
-            returned = backend.combine(received).cpu()
+            context.synchronize()  # A copy that waits for the combine would hold up the peer's.
+            returned = backend.combine(received)
             context.synchronize()
-            return arrived, returned
+            return arrived, returned.cpu()
 
     for arrived, returned in run_ranks(on_rank, 2, device=device):
         assert_same_bits(arrived, patterns, "dispatch")

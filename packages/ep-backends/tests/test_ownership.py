@@ -259,6 +259,7 @@ def test_scales_that_belong_to_no_token_are_zero(
             [torch.full((1 << n,), 255, dtype=torch.uint8, device=y.device) for n in range(8, 20)]
             context.synchronize()
             backend.combine(backend.dispatch(dirt, dirt_ids).hidden_states)
+            context.synchronize()  # Torch quantises rows of 2896, perhaps with first launches.
             if grouped:
                 got = backend.dispatch_grouped(x, ids, weights, alignment=3, **options)
             else:

@@ -259,6 +259,8 @@ class Backend(BackendInstance[R]):
                 self._plans.clear()
             plan = self._plans[key] = self._plan_dispatch(request)
             plan.layout = layout
+            if plan.request.by_torch is not None:
+                by_torch.load_layout_kernels(plan.request.by_torch, self.device)
         round = OpenRound(self._identity, plan, "" if wait else "dispatch")
         quantization = plan.request.by_torch
         if quantization is not None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import torch
@@ -32,6 +33,22 @@ def lay_out_scales(
         matrix.write(buffer, rows, as_bytes(linear) * holds_token)
 
     return dataclasses.replace(received, hidden_states_scale=matrix.view(buffer)), fill
+
+
+def load_layout_kernels(quantization: Quantization, device: torch.device) -> None:
+    """`lay_out_scales` follows a kernel that waits for peers, where a first launch could block."""
+    if device.type == "cuda" and not torch.cuda.is_current_stream_capturing():
+        _rehearse_layout(quantization, device)
+
+
+@functools.cache
+def _rehearse_layout(quantization: Quantization, device: torch.device) -> None:
+    matrix = quantization.scales(2)
+    linear = torch.empty(matrix.rows, matrix.columns, dtype=matrix.dtype, device=device)
+    ids = torch.empty(matrix.rows, 2, dtype=torch.int32, device=device)
+    _, fill = lay_out_scales(MoEEpDispatchResult(linear, ids, None, 1, linear), quantization, -1)
+    if fill is not None:
+        fill()
 
 
 @torch.inference_mode()
