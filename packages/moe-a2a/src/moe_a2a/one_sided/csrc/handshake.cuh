@@ -75,9 +75,16 @@ __device__ __forceinline__ bool failed_earlier(const Step& step) {
   return *step.watchdog.tripped != 0;
 }
 
+// The first presence word that this lane counts. Loaded beside the handshake's, it costs no wait.
+__device__ __forceinline__ uint32_t first_returns(const Step& step) {
+  const int group = reversed(control_share()).first;
+  const bool exists = group * kGroupTokens < step.rows.value && lane() < step.ranks();
+  return exists ? *step.present(lane(), group) : 0;
+}
+
 // Counts what a combine returns to each peer: a row for each token that came from it. One warp of
-// each block calls this. It waits for a load, so that should be a warp with time to spare.
-__device__ __forceinline__ void count_returns(const CombineArgs& args) {
+// each block calls this.
+__device__ __forceinline__ void count_returns(const CombineArgs& args, uint32_t first_word) {
   const Step& step = args.step;
   const Share groups = reversed(control_share());
   if (!step.sends || groups.first * kGroupTokens >= step.rows.value) return;
@@ -86,7 +93,8 @@ __device__ __forceinline__ void count_returns(const CombineArgs& args) {
     uint32_t rows = 0;
 #pragma unroll 1
     for (int group = groups.first; group * kGroupTokens < step.rows.value; group += groups.stride) {
-      rows += __popc(*step.present(peer, group));
+      const bool is_first = peer < kWarpSize && group == groups.first;
+      rows += __popc(is_first ? first_word : *step.present(peer, group));
     }
     if (rows != 0) step.watchdog.tally->count_bytes(peer, uint64_t{rows} * args.wire_row_bytes);
   }

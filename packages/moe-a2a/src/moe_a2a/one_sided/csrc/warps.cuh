@@ -22,11 +22,6 @@ struct Share {
 __device__ __forceinline__ int worker() { return threadIdx.x / kWarpSize - 1; }
 __device__ __forceinline__ bool is_gate_warp(const Step& step) { return worker() == step.workers; }
 
-// Small jobs are shared out from both ends, so the worker in the middle is the last to get a task.
-__device__ __forceinline__ bool is_idlest_worker(const Step& step) {
-  return worker() == step.workers / 2;
-}
-
 // The control warp and the workers meet.
 __device__ __forceinline__ void sync_workers(const Step& step) {
   ptx::sync_warps(step.workers + 1);

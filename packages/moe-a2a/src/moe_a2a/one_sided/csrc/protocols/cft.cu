@@ -227,7 +227,7 @@ __global__ void __launch_bounds__(kCftThreads)
   if (is_control_warp()) {
     const CombineHandshake handshake(args);
     if (step.sends && is_first_block()) fabric::fence_before_header(), handshake.open(kCft);
-    count_returns(args);
+    count_returns(args, first_returns(step));
     if (!step.waits) return;
     const bool all_arrived = await_partials(args, handshake);
     if (lane() == 0) arrived = all_arrived;

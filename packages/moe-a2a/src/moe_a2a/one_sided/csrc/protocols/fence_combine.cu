@@ -269,12 +269,13 @@ __global__ void __maxnreg__(72) fence_combine_in_place(const __grid_constant__ C
   enter_grid(args);
   const Step& step = args.step;
   if (is_control_warp()) {
+    const uint32_t returns = first_returns(step);
     const CombineHandshake handshake(args);
     if (step.sends && is_first_block()) handshake.open(kFence);
     const bool all_arrived = step.waits && await_all_rows(step, handshake);
     if (lane() == 0) arrived = all_arrived;
     sync_workers(step);
-    count_returns(args);
+    count_returns(args, returns);
     return announce_pulled(step, handshake);
   }
   PullQueue queue(step);
@@ -305,8 +306,10 @@ __device__ __forceinline__ void release_waves(const CombineArgs& args, const Pro
 
 // The control warp acquires them from the peers.
 __device__ __forceinline__ void acquire_waves(const CombineArgs& args, Progress& progress) {
+  const uint32_t returns = first_returns(args.step);
   const CombineHandshake handshake(args);
   if (args.step.sends && is_first_block()) handshake.open(kFence);
+  count_returns(args, returns);
   if (!args.step.waits) return;
   const auto [agreed, staging] = handshake.await_headers();
   for (int ready = agreed ? 0 : kFailed;;) {
@@ -377,7 +380,6 @@ __global__ void __maxnreg__(80) fence_combine(const __grid_constant__ CombineArg
   enter_grid(args);
   if (is_control_warp()) return acquire_waves(args, progress);
   if (!is_gate_warp(step)) return stage_and_pull<Wire, kSpan, kSources>(args, progress);
-  count_returns(args);  // Nothing is staged yet.
   if (step.sends && args.stages) release_waves(args, progress);
 }
 

@@ -269,8 +269,10 @@ __global__ void __maxnreg__(80) sentinel_combine(const __grid_constant__ Combine
   const Push first_push(args, pushes.first);
   enter_grid(args);
   if (is_control_warp()) {
+    const uint32_t returns = first_returns(step);
     const CombineHandshake handshake(args);
     if (step.sends && is_first_block()) handshake.open(kSentinel);
+    count_returns(args, returns);
     if (!step.waits) return;
     const bool headers_agree = handshake.await_headers().agreed;
     if (lane() == 0) agreed = headers_agree;
@@ -283,7 +285,6 @@ __global__ void __maxnreg__(80) sentinel_combine(const __grid_constant__ Combine
   __syncwarp();
   for_each_answer(args, {pushes[1], pushes.stride}, push_count,
                   [&](int task) { Push(args, task).run(step); });
-  if (is_idlest_worker(step)) count_returns(args);
   if (!step.waits) return;
   for (int task = share.first;; task += share.stride) {
     const Piece<uint4> piece(args, task);
