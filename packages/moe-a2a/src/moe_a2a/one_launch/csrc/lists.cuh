@@ -28,8 +28,8 @@ __device__ __forceinline__ void visit_picks(const Picks& picks, Visit visit) {
 template <class Visit>
 __device__ __forceinline__ void for_each_pick(const Picks& picks, Visit visit) {
   constexpr int kFew = 4, kMany = 12;
-  picks.tokens * picks.top_k <= kFew * kThreads ? visit_picks<kFew>(picks, visit)
-                                                : visit_picks<kMany>(picks, visit);
+  const bool are_few = picks.tokens * picks.top_k <= kFew * kThreads;
+  are_few ? visit_picks<kFew>(picks, visit) : visit_picks<kMany>(picks, visit);
 }
 
 // Copies each rank's list from `sorted` in whole vectors. `ends` says where each slot's part ends.

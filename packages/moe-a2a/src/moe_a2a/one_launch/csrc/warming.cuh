@@ -34,7 +34,8 @@ __device__ __forceinline__ void warm_weights(const Args& args) {
   const uint32_t start = min(blockIdx.x * part, args.expert_bytes);
   uint32_t taken = 0, left = 0;  // Bit i of `taken` stands for expert 32 i + lane.
   const char* next = nullptr;
-  for (uint32_t asked = 0; asked < kMostBytes && !uniform(ptx::mbarrier_test(shared().posted, 0));) {
+  for (uint32_t asked = 0;
+       asked < kMostBytes && !uniform(ptx::mbarrier_test(shared().posted, 0));) {
     uint32_t least = ~0u;
 #pragma unroll 4
     for (uint32_t expert = lane(); expert < experts; expert += kWarpSize) {
