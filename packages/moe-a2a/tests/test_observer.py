@@ -48,7 +48,7 @@ def count_stale_rounds(options, tokens, flags, region):
         exchange._memory.control(_abi.Control.tickets, i32).zero_()
         stats = rows.new_full((stats_count,), value)
         torch.cuda._sleep(200_000)  # The observer is watching by the time that the rows leave.
-        send(_rank.SEND, ids, [rows], stats if stats_count else None, 1.0)
+        send(_rank.SEND, ids, [rows], stats if stats_count else None, 1.0, 0)
         stale = observe(theirs.data_ptr() + offset + 16 * flags.start, len(flags), 2, *words, value)
         torch.cuda.synchronize()
         assert stale >= 0, "a flag never came"
