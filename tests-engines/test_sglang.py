@@ -122,7 +122,8 @@ def drive_many_layers(group):
         mock.patch.object(PeerGroup, "_choose_handle_type", side_effect=AssertionError),
     ):
         layers += [create_dispatcher(group) for _ in range(10)]
-    assert 0 < gathers.call_count / 20 <= 4  # A dispatcher has two instances.
+    # A dispatcher has two instances. Each finds the domains in four gathers, and joins in four.
+    assert 0 < gathers.call_count / 20 <= 8
 
 
 def drive_dispatcher(group):
